@@ -1,0 +1,64 @@
+# Every target needs only Go and make. See docs/development.md.
+
+GOLANGCI_LINT_VERSION := v2.15.0
+GOLANGCI_LINT ?= $(CURDIR)/bin/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
+
+# Set CRDBUS_DEVCLUSTER to a built dev cluster to share it between checkouts.
+DEVCLUSTER := $(if $(CRDBUS_DEVCLUSTER),,bin/devcluster)
+KUBERNETES_VERSION = $(shell go -C integration list -m -f '{{.Version}}' k8s.io/kubernetes)
+
+GO_BUILD := $(CURDIR)/scripts/go-build
+
+# The race detector needs a C compiler, except on macOS.
+RACE ?= $(if $(filter 1 darwin,$(shell go env CGO_ENABLED GOOS)),-race)
+
+.PHONY: build lint test test-unit test-integration demo dev bench clean
+
+build:
+	@$(GO_BUILD) . build -o bin/crdbus ./cmd/crdbus
+
+lint: $(GOLANGCI_LINT)
+	$(GOLANGCI_LINT) run --allow-serial-runners ./...
+	cd integration && $(GOLANGCI_LINT) run --allow-serial-runners ./...
+
+test: test-unit test-integration
+
+test-unit:
+	@$(if $(RACE),,echo 'No C compiler was found, so the tests run without the race detector.')
+	@$(GO_BUILD) . build $(RACE) ./...
+	go test $(RACE) ./...
+
+# One package at a time: each starts a control plane, and runs its own tests in parallel.
+test-integration: $(DEVCLUSTER)
+	@$(GO_BUILD) integration build $(RACE) ./...
+	go -C integration test $(RACE) -p 1 -parallel 6 -timeout 20m ./...
+
+demo: bin/demo $(DEVCLUSTER)
+	@bin/demo
+
+dev: bin/demo $(DEVCLUSTER)
+	@bin/demo --stay
+
+# make bench BENCH='--rows activation --trials 9 --json results.json'
+bench: bin/bench $(DEVCLUSTER)
+	@bin/bench $(BENCH)
+
+clean:
+	rm -rf bin
+
+# Go knows when these are up to date.
+bin/demo bin/bench: FORCE
+	@$(GO_BUILD) integration build -o ../$@ ./$(@F)
+
+bin/devcluster: integration/go.mod $(wildcard integration/cmd/devcluster/*.go)
+	@echo 'Building the dev cluster (etcd and kube-apiserver). The first build takes several minutes.'
+	@$(GO_BUILD) integration build -o ../$@ \
+		-ldflags '-s -w -X k8s.io/component-base/version.gitVersion=$(KUBERNETES_VERSION)' ./cmd/devcluster
+	@touch $@
+
+$(GOLANGCI_LINT):
+	@echo 'Installing golangci-lint $(GOLANGCI_LINT_VERSION) into bin/.'
+	@GOBIN=$(@D) $(GO_BUILD) . install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)
+
+.PHONY: FORCE
+FORCE:
