@@ -1,0 +1,152 @@
+// Package wrapper defines the Deferred kind, which wraps one object whose own kind may not exist
+// yet. The schema that the API server enforces is in package install.
+package wrapper
+
+import (
+	"fmt"
+	"time"
+
+	authenticationv1 "k8s.io/api/authentication/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
+)
+
+// The names of the Deferred kind.
+var (
+	GroupVersion = schema.GroupVersion{Group: "crdbus.dev", Version: "v1alpha1"}
+	Kind         = GroupVersion.WithKind("Deferred")
+	Resource     = GroupVersion.WithResource("deferreds")
+)
+
+// The condition types. Exactly one is true once a worker has seen the wrapper.
+const (
+	Waiting  = "Waiting"
+	Applied  = "Applied"
+	Rejected = "Rejected"
+)
+
+// ApplyManager is the field manager of `crdbus apply`, whether it writes an object now or through
+// a wrapper, so that a later apply removes the fields that it no longer lists.
+const ApplyManager = "crdbus"
+
+// Deferred is the wrapper.
+type Deferred struct {
+	metav1.TypeMeta   `json:",inline"`
+	metav1.ObjectMeta `json:"metadata"`
+	Spec              Spec   `json:"spec"`
+	Status            Status `json:"status,omitzero"`
+}
+
+// Spec says what to write, and as whom.
+type Spec struct {
+	Object             map[string]any             `json:"object"`
+	ServiceAccountName string                     `json:"serviceAccountName,omitempty"`
+	Submitter          *authenticationv1.UserInfo `json:"submitter,omitempty"`
+	Once               *Once                      `json:"once,omitempty"`
+}
+
+// Once makes a wrapper stand for a single apply: it yields to any later write of the object,
+// removes itself when done, and leaves the object.
+type Once struct {
+	SubmittedAt metav1.MicroTime `json:"submittedAt"`
+	// Replaces is the object as the submitter saw it, if it existed under another API version.
+	Replaces *Revision `json:"replaces,omitempty"`
+}
+
+// Revision identifies one state of an object's spec.
+type Revision struct {
+	UID        types.UID `json:"uid"`
+	Generation int64     `json:"generation"`
+}
+
+// Status is written by the worker.
+type Status struct {
+	ObservedGeneration int64 `json:"observedGeneration,omitempty"`
+	// Object is recorded before it is first written, so that a crash cannot lose track of it.
+	Object     *Reference         `json:"object,omitempty"`
+	Conditions []metav1.Condition `json:"conditions,omitempty"`
+}
+
+// Reference names the wrapped object.
+type Reference struct {
+	APIVersion string `json:"apiVersion"`
+	Kind       string `json:"kind"`
+	// Namespace counts only if the kind turns out to be namespaced.
+	Namespace string `json:"namespace"`
+	Name      string `json:"name"`
+	// UID is set only if this wrapper created the object.
+	UID types.UID `json:"uid,omitempty"`
+}
+
+// GroupVersionKind returns the kind of the object.
+func (r Reference) GroupVersionKind() schema.GroupVersionKind {
+	return schema.FromAPIVersionAndKind(r.APIVersion, r.Kind)
+}
+
+// Same reports whether both name one object, under whichever API version.
+func (r Reference) Same(other Reference) bool {
+	return r.GroupVersionKind().GroupKind() == other.GroupVersionKind().GroupKind() &&
+		r.Namespace == other.Namespace && r.Name == other.Name
+}
+
+// Empty returns an object of the Deferred kind to read into.
+func Empty() *unstructured.Unstructured {
+	u := &unstructured.Unstructured{}
+	u.SetGroupVersionKind(Kind)
+	return u
+}
+
+// From decodes a wrapper.
+func From(u *unstructured.Unstructured) (*Deferred, error) {
+	d := &Deferred{}
+	if err := runtime.DefaultUnstructuredConverter.FromUnstructured(u.Object, d); err != nil {
+		return nil, fmt.Errorf("decoding Deferred %s/%s: %w", u.GetNamespace(), u.GetName(), err)
+	}
+	return d, nil
+}
+
+// Unstructured encodes the wrapper.
+func (d *Deferred) Unstructured() (*unstructured.Unstructured, error) {
+	fields, err := runtime.DefaultUnstructuredConverter.ToUnstructured(d)
+	if err != nil {
+		return nil, fmt.Errorf("encoding Deferred %s/%s: %w", d.Namespace, d.Name, err)
+	}
+	u := &unstructured.Unstructured{Object: fields}
+	u.SetGroupVersionKind(Kind)
+	return u, nil
+}
+
+// Wrapped returns a copy of the wrapped object, ready to apply. Its namespace defaults to the
+// wrapper's.
+func (d *Deferred) Wrapped() *unstructured.Unstructured {
+	object := ForApply(&unstructured.Unstructured{Object: d.Spec.Object})
+	if object.GetNamespace() == "" {
+		object.SetNamespace(d.Namespace)
+	}
+	return object
+}
+
+// ForApply returns a copy without the metadata that a server fills in, which an exported
+// manifest carries and server-side apply would refuse or take for a precondition.
+func ForApply(object *unstructured.Unstructured) *unstructured.Unstructured {
+	object = object.DeepCopy()
+	object.SetUID("")
+	object.SetResourceVersion("")
+	object.SetGeneration(0)
+	object.SetManagedFields(nil)
+	object.SetCreationTimestamp(metav1.NewTime(time.Time{}))
+	return object
+}
+
+// Current returns the condition that is true of the present spec, or nil if no worker has seen it.
+func (d *Deferred) Current() *metav1.Condition {
+	for i, c := range d.Status.Conditions {
+		if c.Status == metav1.ConditionTrue && c.ObservedGeneration == d.Generation {
+			return &d.Status.Conditions[i]
+		}
+	}
+	return nil
+}
