@@ -1,0 +1,229 @@
+package bus
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"sync"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/metric"
+
+	"github.com/crdbus/crdbus/internal/telemetry"
+)
+
+// Options says how to reach the bus.
+type Options struct {
+	// URL defaults to NATS_URL.
+	URL string
+	// Role names the connection and its reply subjects, so that permissions can differ by role.
+	Role   string
+	NATS   []nats.Option
+	Logger *slog.Logger
+}
+
+// Conn is a connection that reconnects for ever. What is published while it is down is lost, never
+// delivered late.
+type Conn struct {
+	nats     *nats.Conn
+	log      *slog.Logger
+	throttle telemetry.Throttle
+	dropped  metric.Int64Counter
+
+	mu      sync.Mutex
+	changed chan struct{}
+	lastErr error
+}
+
+// InboxPrefix is the root of a role's reply subjects.
+func InboxPrefix(role string) string { return "_INBOX." + role }
+
+// Connect starts connecting, and fails only on settings that can never work.
+func Connect(opts Options) (*Conn, error) {
+	url := opts.URL
+	if url == "" {
+		url = os.Getenv("NATS_URL")
+	}
+	if url == "" && len(opts.NATS) == 0 {
+		return nil, errors.New("no NATS server named: set NATS_URL or pass --nats-url")
+	}
+	dropped, err := telemetry.Meter().Int64Counter("crdbus.messages.dropped",
+		metric.WithDescription("Messages that were malformed, too new, or came faster than they were read."))
+	if err != nil {
+		return nil, err
+	}
+	c := &Conn{log: opts.Logger, dropped: dropped, changed: make(chan struct{})}
+	if c.log == nil {
+		c.log = slog.Default()
+	}
+	settings := append(c.settings(opts.Role), credentialsFromEnv()...)
+	if c.nats, err = nats.Connect(url, append(settings, opts.NATS...)...); err != nil {
+		return nil, fmt.Errorf("connect to NATS: %w; check NATS_URL and the NATS_* credentials", err)
+	}
+	return c, nil
+}
+
+func (c *Conn) settings(role string) []nats.Option {
+	up := func(*nats.Conn) { c.note(nil) }
+	down := func(_ *nats.Conn, err error) { c.note(err) }
+	return []nats.Option{
+		nats.Name("crdbus-" + role),
+		nats.CustomInboxPrefix(InboxPrefix(role)),
+		nats.RetryOnFailedConnect(true),
+		nats.IgnoreAuthErrorAbort(),
+		nats.MaxReconnects(-1),
+		nats.ReconnectWait(200 * time.Millisecond),
+		nats.ReconnectJitter(100*time.Millisecond, 100*time.Millisecond),
+		nats.ReconnectBufSize(-1),
+		nats.PingInterval(2 * time.Second),
+		nats.FlusherTimeout(5 * time.Second),
+		nats.ConnectHandler(up),
+		nats.ReconnectHandler(up),
+		nats.DisconnectErrHandler(down),
+		nats.ReconnectErrHandler(down),
+		nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) { c.Drop(err) }),
+	}
+}
+
+// credentialsFromEnv reads the variables that the nats command line uses.
+func credentialsFromEnv() []nats.Option {
+	var opts []nats.Option
+	if user := os.Getenv("NATS_USER"); user != "" {
+		opts = append(opts, nats.UserInfo(user, os.Getenv("NATS_PASSWORD")))
+	}
+	if file := os.Getenv("NATS_CREDS"); file != "" {
+		opts = append(opts, nats.UserCredentials(file))
+	}
+	if file := os.Getenv("NATS_CA"); file != "" {
+		opts = append(opts, nats.RootCAs(file))
+	}
+	if file := os.Getenv("NATS_CERT"); file != "" {
+		opts = append(opts, nats.ClientCert(file, os.Getenv("NATS_KEY")))
+	}
+	return opts
+}
+
+func (c *Conn) note(err error) {
+	if err != nil && c.throttle.Allow("connect") {
+		c.log.Warn("NATS is out of reach; retrying", "error", err)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.lastErr = err
+	close(c.changed)
+	c.changed = make(chan struct{})
+}
+
+// Changed is closed when the connection next goes up or down, or an attempt fails.
+func (c *Conn) Changed() <-chan struct{} {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.changed
+}
+
+// Connected reports whether the connection is up.
+func (c *Conn) Connected() bool { return c.nats.IsConnected() }
+
+// Reconnects rises whenever messages may have been lost to a broken connection.
+func (c *Conn) Reconnects() uint64 { return c.nats.Stats().Reconnects }
+
+// Ready fails while the connection is down.
+func (c *Conn) Ready() error {
+	if !c.Connected() {
+		return errors.New("NATS is out of reach")
+	}
+	return nil
+}
+
+// Verify waits for the first connection, and fails on what waiting cannot mend.
+func (c *Conn) Verify(ctx context.Context) error {
+	for {
+		changed := c.Changed()
+		if c.Connected() {
+			if enabled, _ := c.nats.ConnectedServerJetStream(); enabled {
+				return nil
+			} else if c.Connected() {
+				return errors.New("the NATS server has no JetStream: start it with --jetstream")
+			}
+		}
+		c.mu.Lock()
+		err := c.lastErr
+		c.mu.Unlock()
+		if errors.Is(err, nats.ErrAuthorization) {
+			return fmt.Errorf("NATS refused the credentials: set NATS_USER and NATS_PASSWORD, or NATS_CREDS: %w", err)
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+// Flush returns once the server has handled everything sent so far.
+func (c *Conn) Flush(timeout time.Duration) error { return c.nats.FlushTimeout(timeout) }
+
+// Close ends the connection.
+func (c *Conn) Close() { c.nats.Close() }
+
+// Drop counts a message that could not be used.
+func (c *Conn) Drop(err error) {
+	reason := "transport"
+	switch {
+	case errors.Is(err, ErrMalformed):
+		reason = "malformed"
+	case errors.Is(err, ErrNewerFormat):
+		reason = "newer_format"
+	}
+	c.dropped.Add(context.Background(), 1, metric.WithAttributes(attribute.String("reason", reason)))
+	if c.throttle.Allow(reason) {
+		c.log.Warn("dropped a message", "error", err)
+	}
+}
+
+// Publish sends a message that may be lost. Every such message has a way of being noticed as
+// missing, so a failure is counted and not returned.
+func Publish[M any](c *Conn, subject string, message M) {
+	if err := c.nats.Publish(subject, Encode(message)); err != nil && c.Connected() {
+		c.Drop(fmt.Errorf("publish to %s: %w", subject, err))
+	}
+}
+
+// Subscribe calls handle for each well-formed message, one at a time.
+func Subscribe[M any](c *Conn, subject string, handle func(M, *nats.Msg)) (*nats.Subscription, error) {
+	return c.nats.Subscribe(subject, func(msg *nats.Msg) { Handle(c, msg, func(m M) { handle(m, msg) }) })
+}
+
+// Handle decodes msg for handle, or drops it.
+func Handle[M any](c *Conn, msg *nats.Msg, handle func(M)) {
+	message, err := Decode[M](msg.Data)
+	if err != nil {
+		c.Drop(fmt.Errorf("on %q: %w", msg.Subject, err))
+		return
+	}
+	handle(message)
+}
+
+// SubscribeAll delivers several subjects to inbox in the order that they were received. What does
+// not fit is dropped.
+func (c *Conn) SubscribeAll(inbox chan *nats.Msg, subjects ...string) (stop func(), err error) {
+	var subs []*nats.Subscription
+	stop = func() {
+		for _, sub := range subs {
+			_ = sub.Unsubscribe() // fails only when the connection is closed
+		}
+	}
+	for _, subject := range subjects {
+		sub, err := c.nats.ChanSubscribe(subject, inbox)
+		if err != nil {
+			stop()
+			return nil, err
+		}
+		subs = append(subs, sub)
+	}
+	return stop, nil
+}

@@ -1,0 +1,73 @@
+package bus
+
+import (
+	"slices"
+	"time"
+)
+
+// Role is what a kind is to a controller.
+type Role string
+
+// The roles of a kind. Touched and Follows are learned from reconciles; the others are declared.
+const (
+	For      Role = "For"
+	Owns     Role = "Owns"
+	Watches  Role = "Watches"
+	Requires Role = "Requires"
+	Reads    Role = "Reads"
+	Touched  Role = "Touched"
+	Follows  Role = "Follows"
+)
+
+// Gates reports whether keys are held while a kind in this role is missing.
+func (r Role) Gates() bool { return r == For || r == Requires }
+
+// Source is one declared kind.
+type Source struct {
+	Role Role `json:"role"`
+	Ref  Ref  `json:"ref"`
+	// Routed says that Go code in a worker turns the kind's events into keys.
+	Routed bool `json:"routed,omitempty"`
+}
+
+// Claim is a controller's share of its kind: the objects with one of Values at Path.
+type Claim struct {
+	Path   string   `json:"path"`
+	Values []string `json:"values"`
+}
+
+// Wants reports whether an object belongs to the claimant, or still carries one of the claimant's
+// own finalizers.
+func (c *Claim) Wants(value string, finalizers, own []string) bool {
+	return slices.Contains(c.Values, value) ||
+		slices.ContainsFunc(finalizers, func(f string) bool { return slices.Contains(own, f) })
+}
+
+// Controller is what one build declares of a controller.
+type Controller struct {
+	Name string `json:"name"`
+	// Digest differs between any two builds or declarations.
+	Digest string `json:"digest"`
+	// Sources starts with the For kind.
+	Sources     []Source      `json:"sources"`
+	Claim       *Claim        `json:"claim,omitempty"`
+	Namespaces  []string      `json:"namespaces,omitempty"`
+	Singleton   string        `json:"singleton,omitempty"`
+	Concurrency int           `json:"concurrency"`
+	Limit       int           `json:"limit,omitempty"`
+	Lease       time.Duration `json:"lease"`
+	MinBackoff  time.Duration `json:"minBackoff"`
+	MaxBackoff  time.Duration `json:"maxBackoff"`
+	ResyncEvery time.Duration `json:"resyncEvery,omitempty"`
+}
+
+// Valid reports whether a dispatcher can run the controller.
+func (c *Controller) Valid() bool {
+	return c.Name != "" && len(c.Sources) > 0 && c.Sources[0].Role == For &&
+		c.Lease > 0 && c.MinBackoff > 0 && c.MaxBackoff >= c.MinBackoff
+}
+
+// Covers reports whether an object in namespace is in scope. Cluster-scoped objects always are.
+func (c *Controller) Covers(namespace string) bool {
+	return namespace == "" || len(c.Namespaces) == 0 || slices.Contains(c.Namespaces, namespace)
+}

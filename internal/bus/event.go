@@ -1,0 +1,77 @@
+package bus
+
+import "k8s.io/apimachinery/pkg/types"
+
+// EventType is the last token of a feed subject.
+type EventType string
+
+// The types of event on the feed. Lifecycle carries a KindEvent, the others an Event.
+const (
+	Lifecycle EventType = "kind"
+	Added     EventType = "added"
+	Modified  EventType = "modified"
+	Deleted   EventType = "deleted"
+)
+
+// Key names an object within its kind.
+type Key struct {
+	Namespace string `json:"namespace,omitempty"`
+	Name      string `json:"name"`
+}
+
+// MaxKeyBytes bounds a key's namespace and name together.
+const MaxKeyBytes = 1024
+
+func (k Key) String() string {
+	if k.Namespace == "" {
+		return k.Name
+	}
+	return k.Namespace + "/" + k.Name
+}
+
+// Owner is an object's controlling owner.
+type Owner struct {
+	Group string    `json:"group,omitempty"`
+	Kind  string    `json:"kind"`
+	Name  string    `json:"name"`
+	UID   types.UID `json:"uid"`
+}
+
+// Object is what routing needs to know of an object. It never holds a body.
+type Object struct {
+	Key
+	UID             types.UID         `json:"uid"`
+	ResourceVersion string            `json:"resourceVersion,omitempty"`
+	Generation      int64             `json:"generation,omitempty"`
+	Deleting        bool              `json:"deleting,omitempty"`
+	Finalizers      []string          `json:"finalizers,omitempty"`
+	Labels          map[string]string `json:"labels,omitempty"`
+	Owner           Owner             `json:"owner,omitzero"`
+	// Fields holds the value at each path that a controller claims by.
+	Fields map[string]string `json:"fields,omitempty"`
+}
+
+// OwnerKey is the key of the object's controlling owner, if that is of the given kind.
+func (o *Object) OwnerKey(kind Kind) (Key, bool) {
+	if o.Owner.Name == "" || o.Owner.Kind != kind.Kind || o.Owner.Group != kind.Group || (kind.Namespaced && o.Namespace == "") {
+		return Key{}, false
+	}
+	if kind.Namespaced {
+		return Key{Namespace: o.Namespace, Name: o.Owner.Name}, true
+	}
+	return Key{Name: o.Owner.Name}, true
+}
+
+// Event says that an object changed. The watcher has stored the change by then.
+type Event struct {
+	Type EventType `json:"type"`
+	KindID
+	Epoch uint64 `json:"epoch"`
+	Watch uint64 `json:"watch"`
+	// Sequence rises by one within an epoch and watch. A jump means that changes may be missing.
+	Sequence uint64 `json:"sequence"`
+	Object   Object `json:"object"`
+	// Old is set when the labels, owner, finalizers or fields were different before.
+	Old   *Object `json:"old,omitempty"`
+	Trace string  `json:"traceparent,omitempty"`
+}

@@ -1,0 +1,157 @@
+package bus
+
+import (
+	"time"
+
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
+)
+
+// Ref names a kind as a controller does, before it may exist: by Kind or by Resource, not both.
+type Ref struct {
+	Group    string `json:"group,omitempty"`
+	Version  string `json:"version"`
+	Kind     string `json:"kind,omitempty"`
+	Resource string `json:"resource,omitempty"`
+}
+
+// RefOf names a kind by its GroupVersionKind.
+func RefOf(gvk schema.GroupVersionKind) Ref {
+	return Ref{Group: gvk.Group, Version: gvk.Version, Kind: gvk.Kind}
+}
+
+func (r Ref) String() string {
+	return schema.GroupVersion{Group: r.Group, Version: r.Version}.String() + " " + r.Kind + r.Resource
+}
+
+// KindID is one version of a resource.
+type KindID struct {
+	Group    string `json:"group"`
+	Version  string `json:"version"`
+	Resource string `json:"resource"`
+}
+
+// GroupResource drops the version. Its String is plural.group.
+func (k KindID) GroupResource() schema.GroupResource {
+	return schema.GroupResource{Group: k.Group, Resource: k.Resource}
+}
+
+// IsSecret reports whether the kind's bodies must stay off the bus.
+func (k KindID) IsSecret() bool { return k.Group == "" && k.Resource == "secrets" }
+
+// State is where a kind stands in its lifecycle.
+type State string
+
+// The states of a kind.
+const (
+	Unknown     State = "Unknown"
+	Absent      State = "Absent"
+	Pending     State = "Pending"
+	Established State = "Established"
+	Terminating State = "Terminating"
+	Unavailable State = "Unavailable"
+)
+
+// Usable reports whether objects of the kind can be read.
+func (s State) Usable() bool { return s == Established || s == Terminating }
+
+// Reason says why a kind is in its state.
+type Reason string
+
+// The reasons of a kind's state.
+const (
+	ReasonNoWatcher         Reason = "NoWatcher"
+	ReasonUnreachable       Reason = "Unreachable"
+	ReasonNotInstalled      Reason = "NotInstalled"
+	ReasonNotEstablished    Reason = "NotEstablished"
+	ReasonListing           Reason = "Listing"
+	ReasonForbidden         Reason = "Forbidden"
+	ReasonVersionNotServed  Reason = "VersionNotServed"
+	ReasonConversionFailing Reason = "ConversionFailing"
+	ReasonTooLarge          Reason = "TooLarge"
+	ReasonNotWatchable      Reason = "NotWatchable"
+)
+
+// Condition is a state with its explanation.
+type Condition struct {
+	State   State  `json:"state"`
+	Reason  Reason `json:"reason,omitempty"`
+	Message string `json:"message,omitempty"`
+}
+
+// Missing reports whether the API server is known not to serve the kind.
+func (c Condition) Missing() bool {
+	return c.State == Absent || c.Reason == ReasonNotEstablished || c.Reason == ReasonVersionNotServed
+}
+
+// Served reports whether the API server is known to serve the kind, if not to the watcher.
+func (c Condition) Served() bool {
+	return c.State.Usable() || (c.State == Unavailable && c.Reason != ReasonVersionNotServed)
+}
+
+// Kind is the record of one version of a resource. A record with no Resource says that its group
+// version could not be discovered, or, with no Version either, that CRDs cannot be watched.
+type Kind struct {
+	KindID
+	Kind       string `json:"kind,omitempty"`
+	Namespaced bool   `json:"namespaced,omitempty"`
+	HasStatus  bool   `json:"hasStatus,omitempty"`
+	// UID is the CRD's. It is empty for built-in and aggregated kinds.
+	UID types.UID `json:"uid,omitempty"`
+	Condition
+	Since time.Time `json:"since,omitzero"`
+	// Watch numbers the watch within its epoch. It is zero unless the watcher serves the kind now.
+	Watch uint64 `json:"watch,omitempty"`
+	// Paths are the fields that the kind's events carry.
+	Paths []string `json:"paths,omitempty"`
+}
+
+// GroupVersionKind names the kind as a scheme does.
+func (k Kind) GroupVersionKind() schema.GroupVersionKind {
+	return schema.GroupVersionKind{Group: k.Group, Version: k.Version, Kind: k.Kind}
+}
+
+// KindEvent publishes a kind's record.
+type KindEvent struct {
+	Type EventType `json:"type"`
+	Kind
+	Epoch uint64 `json:"epoch"`
+	// Revision counts the catalog's changes. Zero only repeats what the catalog implies.
+	Revision uint64 `json:"revision,omitempty"`
+	// Removed says that the record leaves the catalog.
+	Removed bool   `json:"removed,omitempty"`
+	Trace   string `json:"traceparent,omitempty"`
+}
+
+// Pulse is the watcher's heartbeat. It lets a subscriber notice a lost last message.
+type Pulse struct {
+	Catalog Stamp `json:"catalog"`
+	Demand  Stamp `json:"demand"`
+	// Sequences holds the last event of each watch.
+	Sequences map[uint64]uint64 `json:"sequences,omitempty"`
+}
+
+// The watcher's pulse comes every PulseInterval. After PulseSilence without one it counts as down.
+const (
+	PulseInterval = 500 * time.Millisecond
+	PulseSilence  = 3 * time.Second
+)
+
+// Catalog is every kind record at one revision.
+type Catalog struct {
+	Pulse
+	Kinds []Kind `json:"kinds"`
+}
+
+// Demand is every kind that some controller needs watched.
+type Demand struct {
+	Stamp Stamp  `json:"stamp"`
+	Fence Stamp  `json:"fence"`
+	Wants []Want `json:"wants"`
+}
+
+// Want asks for a watch whose events carry the fields at Paths.
+type Want struct {
+	Ref   Ref      `json:"ref"`
+	Paths []string `json:"paths,omitempty"`
+}

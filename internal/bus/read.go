@@ -1,0 +1,115 @@
+package bus
+
+import (
+	"time"
+
+	"k8s.io/apimachinery/pkg/types"
+)
+
+// MaxWatcherWait bounds how long the watcher holds a request while it catches up.
+const MaxWatcherWait = 3 * time.Second
+
+// Mark is the trace that acknowledged writes left on one resource.
+type Mark struct {
+	Group    string `json:"group,omitempty"`
+	Resource string `json:"resource"`
+	// Version is the highest resourceVersion written.
+	Version uint64 `json:"version,omitempty"`
+	// Gone lists the objects that the writes removed.
+	Gone []types.UID `json:"gone,omitempty"`
+}
+
+// Filter selects objects. Its zero value selects all.
+type Filter struct {
+	Namespaces []string `json:"namespaces,omitempty"`
+	Labels     string   `json:"labels,omitempty"`
+	Fields     string   `json:"fields,omitempty"`
+	// Owner is the controlling owner's UID; pointing at "" selects objects that have none.
+	Owner *types.UID `json:"owner,omitempty"`
+}
+
+// Read asks the watcher for one object, if Key is set, or for a list.
+type Read struct {
+	Kind KindID    `json:"kind"`
+	UID  types.UID `json:"uid,omitempty"`
+	Key  *Key      `json:"key,omitempty"`
+	Filter
+	// After and Limit select a page, in the order of Key.String.
+	After string `json:"after,omitempty"`
+	Limit int    `json:"limit,omitempty"`
+	// Scan says that the objects are only routed, so bodies of an older schema will do.
+	Scan bool `json:"scan,omitempty"`
+	// Index narrows a list to the objects posted with IndexValue, plus those not yet indexed.
+	Index      string `json:"index,omitempty"`
+	IndexValue string `json:"indexValue,omitempty"`
+	// The answer must include the writes in Mark, and every write made before Fence was issued.
+	Mark  Mark   `json:"mark,omitzero"`
+	Fence Stamp  `json:"fence,omitzero"`
+	Trace string `json:"traceparent,omitempty"`
+}
+
+// Answer heads the objects of a read, which follow as bodies.
+type Answer struct {
+	// Refused says that the watcher cannot vouch for the kind, so the API server must answer.
+	Refused bool   `json:"refused,omitempty"`
+	Version uint64 `json:"version,omitempty"`
+	// Next is the After of the following page, if there is one.
+	Next string `json:"next,omitempty"`
+	// Unindexed has the revision of each of the last bodies. No filter was applied to those.
+	Unindexed []uint64 `json:"unindexed,omitempty"`
+	Watch     Stamp    `json:"watch,omitzero"`
+}
+
+// IndexValues posts what a worker's index function gave for some objects.
+type IndexValues struct {
+	Watch   Stamp        `json:"watch"`
+	Index   string       `json:"index"`
+	Entries []IndexEntry `json:"entries"`
+}
+
+// IndexEntry holds the values of one revision of an object.
+type IndexEntry struct {
+	Key      Key      `json:"key"`
+	Revision uint64   `json:"revision"`
+	Values   []string `json:"values,omitempty"`
+}
+
+// Flush asks the watcher to answer once it has seen some writes.
+type Flush struct {
+	Marks []Mark `json:"marks"`
+	Trace string `json:"traceparent,omitempty"`
+}
+
+// Flushed answers a Flush.
+type Flushed struct {
+	Seen bool `json:"seen"`
+}
+
+// KeysRequest asks for the next page of a watch's objects, without bodies or labels.
+type KeysRequest struct {
+	Watch Stamp  `json:"watch"`
+	After string `json:"after,omitempty"`
+}
+
+// KeysPage answers a KeysRequest.
+type KeysPage struct {
+	Refused bool     `json:"refused,omitempty"`
+	Objects []Object `json:"objects,omitempty"`
+	Next    string   `json:"next,omitempty"`
+}
+
+// ChangesRequest asks for the changes of a watch that follow a sequence.
+type ChangesRequest struct {
+	Watch Stamp  `json:"watch"`
+	After uint64 `json:"after"`
+}
+
+// Changes heads two bodies for each change, old and new; the one that does not exist is empty.
+type Changes struct {
+	// Expired says that the watcher no longer has the changes.
+	Expired bool `json:"expired,omitempty"`
+	// Through is the sequence that the reply reaches.
+	Through uint64 `json:"through"`
+	// Traces has the trace context of each change.
+	Traces []string `json:"traceparents,omitempty"`
+}

@@ -1,0 +1,114 @@
+package bus
+
+import (
+	"context"
+	"crypto/rand"
+	"encoding/binary"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/nats-io/nats.go"
+)
+
+const (
+	// moreHeader names the subject that gives a reply's next chunk.
+	moreHeader = "Crdbus-More"
+	// chunkPatience is how long the rest of a long reply is kept for its reader.
+	chunkPatience = 10 * time.Second
+	maxChunk      = 512 << 10
+)
+
+// Request asks once, and gives up when ctx ends or a message takes longer than timeout.
+func Request[Reply, Req any](ctx context.Context, c *Conn, subject string, req Req, timeout time.Duration) (Reply, error) {
+	reply, _, err := RequestBodies[Reply](ctx, c, subject, req, timeout)
+	return reply, err
+}
+
+// RequestBodies is Request for replies that objects follow.
+func RequestBodies[Reply, Req any](ctx context.Context, c *Conn, subject string, req Req, timeout time.Duration) (reply Reply, bodies [][]byte, err error) {
+	data, err := c.collect(ctx, subject, Encode(req), timeout)
+	if err != nil {
+		return reply, nil, fmt.Errorf("request to %s: %w", subject, err)
+	}
+	head, bodies, err := splitBodies(data)
+	if err == nil {
+		reply, err = Decode[Reply](head)
+	}
+	if err != nil {
+		c.Drop(err)
+	}
+	return reply, bodies, err
+}
+
+func (c *Conn) collect(ctx context.Context, subject string, request []byte, timeout time.Duration) ([]byte, error) {
+	var data []byte
+	for {
+		askCtx, cancel := context.WithTimeout(ctx, timeout)
+		msg, err := c.nats.RequestWithContext(askCtx, subject, request)
+		cancel()
+		if err != nil {
+			return nil, err
+		}
+		if data == nil {
+			data = msg.Data
+		} else {
+			data = append(data, msg.Data...)
+		}
+		if subject, request = msg.Header.Get(moreHeader), nil; !strings.HasPrefix(subject, morePrefix) {
+			return data, nil
+		}
+	}
+}
+
+// Respond answers a request. A long reply goes in chunks that the asker pulls, so that it is one
+// snapshot and cannot overrun a slow reader. A lost reply is the asker's time-out.
+func Respond[Reply any](c *Conn, request *nats.Msg, reply Reply, bodies ...string) {
+	if request.Reply == "" {
+		return
+	}
+	out := &chunker{pending: append(Encode(reply), '\n'), bodies: bodies, size: maxChunk}
+	if limit := int(c.nats.MaxPayload()); limit > 0 {
+		out.size = min(maxChunk, limit/2)
+	}
+	chunk, last := out.next()
+	if last {
+		_ = request.Respond(chunk)
+		return
+	}
+	more, err := c.nats.SubscribeSync(morePrefix + rand.Text())
+	if err != nil {
+		return
+	}
+	go func() {
+		defer func() { _ = more.Unsubscribe() }()
+		header := nats.Header{moreHeader: {more.Subject}}
+		for !last {
+			if request.RespondMsg(&nats.Msg{Data: chunk, Header: header}) != nil {
+				return
+			}
+			chunk, last = out.next()
+			if request, err = more.NextMsg(chunkPatience); err != nil {
+				return
+			}
+		}
+		_ = request.Respond(chunk)
+	}()
+}
+
+// chunker frames bodies as they are sent, so that a long reply is never copied whole.
+type chunker struct {
+	pending []byte
+	bodies  []string
+	size    int
+}
+
+func (c *chunker) next() (chunk []byte, last bool) {
+	for len(c.pending) < c.size && len(c.bodies) > 0 {
+		c.pending = append(binary.AppendUvarint(c.pending, uint64(len(c.bodies[0]))), c.bodies[0]...)
+		c.bodies = c.bodies[1:]
+	}
+	n := min(c.size, len(c.pending))
+	chunk, c.pending = c.pending[:n], c.pending[n:]
+	return chunk, len(c.pending) == 0 && len(c.bodies) == 0
+}

@@ -1,0 +1,171 @@
+package bus
+
+import (
+	"time"
+
+	"k8s.io/apimachinery/pkg/types"
+)
+
+// Beat is a worker's heartbeat. It renews leases and says all that a new dispatcher needs to know.
+type Beat struct {
+	Worker   string `json:"worker"`
+	Sequence uint64 `json:"sequence"`
+	// Revision counts changes to the worker's controllers. They are left out once acknowledged.
+	Revision    uint64       `json:"revision"`
+	Declares    bool         `json:"declares,omitempty"`
+	Controllers []Controller `json:"controllers,omitempty"`
+	// Offers names, for each controller that takes keys, the kind that it is subscribed to.
+	Offers map[string]KindID `json:"offers,omitempty"`
+	Extra  map[string]int    `json:"extra,omitempty"`
+	Leases []Lease           `json:"leases,omitempty"`
+	// Serving says that the worker has had work, so a singleton should stay with it.
+	Serving  bool `json:"serving,omitempty"`
+	Draining bool `json:"draining,omitempty"`
+	Leaving  bool `json:"leaving,omitempty"`
+}
+
+// Lease names a grant. Key is empty for a routing task.
+type Lease struct {
+	Token      Stamp  `json:"token"`
+	Controller string `json:"controller"`
+	Key        Key    `json:"key,omitzero"`
+}
+
+// BeatAck renews every lease of the beat that it does not list.
+type BeatAck struct {
+	Epoch uint64 `json:"epoch"`
+	// Revision is that of the controllers that the dispatcher knows.
+	Revision uint64  `json:"revision"`
+	Refused  []Stamp `json:"refused,omitempty"`
+	// Pending leases are neither renewed nor lost: a new leader has yet to adopt them.
+	Pending []Stamp `json:"pending,omitempty"`
+	// Drained lists controllers whose kind is gone and whose work is done.
+	Drained []string `json:"drained,omitempty"`
+	// Rejected says, by controller, why it will get no work.
+	Rejected map[string]string `json:"rejected,omitempty"`
+}
+
+// Grants leases tasks to a worker. They last as long as the heartbeat numbered Beat does.
+type Grants struct {
+	Beat uint64 `json:"beat"`
+	// Catalog is the position that the worker's kind records must have reached.
+	Catalog Stamp  `json:"catalog"`
+	Tasks   []Task `json:"tasks"`
+}
+
+// Task is a key to reconcile or, with Route set, events to turn into keys.
+type Task struct {
+	Lease
+	Attempts int    `json:"attempts,omitempty"`
+	Deleting bool   `json:"deleting,omitempty"`
+	Fence    Stamp  `json:"fence,omitzero"`
+	Route    *Route `json:"route,omitempty"`
+	Trace    string `json:"traceparent,omitempty"`
+}
+
+// Route asks a worker to put changes, or a page of current objects, through a source's Go code.
+type Route struct {
+	Digest string `json:"digest"`
+	Source int    `json:"source"`
+	Kind   Kind   `json:"kind"`
+	Watch  Stamp  `json:"watch"`
+	// Scan selects the objects after AfterKey; otherwise it is the changes after AfterSequence.
+	Scan          bool   `json:"scan,omitempty"`
+	AfterKey      string `json:"afterKey,omitempty"`
+	AfterSequence uint64 `json:"afterSequence,omitempty"`
+	// Finalizers are those by which a claimant keeps an object that it no longer claims.
+	Finalizers []string `json:"finalizers,omitempty"`
+}
+
+// Outcome is how a task ended.
+type Outcome string
+
+// The outcomes of a task.
+const (
+	Done     Outcome = ""
+	Requeued Outcome = "requeued" // no error, but retry with back-off
+	Failed   Outcome = "failed"
+	Blocked  Outcome = "blocked" // failed on a missing kind, so only that kind's arrival retries
+	Terminal Outcome = "terminal"
+	Returned Outcome = "returned" // never started
+)
+
+// Reports ends tasks. A worker repeats it until it is acknowledged.
+type Reports struct {
+	Worker  string   `json:"worker"`
+	Reports []Report `json:"reports,omitempty"`
+	// Extra is how many more leases than its concurrency each controller can take.
+	Extra map[string]int `json:"extra,omitempty"`
+}
+
+// Report ends one task.
+type Report struct {
+	Lease
+	Outcome Outcome `json:"outcome,omitempty"`
+	Error   string  `json:"error,omitempty"`
+	// After sets a timer when the task is Done, and replaces the back-off when it Failed.
+	After time.Duration `json:"after,omitempty"`
+	// Unsure says that the watcher may not have seen the task's writes.
+	Unsure    bool       `json:"unsure,omitempty"`
+	Missing   []Ref      `json:"missing,omitempty"`
+	Interests []Interest `json:"interests,omitempty"`
+	// Finalizers are those that the reconcile added to its object.
+	Finalizers []string `json:"finalizers,omitempty"`
+	Routed     *Routed  `json:"routed,omitempty"`
+	Trace      string   `json:"traceparent,omitempty"`
+}
+
+// Routed is the result of a routing task.
+type Routed struct {
+	Wakes []Wake `json:"wakes,omitempty"`
+	// Through is the sequence reached, and NextKey the start of a scan's next page.
+	Through uint64 `json:"through,omitempty"`
+	NextKey string `json:"nextKey,omitempty"`
+	// Resync says that wake-ups may have been lost.
+	Resync bool `json:"resync,omitempty"`
+}
+
+// Interest wakes a key when a matching object changes.
+type Interest struct {
+	Ref          Ref      `json:"ref"`
+	Namespace    string   `json:"namespace,omitempty"`
+	Names        []string `json:"names,omitempty"`
+	Labels       string   `json:"labels,omitempty"`
+	Uncontrolled bool     `json:"uncontrolled,omitempty"`
+}
+
+// Wake asks for a key to be reconciled. UID is set when the key's own object is the cause.
+type Wake struct {
+	Key
+	After      time.Duration `json:"after,omitempty"`
+	UID        types.UID     `json:"uid,omitempty"`
+	Generation int64         `json:"generation,omitempty"`
+	Gone       bool          `json:"gone,omitempty"`
+	Resync     bool          `json:"resync,omitempty"`
+	Trace      string        `json:"traceparent,omitempty"`
+}
+
+// Wakes wakes keys of one controller from outside a report.
+type Wakes struct {
+	Controller string `json:"controller"`
+	Wakes      []Wake `json:"wakes"`
+}
+
+// Verdict answers a request that can be turned down.
+type Verdict struct {
+	Error string `json:"error,omitempty"`
+}
+
+// Forget retires a controller that no worker runs.
+type Forget struct {
+	Controller string `json:"controller"`
+}
+
+// Forgotten answers a Forget with the finalizers that the controller may have left on its kind.
+type Forgotten struct {
+	Verdict
+	// Running says that a worker still runs the controller.
+	Running    bool     `json:"running,omitempty"`
+	Kind       Kind     `json:"kind,omitzero"`
+	Finalizers []string `json:"finalizers,omitempty"`
+}
