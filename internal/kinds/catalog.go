@@ -1,0 +1,160 @@
+// Package kinds keeps the watcher's kind records, for the watcher and for those who follow it.
+//
+// Every role resolves a reference by the same rule. A kind is Absent only when the catalog is known
+// to be complete for its group and version; otherwise it is Unknown.
+package kinds
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/crdbus/crdbus/internal/bus"
+)
+
+// Catalog is a set of kind records. Its zero value knows nothing. It is not safe for concurrent use.
+type Catalog struct {
+	groups map[string][]bus.Kind
+	// position is what the records reflect; newest is the highest position heard of.
+	position, newest bus.Stamp
+}
+
+// Position is the epoch and revision that the catalog has reached.
+func (c *Catalog) Position() bus.Stamp { return c.position }
+
+// Behind reports whether a change was missed, so that the whole catalog must be fetched.
+func (c *Catalog) Behind() bool { return c.position.Compare(c.newest) < 0 }
+
+// Hear notes that the watcher has reached a position.
+func (c *Catalog) Hear(position bus.Stamp) {
+	if position.Compare(c.newest) > 0 {
+		c.newest = position
+	}
+}
+
+// Replace takes a whole catalog, unless it is no newer, and reports whether it did.
+func (c *Catalog) Replace(snapshot bus.Catalog) bool {
+	if snapshot.Catalog.Compare(c.position) <= 0 {
+		return false
+	}
+	c.position, c.groups = snapshot.Catalog, map[string][]bus.Kind{}
+	for _, kind := range snapshot.Kinds {
+		c.groups[kind.Group] = append(c.groups[kind.Group], kind)
+	}
+	return true
+}
+
+// Apply takes a change if it is the next one, and reports whether it did.
+func (c *Catalog) Apply(event bus.KindEvent) bool {
+	c.Hear(bus.Stamp{Epoch: event.Epoch, Count: event.Revision})
+	if c.groups == nil || event.Epoch != c.position.Epoch || event.Revision != c.position.Count+1 {
+		return false
+	}
+	c.position.Count++
+	group := slices.DeleteFunc(c.groups[event.Group], func(k bus.Kind) bool { return k.KindID == event.KindID })
+	if !event.Removed {
+		group = append(group, event.Kind)
+	}
+	if c.groups[event.Group] = group; len(group) == 0 {
+		delete(c.groups, event.Group)
+	}
+	return true
+}
+
+// Group returns a copy of one group's records.
+func (c *Catalog) Group(group string) []bus.Kind { return slices.Clone(c.groups[group]) }
+
+// All returns every record.
+func (c *Catalog) All() []bus.Kind {
+	var all []bus.Kind
+	for _, group := range c.groups {
+		all = append(all, group...)
+	}
+	return all
+}
+
+// Lookup gives the record for ref, or makes one that says why there is none.
+func (c *Catalog) Lookup(ref bus.Ref) bus.Kind {
+	kind, found := Find(c.groups[ref.Group], ref)
+	if found {
+		return kind
+	}
+	if c.groups == nil {
+		kind.Condition = bus.Condition{State: bus.Unknown, Reason: bus.ReasonNoWatcher, Message: "no watcher has answered yet"}
+	} else if doubt, ok := c.doubt(ref); ok {
+		kind.Condition, kind.Since = doubt.Condition, doubt.Since
+	}
+	return kind
+}
+
+func (c *Catalog) doubt(ref bus.Ref) (bus.Kind, bool) {
+	for _, id := range []bus.KindID{{Group: ref.Group, Version: ref.Version}, {}} {
+		group := c.groups[id.Group]
+		if i := slices.IndexFunc(group, func(k bus.Kind) bool { return k.KindID == id }); i >= 0 {
+			return group[i], true
+		}
+	}
+	return bus.Kind{}, false
+}
+
+// Find looks for ref among the records of its group. Without one, it describes what is missing.
+func Find(group []bus.Kind, ref bus.Ref) (kind bus.Kind, found bool) {
+	var served []string
+	var sibling *bus.Kind
+	for i := range group {
+		k := &group[i]
+		if k.Resource == "" || (ref.Kind != k.Kind && ref.Resource != k.Resource) {
+			continue
+		}
+		switch {
+		case k.Version != ref.Version:
+			sibling = k
+			if k.Reason != bus.ReasonVersionNotServed {
+				served = append(served, k.Version)
+			}
+		case !found || kind.Reason == bus.ReasonNotEstablished: // a second CRD may ask for a Kind that is taken
+			kind, found = *k, true
+		}
+	}
+	if found {
+		return kind, true
+	}
+	kind = bus.Kind{KindID: bus.KindID{Group: ref.Group, Version: ref.Version, Resource: ref.Resource}, Kind: ref.Kind}
+	if sibling != nil {
+		kind.Resource, kind.Kind, kind.Namespaced = sibling.Resource, sibling.Kind, sibling.Namespaced
+		kind.Condition = NotServed(ref.Version, served)
+		return kind, false
+	}
+	if kind.Resource == "" {
+		kind.Resource = guessPlural(ref.Kind)
+	}
+	kind.Condition = bus.Condition{State: bus.Absent, Reason: bus.ReasonNotInstalled, Message: "its CRD is not installed"}
+	return kind, false
+}
+
+// NotServed is the condition of a version that a kind does not serve.
+func NotServed(version string, served []string) bus.Condition {
+	message := fmt.Sprintf("version %s is not served", version)
+	if len(served) > 0 {
+		message += "; served: " + strings.Join(slices.Sorted(slices.Values(served)), ", ")
+	}
+	return bus.Condition{State: bus.Unavailable, Reason: bus.ReasonVersionNotServed, Message: message}
+}
+
+// guessPlural names an absent kind for people; requests always use the installed name. The guess in
+// apimachinery would give "gatewaies".
+func guessPlural(kind string) string {
+	name := strings.ToLower(kind)
+	endsIn := func(suffixes ...string) bool {
+		return slices.ContainsFunc(suffixes, func(s string) bool { return strings.HasSuffix(name, s) })
+	}
+	switch {
+	case endsIn("ss", "us", "as", "x", "ch", "sh"):
+		return name + "es"
+	case endsIn("s"):
+		return name
+	case endsIn("y") && !endsIn("ay", "ey", "oy", "uy"):
+		return strings.TrimSuffix(name, "y") + "ies"
+	}
+	return name + "s"
+}
