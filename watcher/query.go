@@ -1,0 +1,126 @@
+package watcher
+
+import (
+	"strings"
+
+	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/document"
+)
+
+const (
+	keysPerPage     = 1000
+	changesPerReply = 256
+	bytesPerScan    = 4 << 20
+)
+
+// serves needs the lock.
+func (s *store) serves(read *bus.Read) bool {
+	return s.phase == serving && (read.Scan || s.distrustedSince == nil)
+}
+
+// vouchesFor needs the lock.
+func (s *store) vouchesFor(read *bus.Read) bool {
+	return s.serves(read) && s.hasSeen(read.Mark) && s.proven.Compare(read.Fence) >= 0
+}
+
+// get answers a read of one object, if it can without waiting.
+func (s *store) get(read *bus.Read, matcher document.Matcher) (bus.Answer, []string) {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	if !s.vouchesFor(read) {
+		return bus.Answer{Refused: true}, nil
+	}
+	if o := s.objects.get(read.Key.String()); o != nil && matcher.Matches(o.doc) {
+		return bus.Answer{Version: s.version}, []string{string(o.doc)}
+	}
+	return bus.Answer{Version: s.version}, nil
+}
+
+// list answers from a snapshot, so that a long one holds up neither the watch nor other reads.
+func (s *store) list(read *bus.Read, matcher document.Matcher) (answer bus.Answer, bodies []string) {
+	var terms []term
+	if read.Owner != nil {
+		terms = append(terms, ownerTerm(*read.Owner))
+	}
+	for _, pair := range document.RequiredLabels(matcher.Labels()) {
+		name, value, _ := strings.Cut(pair, "=")
+		terms = append(terms, term{name, value})
+	}
+
+	s.mu.Lock()
+	if !s.vouchesFor(read) {
+		s.mu.Unlock()
+		return bus.Answer{Refused: true}, nil
+	}
+	answer.Version = s.version
+	var source postings
+	var unindexed []string
+	switch {
+	case read.Index != "":
+		index := s.index(read.Index)
+		source, terms = index.byValue.snapshot(), []term{{value: read.IndexValue}}
+		for o := range index.unindexed {
+			unindexed, answer.Unindexed = append(unindexed, string(o.doc)), append(answer.Unindexed, o.revision)
+		}
+	case len(terms) > 0:
+		source = s.terms.snapshot()
+	default:
+		source, terms = s.objects.snapshot(), []term{{}}
+	}
+	s.mu.Unlock()
+
+	prefix := ""
+	if len(read.Namespaces) == 1 {
+		prefix = read.Namespaces[0] + "/"
+	}
+	last, size := "", 0
+	for o := range source.each(source.rarest(terms, prefix), prefix, read.After) {
+		if !matcher.Matches(o.doc) {
+			continue
+		}
+		if (read.Limit > 0 && len(bodies) == read.Limit) || (read.Scan && size > bytesPerScan) {
+			answer.Next = last
+			break
+		}
+		bodies, last, size = append(bodies, string(o.doc)), o.key, size+len(o.doc)
+	}
+	return answer, append(bodies, unindexed...)
+}
+
+func (s *store) keys(after string) (page bus.KeysPage) {
+	s.mu.Lock()
+	objects, paths, current := s.objects.snapshot(), s.paths, s.phase == serving
+	s.mu.Unlock()
+	if !current {
+		return bus.KeysPage{Refused: true}
+	}
+	for o := range objects.each(term{}, "", after) {
+		if len(page.Objects) == keysPerPage {
+			page.Next = page.Objects[keysPerPage-1].String()
+			break
+		}
+		summary := o.doc.Summary(paths...)
+		summary.ResourceVersion = ""
+		page.Objects = append(page.Objects, summary)
+	}
+	return page
+}
+
+func (s *store) changesAfter(sequence uint64) (reply bus.Changes, bodies []string) {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	reply.Through = s.sequence
+	changes, complete := s.history.since(sequence)
+	if !complete {
+		reply.Expired = true
+		return reply, nil
+	}
+	if len(changes) > changesPerReply {
+		changes = changes[:changesPerReply]
+		reply.Through = changes[len(changes)-1].sequence
+	}
+	for _, c := range changes {
+		bodies, reply.Traces = append(bodies, string(c.before), string(c.after)), append(reply.Traces, c.trace)
+	}
+	return reply, bodies
+}

@@ -1,0 +1,78 @@
+// Package watcher watches CRDs and the kinds that controllers need, publishes what changes, and
+// answers the workers' reads. It guarantees:
+//
+//   - A change is stored before it is published, so a read that follows an event sees it.
+//   - A kind's events are numbered in order. When some may be missing, the numbers jump.
+//   - A read is refused, never stale, if the store lacks a write that the reader knows of.
+//   - A failed request never makes a kind Absent, and one failing kind holds up no other.
+//   - There is one watch for each needed kind, however many workers there are.
+//   - The data of a Secret is never requested, stored or published.
+//   - A watcher whose term has ended answers nothing, and each term starts from consistent lists.
+package watcher
+
+import (
+	"cmp"
+	"context"
+	"log/slog"
+
+	"github.com/nats-io/nats.go"
+	"k8s.io/client-go/rest"
+
+	"github.com/crdbus/crdbus/internal/election"
+	"github.com/crdbus/crdbus/internal/role"
+)
+
+// DefaultMaxKindBytes is the default of Options.MaxKindBytes.
+const DefaultMaxKindBytes = 1 << 30
+
+// Options configures a Watcher. Its zero value uses KUBECONFIG and NATS_URL.
+type Options struct {
+	Config      *rest.Config
+	NATSURL     string
+	NATSOptions []nats.Option
+	// Namespace holds the election's Lease. The default is crdbus-system.
+	Namespace string
+	// Replicas is the number of copies of each stream. The default is 1.
+	Replicas int
+	// MaxKindBytes bounds the JSON kept for one kind. A larger kind is Unavailable.
+	MaxKindBytes int64
+	Logger       *slog.Logger
+}
+
+// Watcher is one replica: the active one, or a standby.
+type Watcher struct {
+	role         *role.Role
+	api          *apiServer
+	replicas     int
+	maxKindBytes int64
+}
+
+// New checks the options and starts connecting to the bus.
+func New(opts Options) (*Watcher, error) {
+	r, err := role.New("watcher", role.Options{
+		Config: opts.Config, NATSURL: opts.NATSURL, NATSOptions: opts.NATSOptions, Namespace: opts.Namespace, Logger: opts.Logger,
+	})
+	if err != nil {
+		return nil, err
+	}
+	api, err := newAPIServer(r.Config)
+	if err != nil {
+		r.Conn.Close()
+		return nil, err
+	}
+	return &Watcher{role: r, api: api, replicas: max(opts.Replicas, 1), maxKindBytes: cmp.Or(opts.MaxKindBytes, DefaultMaxKindBytes)}, nil
+}
+
+// Run stands by and leads in turn until ctx ends. It fails only on bad settings.
+func (w *Watcher) Run(ctx context.Context) error { return w.role.Run(ctx, w.Lead) }
+
+// Ready fails while the bus or the API server is out of reach.
+func (w *Watcher) Ready(ctx context.Context) error { return w.role.Ready(ctx) }
+
+// Lead is one term of Run, for a caller that holds the election itself and then calls Close.
+func (w *Watcher) Lead(ctx context.Context, term *election.Term) error {
+	return newLeader(w, term).run(ctx)
+}
+
+// Close ends the connection to the bus.
+func (w *Watcher) Close() { w.role.Conn.Close() }
