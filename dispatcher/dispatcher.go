@@ -1,0 +1,64 @@
+// Package dispatcher turns the watcher's events into leased work, and holds the work that must
+// wait. It guarantees:
+//
+//   - After the last change to an object, its key is granted to a worker.
+//   - A key is leased to one worker at a time, through any change of leader.
+//   - Keys that need a missing kind are held, and go out when it arrives. Deletions are never held.
+//   - Held keys, back-off and timers are kept in JetStream. Without it they are only not durable:
+//     work goes on.
+//   - A dispatcher whose term has ended grants and acknowledges nothing.
+package dispatcher
+
+import (
+	"context"
+	"log/slog"
+
+	"github.com/nats-io/nats.go"
+	"k8s.io/client-go/rest"
+
+	"github.com/crdbus/crdbus/internal/election"
+	"github.com/crdbus/crdbus/internal/role"
+)
+
+// Options configures a Dispatcher. Its zero value uses KUBECONFIG and NATS_URL.
+type Options struct {
+	Config      *rest.Config
+	NATSURL     string
+	NATSOptions []nats.Option
+	// Namespace holds the election's Lease. The default is crdbus-system.
+	Namespace string
+	// Replicas is the number of copies of the stream of held keys. The default is 1.
+	Replicas int
+	Logger   *slog.Logger
+}
+
+// Dispatcher is one replica: the leader, or a standby.
+type Dispatcher struct {
+	role     *role.Role
+	replicas int
+}
+
+// New checks the options and starts connecting to the bus.
+func New(opts Options) (*Dispatcher, error) {
+	r, err := role.New("dispatcher", role.Options{
+		Config: opts.Config, NATSURL: opts.NATSURL, NATSOptions: opts.NATSOptions, Namespace: opts.Namespace, Logger: opts.Logger,
+	})
+	if err != nil {
+		return nil, err
+	}
+	return &Dispatcher{role: r, replicas: max(opts.Replicas, 1)}, nil
+}
+
+// Run stands by and leads in turn until ctx ends. It fails only on bad settings.
+func (d *Dispatcher) Run(ctx context.Context) error { return d.role.Run(ctx, d.Lead) }
+
+// Ready fails while the bus or the API server is out of reach.
+func (d *Dispatcher) Ready(ctx context.Context) error { return d.role.Ready(ctx) }
+
+// Lead is one term of Run, for a caller that holds the election itself and then calls Close.
+func (d *Dispatcher) Lead(ctx context.Context, term *election.Term) error {
+	return newLeader(d, term).run(ctx)
+}
+
+// Close ends the connection to the bus.
+func (d *Dispatcher) Close() { d.role.Conn.Close() }

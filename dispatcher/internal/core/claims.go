@@ -1,0 +1,147 @@
+package core
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+
+	"k8s.io/apimachinery/pkg/runtime/schema"
+
+	"github.com/crdbus/crdbus/internal/bus"
+)
+
+// sharedKind is a kind that controllers divide by the value at one path.
+type sharedKind struct {
+	claimants []*variant
+	unclaimed map[bus.Key]unclaimed
+}
+
+type unclaimed struct {
+	value string
+	scan  uint64
+}
+
+func sameClaim(a, b *bus.Claim) bool {
+	return a != nil && b != nil && a.Path == b.Path && slices.Equal(a.Values, b.Values)
+}
+
+// arrangeClaims decides which claims stand. Of two that overlap, the older does.
+func (c *Core) arrangeClaims() {
+	var all []*variant
+	for _, ctl := range c.ordered {
+		for _, v := range ctl.variants {
+			if v.Claim != nil {
+				all = append(all, v)
+			}
+		}
+	}
+	slices.SortStableFunc(all, func(a, b *variant) int { return a.claimedSince.Compare(b.claimedSince) })
+	accepted := map[schema.GroupResource][]*variant{}
+	for _, v := range all {
+		resource := c.catalog.Lookup(v.Sources[0].Ref).GroupResource()
+		v.shared, v.refusal = nil, ""
+		for _, other := range accepted[resource] {
+			if v.refusal == "" {
+				v.refusal = overlap(v, other, resource)
+			}
+		}
+		if v.refusal == "" {
+			accepted[resource] = append(accepted[resource], v)
+		}
+	}
+	maps.DeleteFunc(c.shared, func(resource schema.GroupResource, _ *sharedKind) bool { return accepted[resource] == nil })
+	for resource, claimants := range accepted {
+		shared := c.shared[resource]
+		if shared == nil {
+			shared = &sharedKind{unclaimed: map[bus.Key]unclaimed{}}
+			c.shared[resource] = shared
+		}
+		// Only a scan can find the objects of a claimant that has left.
+		left := slices.ContainsFunc(shared.claimants, func(v *variant) bool { return !slices.Contains(claimants, v) })
+		shared.claimants = claimants
+		for _, v := range claimants {
+			v.shared = shared
+			v.ownFinalizers = slices.DeleteFunc(slices.Clone(v.ctl.finalizers), func(finalizer string) bool {
+				return slices.ContainsFunc(claimants, func(other *variant) bool {
+					return other.ctl != v.ctl && slices.Contains(other.ctl.finalizers, finalizer)
+				})
+			})
+		}
+		if left {
+			c.resync(claimants[0].ctl, "")
+		}
+	}
+}
+
+// overlap says why two claims cannot both stand, or returns "".
+func overlap(v, other *variant, resource schema.GroupResource) string {
+	apart := len(v.Namespaces) > 0 && len(other.Namespaces) > 0 && !slices.ContainsFunc(v.Namespaces, other.Covers)
+	if v.ctl == other.ctl || apart {
+		return ""
+	}
+	remedy := fmt.Sprintf("change one claim, or stop %s and run: crdbus forget %s", other.Name, other.Name)
+	if v.Claim.Path != other.Claim.Path {
+		return fmt.Sprintf("controller %s claims %s by %s, but controller %s claims it by %s, so one object could match both; %s",
+			v.Name, resource, v.Claim.Path, other.Name, other.Claim.Path, remedy)
+	}
+	for _, value := range v.Claim.Values {
+		if slices.Contains(other.Claim.Values, value) {
+			return fmt.Sprintf("controllers %s and %s both claim %s with %s=%q; %s", v.Name, other.Name, resource, v.Claim.Path, value, remedy)
+		}
+	}
+	return ""
+}
+
+// observeClaim notes whose an object is, and reports whether the variant should be woken for it.
+func (c *Core) observeClaim(v *variant, object, old *bus.Object, gone bool) bool {
+	value := object.Fields[v.Claim.Path]
+	wanted := v.Claim.Wants(value, object.Finalizers, v.ownFinalizers)
+	v.mine.set(object.Key, wanted && !gone, c.lastScan)
+	if e := v.ctl.entries[object.Key]; e != nil && !wanted && len(v.ctl.variants) == 1 {
+		c.letGo(e)
+	}
+	if shared := v.shared; shared != nil {
+		claims := func(other *variant) bool {
+			return other.Covers(object.Namespace) && slices.Contains(other.Claim.Values, object.Fields[other.Claim.Path])
+		}
+		if gone || slices.ContainsFunc(shared.claimants, claims) {
+			delete(shared.unclaimed, object.Key)
+		} else {
+			shared.unclaimed[object.Key] = unclaimed{value, c.lastScan}
+		}
+	}
+	return wanted || (old != nil && v.Claim.Wants(old.Fields[v.Claim.Path], nil, nil))
+}
+
+// sweep forgets the objects that a finished scan did not meet.
+func (v *variant) sweep(scan uint64) {
+	v.ctl.deleting.sweep(scan)
+	v.mine.sweep(scan)
+	if v.shared != nil {
+		maps.DeleteFunc(v.shared.unclaimed, func(key bus.Key, u unclaimed) bool { return u.scan < scan && v.Covers(key.Namespace) })
+	}
+}
+
+// rivals are the other controllers that share the kind by claims.
+func (ctl *controller) rivals() (rivals []*controller) {
+	for _, v := range ctl.variants {
+		if v.shared == nil {
+			continue
+		}
+		for _, other := range v.shared.claimants {
+			if other.ctl != ctl && !slices.Contains(rivals, other.ctl) {
+				rivals = append(rivals, other.ctl)
+			}
+		}
+	}
+	return rivals
+}
+
+func (e *entry) rivalLease() *lease {
+	for _, rival := range e.ctl.rivals() {
+		if other := rival.entries[e.key]; other != nil && other.lease != nil {
+			return other.lease
+		}
+	}
+	return nil
+}

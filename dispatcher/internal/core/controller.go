@@ -1,0 +1,303 @@
+package core
+
+import (
+	"container/list"
+	"slices"
+	"time"
+
+	"github.com/crdbus/crdbus/internal/bus"
+)
+
+// controller is one work queue. It outlives its workers, until it is forgotten.
+type controller struct {
+	name string
+	// variants has one element for each live build, oldest first, or else the last one to leave.
+	variants []*variant
+	active   bool
+
+	entries map[bus.Key]*entry
+	queues  [classes]list.List
+	counts  map[bus.KeyState]int
+	failing map[*entry]struct{}
+	parked  map[bus.Ref]map[*entry]struct{}
+	follows map[bus.Ref]*follow
+	// deleting holds the objects that have a deletionTimestamp.
+	deleting keySet
+	picks    uint
+
+	// open says that some variant can take any key; gated, that none can because a kind is missing.
+	open, gated bool
+	releasedAt  time.Time
+	releasedBy  string
+	// cleared is set once no lease of an earlier leader can be in force unknown to us.
+	cleared      bool
+	longestLease time.Duration
+	fence        bus.Stamp
+	resyncedAt   time.Time
+
+	finalizers []string
+	unsaved    bool
+}
+
+// variant is one build's declaration of a controller.
+type variant struct {
+	*bus.Controller
+	ctl    *controller
+	routes []*route
+	seats  []*seat
+
+	kind bus.Kind // the For kind
+	// settling says that the watcher is about to serve some kind. Waiting spares every key a second run.
+	open, settling bool
+	waitsFor       []bus.Ref
+
+	claimedSince time.Time
+	shared       *sharedKind
+	refusal      string
+	mine         keySet
+	// ownFinalizers are the controller's that no other claimant uses.
+	ownFinalizers []string
+}
+
+func (c *Core) controller(name string) *controller {
+	ctl := c.controllers[name]
+	if ctl == nil {
+		ctl = &controller{
+			name: name, entries: map[bus.Key]*entry{}, counts: map[bus.KeyState]int{}, failing: map[*entry]struct{}{},
+			parked: map[bus.Ref]map[*entry]struct{}{}, follows: map[bus.Ref]*follow{}, deleting: keySet{}, resyncedAt: c.now,
+		}
+		c.controllers[name], c.ordered = ctl, append(c.ordered, ctl)
+	}
+	return ctl
+}
+
+// newest sets the controller's policies. It is nil for one known only by a handed-over lease.
+func (ctl *controller) newest() *variant {
+	if len(ctl.variants) == 0 {
+		return nil
+	}
+	return ctl.variants[len(ctl.variants)-1]
+}
+
+func (c *Core) addVariant(ctl *controller, spec bus.Controller, claimedSince time.Time) *variant {
+	v := &variant{Controller: &spec, ctl: ctl, mine: keySet{}, claimedSince: claimedSince}
+	for i, source := range spec.Sources {
+		if source.Role == bus.For && source.Routed {
+			v.routes = append(v.routes, &route{variant: v, Source: bus.Source{Role: bus.For, Ref: source.Ref}, silent: true})
+		}
+		v.routes = append(v.routes, &route{variant: v, Source: source, index: i})
+	}
+	for _, older := range ctl.variants {
+		if sameClaim(older.Claim, spec.Claim) {
+			v.claimedSince = earliest(v.claimedSince, older.claimedSince)
+		}
+	}
+	ctl.variants = append(ctl.variants, v)
+	ctl.longestLease = max(ctl.longestLease, spec.Lease)
+	ctl.unsaved, c.demandStale = true, true
+	return v
+}
+
+// pruneVariants drops the builds that have no worker, keeping the last for the record.
+func (c *Core) pruneVariants(ctl *controller) bool {
+	before := len(ctl.variants)
+	for i := 0; i < len(ctl.variants) && len(ctl.variants) > 1; {
+		if v := ctl.variants[i]; len(v.seats) == 0 {
+			c.dropRoutes(v)
+			ctl.variants = slices.Delete(ctl.variants, i, i+1)
+			ctl.unsaved, c.demandStale = true, true
+		} else {
+			i++
+		}
+	}
+	return len(ctl.variants) < before
+}
+
+// refresh binds a controller to its kinds as they are now, and sets its gate.
+func (c *Core) refresh(ctl *controller, trace string) {
+	open, waiting, attached := false, false, false
+	for _, v := range ctl.variants {
+		v.open, v.settling, v.waitsFor = v.refusal == "", false, nil
+		for _, r := range v.routes {
+			r.kind = c.catalog.Lookup(r.Ref)
+			var f *feed
+			if v.refusal == "" && (r.Role != bus.For || v.Claim == nil || slices.Contains(r.kind.Paths, v.Claim.Path)) {
+				f = c.feedOf(r.kind)
+			}
+			attached = c.bind(r, f) || attached
+			switch {
+			case f != nil:
+			case r.kind.State.Usable():
+				v.open, v.settling = false, true
+			case r.Role.Gates():
+				v.open = false
+				if r.kind.State != bus.Unknown && !slices.Contains(v.waitsFor, r.Ref) {
+					v.waitsFor = append(v.waitsFor, r.Ref)
+				}
+			}
+		}
+		v.kind = v.routes[0].kind
+		open, waiting = open || v.open, waiting || len(v.waitsFor) > 0
+	}
+	if attached {
+		c.resync(ctl, trace)
+	}
+	c.setGate(ctl, open, !open && waiting, trace)
+	c.unpark(ctl, trace)
+	for _, f := range ctl.follows {
+		c.bindFollow(f, trace)
+	}
+	c.activate(ctl)
+}
+
+func (c *Core) setGate(ctl *controller, open, gated bool, trace string) {
+	wasGated := ctl.gated
+	ctl.open, ctl.gated = open, gated
+	if wasGated && !gated {
+		ctl.releasedAt, ctl.releasedBy = c.now, trace
+	}
+	if gated && !wasGated {
+		for class := range ctl.queues {
+			for element := ctl.queues[class].Front(); element != nil; element = element.Next() {
+				c.noteUnsaved(element.Value.(*entry))
+			}
+		}
+	}
+}
+
+func (c *Core) refreshAll(trace string) {
+	c.arrangeClaims()
+	for _, ctl := range c.ordered {
+		c.refresh(ctl, trace)
+	}
+}
+
+// kindAbsent reports whether no object of the controller's kind can exist.
+func (ctl *controller) kindAbsent() bool {
+	return !slices.ContainsFunc(ctl.variants, func(v *variant) bool { return v.kind.State != bus.Absent })
+}
+
+func (c *Core) sweepControllers() {
+	for _, ctl := range c.ordered {
+		v := ctl.newest()
+		if v == nil {
+			continue
+		}
+		if v.ResyncEvery > 0 && c.now.Sub(ctl.resyncedAt) >= v.ResyncEvery {
+			c.resync(ctl, "")
+		}
+		// Time alone ends a takeover, a route's back-off and a silent worker's hold on a singleton.
+		c.activate(ctl)
+	}
+}
+
+// clear reports whether the controller may grant keys, now that any earlier leader is gone.
+func (c *Core) clear(ctl *controller) bool {
+	if ctl.cleared {
+		return true
+	}
+	safeAt := c.started
+	if c.unknownLeases {
+		safeAt = safeAt.Add(ctl.longestLease)
+		for _, rival := range ctl.rivals() {
+			if at := c.started.Add(rival.longestLease); at.After(safeAt) {
+				safeAt = at
+			}
+		}
+	}
+	if c.now.Before(safeAt) || c.awaitingHeld() {
+		return false
+	}
+	ctl.cleared = true
+	if c.successor {
+		ctl.fence = c.fenceAfter(safeAt)
+	}
+	return true
+}
+
+func (c *Core) awaitingHeld() bool { return !c.restored && c.now.Sub(c.started) < restorePatience }
+
+// doubt makes the controller's next reads prove that they include writes which were never flushed.
+func (c *Core) doubt(ctl *controller) {
+	ctl.fence = c.fenceAfter(c.now)
+	for _, rival := range ctl.rivals() {
+		rival.fence = ctl.fence
+	}
+}
+
+// Remember adds to the finalizers that a controller is known to put on its objects.
+func (c *Core) Remember(name string, finalizers []string) {
+	if ctl := c.controllers[name]; ctl != nil && c.learn(ctl, finalizers) && ctl.newest() != nil && ctl.newest().Claim != nil {
+		c.resync(ctl, "")
+	}
+}
+
+// maxFinalizers bounds a controller that makes up a name for each object.
+const maxFinalizers = 32
+
+func (c *Core) learn(ctl *controller, finalizers []string) (learned bool) {
+	for _, finalizer := range finalizers {
+		if len(ctl.finalizers) < maxFinalizers && !slices.Contains(ctl.finalizers, finalizer) {
+			ctl.finalizers, ctl.unsaved, learned = append(ctl.finalizers, finalizer), true, true
+		}
+	}
+	if learned {
+		c.arrangeClaims()
+	}
+	return learned
+}
+
+// Forget retires a controller that no worker runs.
+func (c *Core) Forget(name string) bus.Forgotten {
+	ctl := c.controllers[name]
+	if ctl == nil || ctl.newest() == nil {
+		return bus.Forgotten{Verdict: bus.Verdict{Error: "the dispatcher knows no such controller"}}
+	}
+	if c.liveWorkers(ctl) > 0 || ctl.counts[bus.KeyRunning] > 0 {
+		return bus.Forgotten{Running: true, Verdict: bus.Verdict{Error: "a worker still runs it; stop its workers first"}}
+	}
+	for _, v := range ctl.variants {
+		c.dropRoutes(v)
+		for _, s := range v.seats {
+			delete(s.worker.seats, name)
+			s.worker.revision = 0
+		}
+	}
+	for _, e := range ctl.entries {
+		c.setInterests(e, nil, 0)
+		*e = entry{ctl: ctl, key: e.key, slot: e.slot, place: e.place, class: e.class, state: e.state}
+		c.settle(e)
+	}
+	answer := bus.Forgotten{Kind: ctl.newest().kind, Finalizers: ctl.finalizers}
+	ctl.variants = nil
+	delete(c.controllers, name)
+	c.ordered = slices.DeleteFunc(c.ordered, func(other *controller) bool { return other == ctl })
+	c.forgotten, c.demandStale = append(c.forgotten, name), true
+	c.refreshAll("")
+	return answer
+}
+
+// keySet is a set that a scan rebuilds in place: each key has the number of the last scan started
+// when it was added, so that those which a finished scan did not meet can be swept.
+type keySet map[bus.Key]uint64
+
+func (s keySet) has(key bus.Key) bool {
+	_, ok := s[key]
+	return ok
+}
+
+func (s keySet) set(key bus.Key, member bool, scan uint64) {
+	if member {
+		s[key] = scan
+	} else {
+		delete(s, key)
+	}
+}
+
+func (s keySet) sweep(scan uint64) {
+	for key, added := range s {
+		if added < scan {
+			delete(s, key)
+		}
+	}
+}

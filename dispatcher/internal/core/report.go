@@ -1,0 +1,151 @@
+package core
+
+import (
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/crdbus/crdbus/internal/bus"
+)
+
+// Reports ends tasks, and says whether to acknowledge. A report that comes twice, or after its
+// lease has ended, changes nothing.
+func (c *Core) Reports(reports bus.Reports) bool {
+	w := c.workers[reports.Worker]
+	if w == nil || (w.revision == 0 && c.unknownLeases) {
+		return false // its heartbeat comes first, and may get the leases adopted
+	}
+	w.extra = reports.Extra
+	for name := range w.extra {
+		if s := w.seats[name]; s != nil {
+			c.activate(s.variant.ctl)
+		}
+	}
+	for _, report := range reports.Reports {
+		if l := w.leases[report.Token]; l != nil {
+			c.conclude(l, report)
+		} else if ctl := c.controllers[report.Controller]; ctl != nil && report.Unsure {
+			c.doubt(ctl)
+		}
+	}
+	return true
+}
+
+func (c *Core) conclude(l *lease, report bus.Report) {
+	c.release(l)
+	if l.route != nil {
+		c.routed(l, report)
+		return
+	}
+	e := l.entry
+	if report.Unsure {
+		c.doubt(l.ctl)
+	}
+	c.learn(l.ctl, report.Finalizers)
+	switch {
+	case report.Outcome == bus.Returned || l.ctl.newest() == nil:
+		c.markDirty(e, l.fresh, l.trace)
+	case l.superseded:
+		// How the old object fared says nothing of the new one, but this run may have been its only one.
+		c.markDirty(e, true, "")
+	default:
+		c.recordOutcome(e, report)
+		c.setInterests(e, report.Interests, l.eventsSeen)
+		if !e.dirty && len(e.causes) == 0 && l.trace != "" && (!e.retryAt.IsZero() || len(e.missing) > 0) {
+			e.causes = []string{l.trace}
+		}
+	}
+	c.settle(e)
+}
+
+func (c *Core) recordOutcome(e *entry, report bus.Report) {
+	v := e.ctl.newest()
+	if !e.dirty {
+		e.since = c.now
+	}
+	e.lastError, e.terminal = report.Error, report.Outcome == bus.Terminal && !e.gone
+	arrived := c.park(e, report.Missing)
+	retry := arrived
+	switch report.Outcome {
+	case bus.Done:
+		if report.After > 0 && (v.Claim == nil || v.mine.has(e.key) || v.routes[0].scanning) {
+			e.timerAt = earliest(e.timerAt, c.now.Add(report.After))
+		}
+	case bus.Blocked:
+		retry = arrived || len(e.missing) == 0
+	case bus.Terminal:
+		if e.gone {
+			e.lastError = ""
+		}
+	default:
+		retry = true
+	}
+	if !retry {
+		e.attempts = 0
+		return
+	}
+	e.attempts++
+	if e.dirty && e.fresh {
+		return // it changed again, which is worth a try at once
+	}
+	delay := backoff(v.MinBackoff, v.MaxBackoff, e.attempts)
+	if report.Outcome == bus.Failed && report.After > 0 {
+		delay = report.After
+	}
+	e.dirty, e.retryAt = false, c.now.Add(delay)
+}
+
+// backoff follows from the attempts alone, so that it carries on from a record in HELD.
+func backoff(least, most time.Duration, attempts int) time.Duration {
+	if doublings := attempts - 1; doublings < 62 && least <= most>>doublings {
+		return least << doublings
+	}
+	return most
+}
+
+// park makes an entry wait for the kinds that are still missing, and reports whether any is not.
+func (c *Core) park(e *entry, missing []bus.Ref) (arrived bool) {
+	parked := e.ctl.parked
+	for _, ref := range e.missing {
+		if delete(parked[ref], e); len(parked[ref]) == 0 {
+			delete(parked, ref)
+		}
+	}
+	e.missing = nil
+	for _, ref := range missing {
+		if c.catalog.Lookup(ref).Served() {
+			arrived = true
+		} else if !e.gone || e.lastError != "" {
+			if parked[ref] == nil {
+				parked[ref] = map[*entry]struct{}{}
+			}
+			parked[ref][e], e.missing = struct{}{}, append(e.missing, ref)
+		}
+	}
+	return arrived
+}
+
+func (c *Core) unpark(ctl *controller, trace string) {
+	for ref, entries := range ctl.parked {
+		if !c.catalog.Lookup(ref).Served() {
+			continue
+		}
+		for _, e := range inKeyOrder(entries) {
+			since := e.since
+			c.park(e, nil)
+			c.markDirty(e, true, trace)
+			e.since, e.releasedAt = since, c.now
+			c.settle(e)
+		}
+	}
+}
+
+func inKeyOrder(entries map[*entry]struct{}) []*entry {
+	return slices.SortedFunc(maps.Keys(entries), func(a, b *entry) int {
+		if a.key.Namespace != b.key.Namespace {
+			return strings.Compare(a.key.Namespace, b.key.Namespace)
+		}
+		return strings.Compare(a.key.Name, b.key.Name)
+	})
+}
