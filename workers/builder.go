@@ -1,0 +1,182 @@
+package workers
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/handler"
+	"sigs.k8s.io/controller-runtime/pkg/predicate"
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
+
+	"github.com/crdbus/crdbus/internal/bus"
+)
+
+const (
+	defaultLease      = 2 * time.Second
+	minLease          = time.Second
+	defaultMinBackoff = 5 * time.Millisecond
+	defaultMaxBackoff = 1000 * time.Second
+	defaultResync     = 10 * time.Hour
+	maxNameLength     = 512
+)
+
+// Builder declares one controller. Complete returns any mistake made on the way.
+type Builder struct {
+	worker   *Worker
+	name     string
+	spec     bus.Controller
+	primary  []source
+	others   []source
+	timeout  time.Duration
+	revision string
+	errs     []error
+}
+
+// Controller starts a declaration, before or during Run. Workers that use the same name share one queue.
+func (w *Worker) Controller(name string) *Builder {
+	b := &Builder{worker: w, name: name, spec: bus.Controller{
+		Name: w.qualify(name), Namespaces: w.scope.namespaces, Concurrency: 1, Lease: defaultLease,
+		MinBackoff: defaultMinBackoff, MaxBackoff: defaultMaxBackoff, ResyncEvery: defaultResync,
+	}}
+	if w.opts.Singleton != "" {
+		b.spec.Singleton = w.qualify(w.opts.Singleton)
+	}
+	return b.check(name != "" && len(b.spec.Name) <= maxNameLength, "the name must have 1 to %d bytes", maxNameLength)
+}
+
+func (b *Builder) check(ok bool, format string, args ...any) *Builder {
+	if !ok {
+		b.errs = append(b.errs, fmt.Errorf(format, args...))
+	}
+	return b
+}
+
+func (b *Builder) source(role bus.Role, object client.Object, events handler.EventHandler, predicates []predicate.Predicate) source {
+	ref, err := b.worker.refOf(object)
+	b.check(err == nil, "%s: %w", role, err)
+	b.check(!slices.Contains(predicates, nil), "%s: a predicate is nil", role)
+	s := source{Source: bus.Source{Role: role, Ref: ref}, prototype: object, handler: events, predicates: predicates}
+	s.Routed = s.hasUserCode() || (role != bus.Requires && role != bus.Reads && b.worker.scope.maySelect(ref))
+	return s
+}
+
+// For names the kind whose objects are reconciled. Keys go out only while it exists.
+func (b *Builder) For(object client.Object, predicates ...predicate.Predicate) *Builder {
+	b.primary = append(b.primary, b.source(bus.For, object, nil, predicates))
+	return b
+}
+
+// Owns wakes an object's controlling owner when the object changes. The kind need not exist.
+func (b *Builder) Owns(object client.Object, predicates ...predicate.Predicate) *Builder {
+	b.others = append(b.others, b.source(bus.Owns, object, nil, predicates))
+	return b
+}
+
+// Watches wakes the keys that a handler gives for each change. The kind need not exist. The handler
+// runs on any replica, may see an event more than once, and should pass its context to the client.
+func (b *Builder) Watches(object client.Object, events handler.EventHandler, predicates ...predicate.Predicate) *Builder {
+	b.others = append(b.others, b.source(bus.Watches, object, events, predicates))
+	return b.check(events != nil, "Watches: the handler is nil")
+}
+
+// Requires holds every key, except deletions, until these kinds exist.
+func (b *Builder) Requires(objects ...client.Object) *Builder {
+	return b.passive(bus.Requires, objects)
+}
+
+// Reads has the watcher serve these kinds to the client. Their changes wake nothing.
+func (b *Builder) Reads(objects ...client.Object) *Builder { return b.passive(bus.Reads, objects) }
+
+func (b *Builder) passive(role bus.Role, objects []client.Object) *Builder {
+	for _, object := range objects {
+		b.others = append(b.others, b.source(role, object, nil, nil))
+	}
+	return b
+}
+
+// Claims takes only the For objects that have one of the values at a dotted path; a backslash
+// escapes a dot, and "" matches an unset field. An object whose value changes wakes its old
+// claimant too. A claim that overlaps another controller's is refused.
+func (b *Builder) Claims(path string, values ...string) *Builder {
+	b.check(b.spec.Claim == nil, "Claims: call it once, with all values")
+	b.spec.Claim = &bus.Claim{Path: strings.TrimPrefix(path, "."), Values: slices.Compact(slices.Sorted(slices.Values(values)))}
+	return b.check(b.spec.Claim.Path != "" && len(values) > 0, "Claims: give a path and at least one value")
+}
+
+// Concurrency sets how many keys each replica reconciles at once. The default is 1.
+func (b *Builder) Concurrency(n int) *Builder {
+	b.spec.Concurrency = n
+	return b.check(n >= 1, "Concurrency: %d is below 1", n)
+}
+
+// Limit caps the reconciles of all replicas together.
+func (b *Builder) Limit(n int) *Builder {
+	b.spec.Limit = n
+	return b.check(n >= 1, "Limit: %d is below 1", n)
+}
+
+// Timeout cancels a reconcile's context after d. By default there is none.
+func (b *Builder) Timeout(d time.Duration) *Builder {
+	b.timeout = d
+	return b.check(d > 0, "Timeout: %s is not positive", d)
+}
+
+// Backoff bounds the doubling delay before a failed key is retried. The default is 5 ms to 1000 s.
+func (b *Builder) Backoff(least, most time.Duration) *Builder {
+	b.spec.MinBackoff, b.spec.MaxBackoff = least, most
+	return b.check(least > 0 && most >= least, "Backoff: need 0 < %s <= %s", least, most)
+}
+
+// Lease sets how long a silent worker keeps its keys. The default is 2 s. A longer lease rides out
+// longer pauses, and delays recovery from a crash by as much.
+func (b *Builder) Lease(d time.Duration) *Builder {
+	b.spec.Lease = d
+	return b.check(d >= minLease, "Lease: %s is below %s", d, minLease)
+}
+
+// ResyncEvery presents every object again, as a Create event at low priority. The default is 10 h.
+func (b *Builder) ResyncEvery(d time.Duration) *Builder {
+	b.spec.ResyncEvery = d
+	return b.check(d > 0, "ResyncEvery: %s is not positive", d)
+}
+
+// Revision names the configuration that the reconciler runs with. Like a new build, a new revision
+// resyncs the controller and ends its keys' back-off.
+func (b *Builder) Revision(revision string) *Builder {
+	b.revision = revision
+	return b
+}
+
+// Complete adds the controller to the worker.
+//
+// A reconcile that returns an error, or panics, is retried with back-off, unless the error is a
+// reconcile.TerminalError or says only that a kind is missing. RequeueAfter sets a durable timer.
+func (b *Builder) Complete(reconciler reconcile.Reconciler) error {
+	b.check(len(b.primary) == 1, "call For exactly once")
+	b.check(reconciler != nil, "the reconciler is nil")
+	if len(b.primary) == 1 && b.spec.Claim != nil {
+		ref := b.primary[0].Ref
+		secret := ref.Group == "" && (ref.Kind == "Secret" || ref.Resource == "secrets")
+		b.check(!secret || strings.HasPrefix(b.spec.Claim.Path, "metadata.labels."), "Claims: Secrets can be claimed only by a label")
+	}
+	if err := errors.Join(b.errs...); err != nil {
+		return fmt.Errorf("controller %q: %w", b.name, err)
+	}
+	spec, sources := b.spec, slices.Concat(b.primary, b.others)
+	for _, s := range sources {
+		spec.Sources = append(spec.Sources, s.Source)
+	}
+	spec.Digest = digest(b.worker.opts.Build, b.revision, b.worker.scope.name(), string(bus.Encode(spec)))
+	return b.worker.add(newController(b.worker, spec, sources, reconciler, b.timeout))
+}
+
+func digest(parts ...string) string {
+	sum := sha256.Sum256(fmt.Appendf(nil, "%q", parts))
+	return hex.EncodeToString(sum[:8])
+}

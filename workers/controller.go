@@ -1,0 +1,215 @@
+package workers
+
+import (
+	"context"
+	"log/slog"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
+
+	"github.com/crdbus/crdbus/internal/bus"
+)
+
+// A controller whose reconciles are quick takes a few keys ahead, to hide the round trip to the
+// dispatcher. It gives back any that it has not started within prefetchPatience.
+const (
+	prefetchBelow    = 20 * time.Millisecond
+	prefetchWork     = 4 * time.Millisecond
+	prefetchPatience = 50 * time.Millisecond
+	maxPrefetch      = 128
+)
+
+// controller runs one declaration's tasks in this process.
+type controller struct {
+	worker     *Worker
+	spec       bus.Controller
+	sources    []source
+	reconciler reconcile.Reconciler
+	timeout    time.Duration
+	log        *slog.Logger
+	metrics    controllerMetrics
+
+	removing atomic.Bool
+	tasks    atomic.Int64
+
+	mu      sync.Mutex
+	waiting []*task
+	// running may have a key whose lease is lost. It keeps its slot, and its key, until it returns.
+	running  map[bus.Key]*task
+	runners  int
+	flushing int
+	// typical is a moving average of the time that a reconcile takes.
+	typical  time.Duration
+	ranAt    time.Time
+	checking bool
+}
+
+func newController(w *Worker, spec bus.Controller, sources []source, r reconcile.Reconciler, timeout time.Duration) *controller {
+	return &controller{
+		worker: w, spec: spec, sources: sources, reconciler: r, timeout: timeout,
+		log: w.log.With("controller", spec.Name), metrics: w.metrics.of(spec.Name),
+		running: map[bus.Key]*task{}, typical: prefetchBelow,
+	}
+}
+
+// accept starts a message's tasks. Each of them ends in exactly one call of finish.
+func (w *Worker) accept(ctx context.Context, grants bus.Grants) {
+	now := time.Now()
+	for _, granted := range grants.Tasks {
+		c := w.controller(granted.Controller)
+		t := &task{Task: granted, controller: c, catalog: grants.Catalog, arrivedAt: now}
+		t.ctx, t.cancel = context.WithCancelCause(ctx)
+		if !w.leases.add(t, grants.Beat) {
+			t.cancel(nil)
+			continue
+		}
+		if w.tasks.Add(1); c != nil {
+			c.tasks.Add(1)
+		}
+		switch {
+		case c == nil || w.draining.Load() || (t.Route == nil && c.removing.Load()):
+			w.finish(t, bus.Report{Outcome: bus.Returned})
+		case t.Route != nil:
+			w.serving.Store(true)
+			go func() { w.finish(t, c.route(t)) }()
+		default:
+			w.serving.Store(true)
+			c.enqueue(t)
+		}
+	}
+}
+
+func (w *Worker) finish(t *task, report bus.Report) {
+	t.cancel(errTaskEnded)
+	report.Lease = t.Lease
+	w.reporter.add(report)
+	last := t.controller != nil && t.controller.tasks.Add(-1) == 0
+	if w.tasks.Add(-1) == 0 || last {
+		w.idle.notify()
+	}
+}
+
+func (c *controller) enqueue(t *task) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.waiting = append(c.waiting, t)
+	if c.runners < c.spec.Concurrency {
+		c.runners++
+		go c.work()
+	}
+	c.checkLater()
+}
+
+// checkLater needs mu.
+func (c *controller) checkLater() {
+	if !c.checking && len(c.waiting) > 0 {
+		c.checking = true
+		time.AfterFunc(prefetchPatience/2, c.returnOverdue)
+	}
+}
+
+func (c *controller) returnOverdue() {
+	c.mu.Lock()
+	var overdue []*task
+	for len(c.waiting) > 0 && time.Since(c.waiting[0].arrivedAt) > prefetchPatience {
+		overdue, c.waiting = append(overdue, c.waiting[0]), c.waiting[1:]
+		c.typical = max(c.typical, prefetchBelow)
+	}
+	c.checking = false
+	c.checkLater()
+	c.mu.Unlock()
+	for _, t := range overdue {
+		c.worker.finish(t, bus.Report{Outcome: bus.Returned})
+	}
+}
+
+// work runs waiting keys until there is none.
+func (c *controller) work() {
+	for t := c.take(); t != nil; t = c.take() {
+		began := time.Now()
+		s, report := c.reconcile(t)
+		marks := s.unflushed()
+		c.mu.Lock()
+		delete(c.running, t.Key)
+		c.ranAt = time.Now()
+		c.typical += (min(c.ranAt.Sub(began), 2*prefetchBelow) - c.typical) / 4
+		idle := len(c.waiting) == 0
+		if len(marks) > 0 {
+			c.flushing++
+		}
+		c.mu.Unlock()
+		if len(marks) == 0 {
+			c.worker.finish(t, report)
+			continue
+		}
+		// The key stays leased until the watcher has seen its writes, but the slot is free.
+		go c.flushThenFinish(t, marks, report)
+		if idle {
+			c.worker.reporter.offerSlots()
+		}
+	}
+}
+
+func (c *controller) take() *task {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	i := slices.IndexFunc(c.waiting, func(t *task) bool { return c.running[t.Key] == nil })
+	if i < 0 {
+		c.runners--
+		return nil
+	}
+	t := c.waiting[i]
+	c.waiting, c.running[t.Key] = slices.Delete(c.waiting, i, i+1), t
+	return t
+}
+
+func (c *controller) flushThenFinish(t *task, marks []bus.Mark, report bus.Report) {
+	report.Unsure = !c.worker.flush(t.ctx, marks, report.Trace) || report.Unsure
+	c.mu.Lock()
+	c.flushing--
+	c.mu.Unlock()
+	c.worker.finish(t, report)
+}
+
+// flush reports whether the watcher has seen some writes.
+func (w *Worker) flush(ctx context.Context, marks []bus.Mark, trace string) bool {
+	if !w.kinds.watcherUp() {
+		return false
+	}
+	flushed, err := bus.Request[bus.Flushed](ctx, w.conn, bus.SubjectFlush, bus.Flush{Marks: marks, Trace: trace}, watcherTimeout)
+	return err == nil && flushed.Seen
+}
+
+// extraSlots says, by controller, how many more leases than its concurrency the worker can hold.
+func (w *Worker) extraSlots() (extra map[string]int) {
+	w.mu.RLock()
+	defer w.mu.RUnlock()
+	for name, c := range w.controllers {
+		if n := c.extraSlots(); n != 0 {
+			if extra == nil {
+				extra = map[string]int{}
+			}
+			extra[name] = n
+		}
+	}
+	return extra
+}
+
+func (c *controller) extraSlots() int {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	extra := c.flushing
+	for _, t := range c.running {
+		if t.ctx.Err() != nil {
+			extra--
+		}
+	}
+	// An idle worker offers none, or it would be preferred to another for slots that it does not have.
+	if c.typical < prefetchBelow && c.spec.Limit == 0 && (len(c.running) > 0 || time.Since(c.ranAt) < prefetchWork) {
+		extra += min(maxPrefetch, c.spec.Concurrency*max(1, int(prefetchWork/max(c.typical, time.Microsecond))))
+	}
+	return extra
+}

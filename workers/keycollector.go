@@ -1,0 +1,57 @@
+package workers
+
+import (
+	"sync"
+	"time"
+
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
+
+	"github.com/crdbus/crdbus/internal/bus"
+)
+
+// keyCollector is the queue that a handler is given. It only takes keys, until the handler returns.
+type keyCollector struct {
+	// cause has the fields that the current event's wake-ups share.
+	cause bus.Wake
+
+	mu    sync.Mutex
+	wakes []bus.Wake
+	seen  map[bus.Wake]struct{}
+}
+
+func (k *keyCollector) collect(wake bus.Wake) {
+	if wake.Name == "" || len(wake.Namespace)+len(wake.Name) > bus.MaxKeyBytes {
+		return // no object can have such a key
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if _, seen := k.seen[wake]; seen {
+		return
+	}
+	if k.seen == nil {
+		k.seen = map[bus.Wake]struct{}{}
+	}
+	k.seen[wake], k.wakes = struct{}{}, append(k.wakes, wake)
+}
+
+func (k *keyCollector) AddAfter(request reconcile.Request, after time.Duration) {
+	wake := k.cause
+	wake.Key, wake.After = bus.Key(request.NamespacedName), after
+	k.collect(wake)
+}
+
+func (k *keyCollector) Add(request reconcile.Request) { k.AddAfter(request, 0) }
+func (k *keyCollector) AddRateLimited(request reconcile.Request) {
+	k.AddAfter(request, defaultMinBackoff)
+}
+
+// The rest of the interface is for the side that takes keys out, which is the dispatcher.
+
+func (k *keyCollector) Get() (_ reconcile.Request, shutdown bool) { return reconcile.Request{}, true }
+func (k *keyCollector) Len() int                                  { return 0 }
+func (k *keyCollector) Done(reconcile.Request)                    {}
+func (k *keyCollector) Forget(reconcile.Request)                  {}
+func (k *keyCollector) NumRequeues(reconcile.Request) int         { return 0 }
+func (k *keyCollector) ShutDown()                                 {}
+func (k *keyCollector) ShutDownWithDrain()                        {}
+func (k *keyCollector) ShuttingDown() bool                        { return false }

@@ -1,0 +1,152 @@
+package workers
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/cenkalti/backoff/v4"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/crdbus/crdbus/internal/bus"
+)
+
+const dispatcherTimeout = time.Second
+
+func (w *Worker) add(c *controller) error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.controllers[c.spec.Name] != nil {
+		return fmt.Errorf("controller %q: this worker has one of that name; Remove it first", c.spec.Name)
+	}
+	w.controllers[c.spec.Name] = c
+	w.redeclare()
+	return nil
+}
+
+// redeclare needs mu.
+func (w *Worker) redeclare() {
+	w.declared = map[bus.Ref]struct{}{}
+	for _, c := range w.controllers {
+		for _, s := range c.spec.Sources {
+			w.declared[s.Ref] = struct{}{}
+		}
+	}
+	w.revision++
+	signal(w.beatNow)
+}
+
+func (w *Worker) controller(name string) *controller {
+	w.mu.RLock()
+	defer w.mu.RUnlock()
+	return w.controllers[name]
+}
+
+func (w *Worker) allControllers() (controllers []*controller, revision uint64) {
+	w.mu.RLock()
+	defer w.mu.RUnlock()
+	return slices.SortedFunc(maps.Values(w.controllers), func(a, b *controller) int {
+		return strings.Compare(a.spec.Name, b.spec.Name)
+	}), w.revision
+}
+
+func (w *Worker) declares(kind bus.Kind) bool {
+	w.mu.RLock()
+	defer w.mu.RUnlock()
+	_, byKind := w.declared[bus.RefOf(kind.GroupVersionKind())]
+	_, byResource := w.declared[bus.Ref{Group: kind.Group, Version: kind.Version, Resource: kind.Resource}]
+	return byKind || byResource
+}
+
+// Remove stops a controller in this process, and waits for its reconciles; if ctx ends first, they
+// are cancelled. Other replicas go on, and the dispatcher remembers it until Forget.
+func (w *Worker) Remove(ctx context.Context, name string) error {
+	c := w.controller(w.qualify(name))
+	if c == nil {
+		return fmt.Errorf("controller %q: this worker has none of that name", name)
+	}
+	c.removing.Store(true)
+	signal(w.beatNow)
+	finished := w.idle.await(ctx.Done(), func() bool { return c.tasks.Load() == 0 })
+	if !finished {
+		w.leases.revokeWhere(errors.New("the controller was removed"), func(t *task) bool { return t.controller == c })
+	}
+	w.mu.Lock()
+	if w.controllers[c.spec.Name] == c {
+		delete(w.controllers, c.spec.Name)
+		w.redeclare()
+	}
+	revision := w.revision
+	w.mu.Unlock()
+	if !finished {
+		return fmt.Errorf("controller %q: its reconciles were cancelled: %w", name, ctx.Err())
+	}
+	if w.started.Load() {
+		// So that a Forget which follows does not find this worker still running it.
+		awaitFor(ctx, &w.acked, dispatcherTimeout, func() bool { return w.isAcknowledged(revision) })
+	}
+	return nil
+}
+
+func (w *Worker) isAcknowledged(revision uint64) bool {
+	w.mu.RLock()
+	defer w.mu.RUnlock()
+	return w.acknowledged >= revision
+}
+
+// Forget retires a controller that no worker runs, dropping its held keys. It returns the
+// finalizers that the controller was seen to add, which objects may still carry.
+func (w *Worker) Forget(ctx context.Context, name string) (finalizers []string, err error) {
+	answer, err := askDispatcher[bus.Forgotten](ctx, w, bus.SubjectForget, bus.Forget{Controller: w.qualify(name)})
+	if err == nil && answer.Running {
+		err = errors.New(answer.Error)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("forget controller %q: %w", name, err)
+	}
+	return answer.Finalizers, nil
+}
+
+// Wake queues a key of a controller, on whichever replica has room. It returns once the dispatcher
+// has the key, and waits for one until ctx ends.
+func (w *Worker) Wake(ctx context.Context, controller string, key client.ObjectKey) error {
+	if key.Name == "" || len(key.Namespace)+len(key.Name) > bus.MaxKeyBytes {
+		return fmt.Errorf("wake controller %q: a key needs a name, and has at most %d bytes", controller, bus.MaxKeyBytes)
+	}
+	wakes := bus.Wakes{Controller: w.qualify(controller), Wakes: []bus.Wake{{Key: bus.Key(key), Trace: traceOf(ctx)}}}
+	for {
+		acked := w.acked.next()
+		verdict, err := askDispatcher[bus.Verdict](ctx, w, bus.SubjectWake, wakes)
+		if err == nil && verdict.Error == "" {
+			return nil
+		}
+		if err == nil && w.controller(wakes.Controller) != nil {
+			select { // a heartbeat is about to declare it
+			case <-acked:
+				continue
+			case <-ctx.Done():
+				err = ctx.Err()
+			}
+		} else if err == nil {
+			err = errors.New(verdict.Error)
+		}
+		return fmt.Errorf("wake controller %q: %w", controller, err)
+	}
+}
+
+// askDispatcher repeats a request until it is answered or ctx ends.
+func askDispatcher[Reply, Req any](ctx context.Context, w *Worker, subject string, request Req) (Reply, error) {
+	return backoff.RetryWithData(func() (Reply, error) {
+		return bus.Request[Reply](ctx, w.conn, subject, request, dispatcherTimeout)
+	}, retrySchedule(ctx, 250*time.Millisecond, 0))
+}
+
+// retrySchedule gives up after patience, or never if that is zero.
+func retrySchedule(ctx context.Context, longest, patience time.Duration) backoff.BackOff {
+	return backoff.WithContext(backoff.NewExponentialBackOff(backoff.WithInitialInterval(10*time.Millisecond),
+		backoff.WithMaxInterval(longest), backoff.WithMaxElapsedTime(patience)), ctx)
+}

@@ -1,0 +1,79 @@
+package workers
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/cenkalti/backoff/v4"
+
+	"github.com/crdbus/crdbus/internal/bus"
+)
+
+// maxReportBytes keeps a batch, with one more report of the largest size, under the payload limit.
+const maxReportBytes = 256 << 10
+
+// reporter has one batch of reports on its way at a time, so batches grow with the load.
+type reporter struct {
+	worker *Worker
+	due    chan struct{}
+
+	mu      sync.Mutex
+	pending []bus.Report
+}
+
+func newReporter(w *Worker) *reporter { return &reporter{worker: w, due: make(chan struct{}, 1)} }
+
+func (r *reporter) add(report bus.Report) {
+	r.mu.Lock()
+	r.pending = append(r.pending, report)
+	r.mu.Unlock()
+	signal(r.due)
+}
+
+// offerSlots tells the dispatcher of free slots, with or without a report.
+func (r *reporter) offerSlots() { signal(r.due) }
+
+func (r *reporter) run(ctx context.Context) {
+	w := r.worker
+	schedule := retrySchedule(ctx, 100*time.Millisecond, 0)
+	for {
+		select {
+		case <-r.due:
+		case <-ctx.Done():
+			return
+		}
+		batch := r.take()
+		err := backoff.Retry(func() error {
+			reports := bus.Reports{Worker: w.id, Reports: batch, Extra: w.extraSlots()}
+			verdict, err := bus.Request[bus.Verdict](ctx, w.conn, bus.SubjectReports, reports, dispatcherTimeout)
+			if err == nil && verdict.Error != "" {
+				signal(w.beatNow)
+				return errors.New(verdict.Error)
+			}
+			return err
+		}, schedule)
+		if err == nil {
+			w.leases.remove(batch)
+		}
+	}
+}
+
+func (r *reporter) take() []bus.Report {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	n := 0
+	for size := 0; n < len(r.pending) && size < maxReportBytes; n++ {
+		if report := &r.pending[n]; report.Routed != nil || report.Error != "" || len(report.Interests)+len(report.Missing) > 0 {
+			size += len(bus.Encode(report))
+		} else {
+			size += bus.MaxKeyBytes
+		}
+	}
+	batch := r.pending[:n:n]
+	if r.pending = r.pending[n:]; len(r.pending) > 0 {
+		signal(r.due)
+	}
+	return batch
+}

@@ -1,0 +1,252 @@
+package workers
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/go-logr/logr"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/event"
+	"sigs.k8s.io/controller-runtime/pkg/handler"
+	"sigs.k8s.io/controller-runtime/pkg/predicate"
+
+	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/document"
+)
+
+const (
+	// A fresh change waits for at most one page of a resync.
+	objectsPerScan  = 200
+	wakesPerMessage = 256
+)
+
+// source is a declared kind with its Go code.
+type source struct {
+	bus.Source
+	prototype  client.Object
+	handler    handler.EventHandler // only for Watches
+	predicates []predicate.Predicate
+}
+
+func (s source) hasUserCode() bool { return s.handler != nil || len(s.predicates) > 0 }
+
+// router turns the events of one routing task into keys.
+type router struct {
+	*bus.Route
+	controller *controller
+	source     source
+	session    *session
+	// The watcher has only a Secret's metadata, which labelScope judges by.
+	scope, labelScope document.Matcher
+	hasFieldScope     bool
+	keys              keyCollector
+}
+
+// route runs a routing task. Whatever keys it found are reported even if it fails and is repeated.
+func (c *controller) route(t *task) bus.Report {
+	ctx, s, leased := c.begin(t)
+	if !leased {
+		return bus.Report{Outcome: bus.Returned}
+	}
+	if t.Route.Digest != c.spec.Digest || t.Route.Source < 0 || t.Route.Source >= len(c.sources) {
+		return bus.Report{Outcome: bus.Failed}
+	}
+	r := &router{Route: t.Route, controller: c, source: c.sources[t.Route.Source], session: s}
+	ambient := c.worker.ambient
+	var ambientFailures int
+	ambient.locked(func() { ambientFailures = ambient.failedReads })
+
+	routed, err := r.run(logr.NewContextWithSlogLogger(ctx, c.log), t.Trace)
+	s.locked(func() { err = errors.Join(err, s.readError) })
+	ambient.locked(func() {
+		if ambient.failedReads != ambientFailures && r.source.hasUserCode() {
+			err = errors.Join(err, errors.New("a read without the handler's context failed"))
+		}
+	})
+	for routed.Wakes = r.keys.wakes; len(routed.Wakes) > wakesPerMessage; routed.Wakes = routed.Wakes[wakesPerMessage:] {
+		wakes := bus.Wakes{Controller: c.spec.Name, Wakes: routed.Wakes[:wakesPerMessage]}
+		if _, sendErr := askDispatcher[bus.Verdict](ctx, c.worker, bus.SubjectWake, wakes); sendErr != nil {
+			err, routed.Wakes = sendErr, nil
+			break
+		}
+	}
+	report := bus.Report{Routed: &routed, Missing: s.close().Missing}
+	if err = errors.Join(err, c.worker.leases.lost(t)); err != nil {
+		report.Outcome, report.Error = bus.Failed, s.publicText(err)
+		if c.worker.throttle.Allow("route " + c.spec.Name) {
+			c.log.Warn("routing failed; retrying", "kind", r.source.Ref.String(), "error", s.scrub(err.Error()))
+		}
+	}
+	return report
+}
+
+func (r *router) run(ctx context.Context, trace string) (routed bus.Routed, err error) {
+	w := r.controller.worker
+	filter := w.scope.filter(r.Kind)
+	if r.scope, err = document.Compile(filter); err != nil {
+		return routed, err
+	}
+	r.hasFieldScope, filter.Fields = filter.Fields != "", ""
+	if r.labelScope, err = document.Compile(filter); err != nil {
+		return routed, err
+	}
+
+	if r.Scan {
+		answer, docs, err := w.readWatcher(ctx, r.Kind, bus.Read{Filter: filter, After: r.AfterKey, Limit: objectsPerScan, Scan: true})
+		r.keys.cause = bus.Wake{Resync: true, Trace: trace}
+		for _, doc := range docs {
+			err = errors.Join(err, r.change(ctx, "", doc))
+		}
+		return bus.Routed{NextKey: answer.Next}, err
+	}
+	changes, bodies, err := bus.RequestBodies[bus.Changes](ctx, w.conn, bus.SubjectChanges,
+		bus.ChangesRequest{Watch: r.Watch, After: r.AfterSequence}, watcherTimeout)
+	if err == nil && len(bodies) != 2*len(changes.Traces) {
+		err = fmt.Errorf("%w: changes and their bodies do not pair up", bus.ErrMalformed)
+	}
+	if err != nil {
+		return routed, err
+	}
+	for i, trace := range changes.Traces {
+		r.keys.cause = bus.Wake{Trace: trace}
+		err = errors.Join(err, r.change(ctx, asDocument(bodies[2*i]), asDocument(bodies[2*i+1])))
+	}
+	return bus.Routed{Through: changes.Through, Resync: changes.Expired}, err
+}
+
+// change routes one change. An object that enters or leaves the scope is created or deleted.
+func (r *router) change(ctx context.Context, before, after document.Document) error {
+	gone, scope := after == "", r.scope
+	if r.Kind.IsSecret() {
+		scope = r.labelScope
+	}
+	if before != "" && (!scope.Matches(before) || !r.claimed(before)) {
+		before = ""
+	}
+	if after != "" && (!scope.Matches(after) || (before == "" && !r.claimed(after))) {
+		after = ""
+	}
+	if r.Kind.IsSecret() && after != "" && (r.source.hasUserCode() || r.hasFieldScope) {
+		var err error
+		if after, err = r.withSecretBody(ctx, after); err != nil {
+			return err
+		}
+	}
+	if before == "" && after == "" {
+		return nil
+	}
+	err := guarded(func() error {
+		r.dispatch(ctx, before, after, gone)
+		return nil
+	})
+	if err != nil {
+		// Repeating the task would panic again, and hold up every later event.
+		r.logSkipped(err)
+	}
+	return nil
+}
+
+func (r *router) claimed(doc document.Document) bool {
+	claim := r.controller.spec.Claim
+	return claim == nil || r.source.Role != bus.For || claim.Wants(doc.Field(claim.Path), doc.Summary().Finalizers, r.Finalizers)
+}
+
+// withSecretBody gives "" for a Secret that turns out to be outside the scope.
+func (r *router) withSecretBody(ctx context.Context, metadata document.Document) (document.Document, error) {
+	live := reader{worker: r.controller.worker, uncached: true}
+	doc, err := live.getDocument(ctx, r.session, r.Kind, metadata.Summary().Key, &metav1.GetOptions{})
+	switch {
+	case apierrors.IsNotFound(err) || meta.IsNoMatchError(err):
+		return metadata, nil
+	case err != nil || !r.scope.Matches(doc):
+		return "", err
+	}
+	return doc, nil
+}
+
+func (r *router) dispatch(ctx context.Context, before, after document.Document, gone bool) {
+	s := r.source
+	if !s.hasUserCode() {
+		r.wakeByRole(before, after, gone)
+		return
+	}
+	old, oldErr := r.decode(before)
+	current, currentErr := r.decode(after)
+	if currentErr != nil || (oldErr != nil && after == "") {
+		// No predicate can judge it. A reconcile that reads it will name it in its error.
+		if r.wakeByRole(before, after, gone); s.handler != nil {
+			r.logSkipped(errors.Join(oldErr, currentErr))
+		}
+		if s.handler == nil || old == nil {
+			return
+		}
+	}
+	passes := func(judge func(predicate.Predicate) bool) bool {
+		for _, p := range s.predicates {
+			if !judge(p) {
+				return false
+			}
+		}
+		r.wakeByRole(before, after, gone)
+		return s.handler != nil
+	}
+	switch {
+	case old == nil:
+		e := event.CreateEvent{Object: current, IsInInitialList: r.Scan}
+		if passes(func(p predicate.Predicate) bool { return p.Create(e) }) {
+			s.handler.Create(ctx, e, &r.keys)
+		}
+	case current == nil:
+		e := event.DeleteEvent{Object: old}
+		if passes(func(p predicate.Predicate) bool { return p.Delete(e) }) {
+			s.handler.Delete(ctx, e, &r.keys)
+		}
+	default:
+		e := event.UpdateEvent{ObjectOld: old, ObjectNew: current}
+		// The old Secret has no body for a predicate to compare.
+		if passes(func(p predicate.Predicate) bool { return r.Kind.IsSecret() || p.Update(e) }) {
+			s.handler.Update(ctx, e, &r.keys)
+		}
+	}
+}
+
+// decode gives nil for no document, and for one that does not decode.
+func (r *router) decode(doc document.Document) (object client.Object, err error) {
+	if doc != "" {
+		if object, err = decodeLike(doc, r.Kind, r.source.prototype); err != nil {
+			object = nil
+		}
+	}
+	return object, err
+}
+
+// wakeByRole is the handler of For and Owns.
+func (r *router) wakeByRole(before, after document.Document, gone bool) {
+	for _, doc := range []document.Document{before, after} {
+		if doc == "" {
+			continue
+		}
+		switch object, wake := doc.Summary(), r.keys.cause; r.source.Role {
+		case bus.For:
+			if doc == after || after == "" {
+				wake.Key, wake.UID, wake.Generation, wake.Gone = object.Key, object.UID, object.Generation, gone
+				r.keys.collect(wake)
+			}
+		case bus.Owns:
+			owners, _ := r.controller.worker.kinds.lookup(r.controller.spec.Sources[0].Ref)
+			wake.Key, _ = object.OwnerKey(owners)
+			r.keys.collect(wake)
+		default:
+		}
+	}
+}
+
+func (r *router) logSkipped(err error) {
+	if c := r.controller; c.worker.throttle.Allow("skip " + c.spec.Name) {
+		c.log.Error("an event was skipped", "kind", r.source.Ref.String(), "error", r.session.scrub(err.Error()))
+	}
+}

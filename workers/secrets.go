@@ -1,0 +1,75 @@
+package workers
+
+import (
+	"encoding/base64"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/tidwall/gjson"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"github.com/crdbus/crdbus/internal/document"
+)
+
+const (
+	maxErrorBytes = 1024
+	// Replacing anything shorter would garble a message and protect nothing.
+	shortestSecret = 4
+)
+
+// noteSecret remembers a Secret that the task's errors might quote.
+func (s *session) noteSecret(doc document.Document) {
+	if s.task != nil {
+		s.locked(func() { s.touchedSecret, s.secrets = true, append(s.secrets, doc) })
+	}
+}
+
+// publicText is what the bus, traces and status may say of an error. No search could find every
+// way of quoting a Secret, so after one has been handled they get none of the text.
+func (s *session) publicText(err error) string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.touchedSecret && !onlyNoMatch(err) && !isLeaseError(err) {
+		return strings.TrimSpace(string(apierrors.ReasonForError(err)) + " (the reconcile handled a Secret, so its error is only in the worker's log)")
+	}
+	text := err.Error()
+	if s.touchedSecret && onlyNoMatch(err) {
+		text = "a kind that it needs is missing"
+	}
+	if len(text) > maxErrorBytes {
+		text = strings.ToValidUTF8(text[:maxErrorBytes], "") + "..."
+	}
+	return text
+}
+
+func isLeaseError(err error) bool {
+	return slices.Contains([]error{errLeaseRefused, errBusLost, errOrphaned, errShuttingDown}, err)
+}
+
+// scrub removes the values of the task's Secrets from a line of the worker's own log.
+func (s *session) scrub(text string) string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	var values []string
+	collect := func(value string) {
+		quoted := strconv.Quote(value)
+		values = append(values, value, strings.TrimSpace(value), quoted[1:len(quoted)-1], base64.StdEncoding.EncodeToString([]byte(value)))
+	}
+	for _, doc := range s.secrets {
+		for _, encoded := range gjson.Get(string(doc), "data").Map() {
+			decoded, _ := base64.StdEncoding.DecodeString(encoded.Str)
+			collect(string(decoded))
+		}
+		for _, plain := range gjson.Get(string(doc), "stringData").Map() {
+			collect(plain.Str)
+		}
+	}
+	slices.SortFunc(values, func(a, b string) int { return len(b) - len(a) })
+	for _, value := range values {
+		if len(value) >= shortestSecret {
+			text = strings.ReplaceAll(text, value, "[secret]")
+		}
+	}
+	return text
+}
