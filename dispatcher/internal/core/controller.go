@@ -34,6 +34,8 @@ type controller struct {
 	longestLease time.Duration
 	fence        bus.Stamp
 	resyncedAt   time.Time
+	// ranSinceResync is kept while scans go on. A key in it has had the run that they ask for.
+	ranSinceResync map[bus.Key]struct{}
 
 	finalizers []string
 	unsaved    bool
@@ -185,6 +187,9 @@ func (c *Core) sweepControllers() {
 		}
 		if v.ResyncEvery > 0 && c.now.Sub(ctl.resyncedAt) >= v.ResyncEvery {
 			c.resync(ctl, "")
+		}
+		if !slices.ContainsFunc(ctl.variants, (*variant).scanning) {
+			ctl.ranSinceResync = nil
 		}
 		// Time alone ends a takeover, a route's back-off and a silent worker's hold on a singleton.
 		c.activate(ctl)

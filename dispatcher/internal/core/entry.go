@@ -87,10 +87,11 @@ func (c *Core) wake(ctl *controller, w bus.Wake) {
 	if w.UID != "" {
 		c.identify(e, w.UID, w.Generation, w.Gone)
 	}
+	_, ran := ctl.ranSinceResync[w.Key]
 	switch {
 	case w.After > 0:
 		e.timerAt = earliest(e.timerAt, c.now.Add(w.After))
-	case !w.Resync || e.retryAt.IsZero():
+	case !w.Resync || (e.retryAt.IsZero() && !ran):
 		c.markDirty(e, !w.Resync, w.Trace)
 	}
 	c.settle(e)

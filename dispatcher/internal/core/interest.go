@@ -143,6 +143,7 @@ func (c *Core) wakeFollowers(f *follow, trace string) {
 		}
 	}
 	for _, e := range inKeyOrder(entries) {
+		delete(f.ctl.ranSinceResync, e.key)
 		c.wake(f.ctl, bus.Wake{Key: e.key, Resync: true, Trace: trace})
 	}
 }

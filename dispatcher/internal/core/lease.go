@@ -75,7 +75,7 @@ func (c *Core) freestSeat(ctl *controller) (best *seat) {
 				if !v.open {
 					continue
 				}
-			case best != nil && (free < bestFree || (free == bestFree && s.lastToken > best.lastToken)):
+			case best != nil && (free < bestFree || (free == bestFree && s.lastToken >= best.lastToken)):
 				continue
 			}
 			best, bestFree = s, free
@@ -89,6 +89,9 @@ func (c *Core) grant(s *seat, e *entry) {
 	l := c.newLease(s, e.key)
 	l.fresh, l.eventsSeen = e.fresh, c.eventsSeen
 	c.attach(l, e)
+	if ctl.ranSinceResync != nil {
+		ctl.ranSinceResync[e.key] = struct{}{}
+	}
 	delivery := c.deliver(s.worker, s.worker.offers[ctl.name], bus.Task{
 		Lease: l.Lease, Attempts: e.attempts, Deleting: e.deleting(), Fence: ctl.fence,
 	})

@@ -98,7 +98,7 @@ func (c *Core) recordOutcome(e *entry, report bus.Report) {
 
 // backoff follows from the attempts alone, so that it carries on from a record in HELD.
 func backoff(least, most time.Duration, attempts int) time.Duration {
-	if doublings := attempts - 1; doublings < 62 && least <= most>>doublings {
+	if doublings := max(attempts-1, 0); doublings < 62 && least <= most>>doublings {
 		return least << doublings
 	}
 	return most

@@ -47,6 +47,10 @@ type route struct {
 
 func (r *route) wakes() bool { return r.Role != bus.Requires && r.Role != bus.Reads }
 
+func (v *variant) scanning() bool {
+	return slices.ContainsFunc(v.routes, func(r *route) bool { return r.scanning })
+}
+
 // bind moves a route to a feed, or to none, and reports whether the controller needs a resync.
 func (c *Core) bind(r *route, f *feed) bool {
 	r.wanted = f
@@ -86,7 +90,7 @@ func (c *Core) dropRoutes(v *variant) {
 
 // resync presents every current object to the controller's sources again, at low priority.
 func (c *Core) resync(ctl *controller, trace string) {
-	ctl.resyncedAt = c.now
+	ctl.resyncedAt, ctl.ranSinceResync = c.now, map[bus.Key]struct{}{}
 	for _, v := range ctl.variants {
 		for _, r := range v.routes {
 			if r.feed == nil || r.feed != r.wanted || !r.wakes() {

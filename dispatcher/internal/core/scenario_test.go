@@ -1,0 +1,201 @@
+package core_test
+
+import (
+	"flag"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+
+	"github.com/crdbus/crdbus/internal/bus"
+)
+
+var update = flag.Bool("update", false, "rewrite the scenarios' expectations")
+
+// A scenario is a file of commands, each followed by indented lines that say what came of it.
+func TestScenarios(t *testing.T) {
+	files, err := filepath.Glob("testdata/*.txt")
+	if err != nil || len(files) == 0 {
+		t.Fatalf("no scenarios: %v", err)
+	}
+	for _, file := range files {
+		t.Run(strings.TrimSuffix(filepath.Base(file), ".txt"), func(t *testing.T) {
+			want, err := os.ReadFile(file)
+			if err != nil {
+				t.Fatal(err)
+			}
+			got := play(t, string(want))
+			if *update {
+				if err := os.WriteFile(file, []byte(got), 0o600); err != nil {
+					t.Fatal(err)
+				}
+			} else if diff := cmp.Diff(string(want), got); diff != "" {
+				t.Errorf("(-want +got); review, then rerun with -update:\n%s", diff)
+			}
+		})
+	}
+}
+
+func play(t *testing.T, scenario string) string {
+	t.Helper()
+	w := newWorld()
+	var out strings.Builder
+	for line := range strings.Lines(scenario) {
+		if strings.HasPrefix(line, " ") {
+			continue
+		}
+		out.WriteString(line)
+		if words := strings.Fields(line); len(words) > 0 && words[0] != "#" {
+			w.command(t, words[0], words[1:])
+			w.settle()
+			w.saveHeld()
+		}
+		for _, said := range w.log {
+			out.WriteString("  " + said + "\n")
+		}
+		w.log = nil
+	}
+	if err := checkOneAtATime(w.runs); err != nil {
+		t.Error(err)
+	}
+	return out.String()
+}
+
+// options are a command's words of the form name or name=value.
+type options map[string]string
+
+func (o options) has(name string) bool {
+	_, ok := o[name]
+	return ok
+}
+
+func (o options) number(name string) int {
+	n, _ := strconv.Atoi(o[name])
+	return n
+}
+
+func (w *world) command(t *testing.T, verb string, args []string) {
+	t.Helper()
+	opts := options{}
+	for _, arg := range args {
+		name, value, _ := strings.Cut(arg, "=")
+		opts[name] = value
+	}
+	switch verb {
+	case "kind":
+		w.setKind(args[0], bus.State(args[1]))
+	case "worker":
+		w.addWorker(args[0], specOf(args[1], opts))
+	case "edit":
+		for name := range strings.SplitSeq(args[1], ",") {
+			w.change(args[0], name, func(o *bus.Object) { editObject(o, opts) }, opts.has("lost"))
+		}
+	case "delete":
+		w.change(args[0], args[1], nil, opts.has("lost"))
+	case "done", "failed", "blocked", "terminal":
+		w.report(t, verb, args[0], args[1], opts)
+	case "wait":
+		d, _ := time.ParseDuration(args[0])
+		w.pass(d, w.saveHeld)
+	case "silence", "resume":
+		w.worker(args[0]).silent = verb == "silence"
+	case "leader":
+		var handover bus.Handover
+		if args[0] == "hands-over" {
+			handover, _ = w.core.Handover()
+		}
+		w.elect(handover)
+		w.greet()
+	case "wipe":
+		clear(w.heldKeys)
+		clear(w.heldControllers)
+	case "forget":
+		answer := w.core.Forget(args[0])
+		w.say("error %q, finalizers %v", answer.Error, answer.Finalizers)
+	case "held":
+		w.sayHeld()
+	case "status":
+		for _, c := range w.core.Status().Controllers {
+			w.say("%s", strings.TrimSpace(fmt.Sprintf("%s is %s with %+v %s", c.Name, c.State, c.Keys, c.Message)))
+		}
+	default:
+		t.Fatalf("unknown command %q", verb)
+	}
+}
+
+func specOf(name string, opts options) bus.Controller {
+	spec := bus.Controller{
+		Name: name, Digest: opts["build"], Concurrency: max(1, opts.number("slots")), Limit: opts.number("limit"), Singleton: opts["singleton"],
+	}
+	for _, role := range []bus.Role{bus.For, bus.Owns, bus.Requires} {
+		if kind := opts[strings.ToLower(string(role))]; kind != "" {
+			spec.Sources = append(spec.Sources, bus.Source{Role: role, Ref: refTo(kind)})
+		}
+	}
+	if opts.has("claims") {
+		spec.Claim = &bus.Claim{Path: claimPath, Values: strings.Split(opts["claims"], ",")}
+	}
+	return spec
+}
+
+func editObject(o *bus.Object, opts options) {
+	o.Deleting = opts.has("deleting")
+	if kind, name, ok := strings.Cut(opts["owner"], "/"); ok {
+		o.Owner = bus.Owner{Group: "example.com", Kind: kind, Name: name, UID: "owner"}
+	}
+	if opts.has("provider") {
+		o.Fields = map[string]string{claimPath: opts["provider"]}
+	}
+	if opts.has("finalizer") {
+		o.Finalizers = strings.Fields(opts["finalizer"])
+	}
+}
+
+func (w *world) report(t *testing.T, verb, id, key string, opts options) {
+	t.Helper()
+	report := bus.Report{Finalizers: strings.Fields(opts["finalizer"]), Unsure: opts.has("unsure")}
+	if verb != "done" {
+		report.Outcome, report.Error = bus.Outcome(verb), "oops"
+	}
+	report.After, _ = time.ParseDuration(opts["after"])
+	if opts.has("missing") {
+		report.Missing = []bus.Ref{refTo(opts["missing"])}
+	}
+	if kind, name, ok := strings.Cut(opts["follows"], "/"); ok {
+		report.Interests = []bus.Interest{{Ref: refTo(kind), Names: []string{name}}}
+	}
+	worker := w.worker(id)
+	i := slices.IndexFunc(worker.runs, func(r *run) bool { return r.Key.Name == key })
+	if i < 0 {
+		t.Errorf("%s does not have %s", id, key)
+		return
+	}
+	w.finish(worker.runs[i], report)
+	w.sendReports(worker, false)
+}
+
+func (w *world) sayHeld() {
+	if len(w.heldKeys) == 0 {
+		w.say("nothing")
+	}
+	for _, name := range slices.Sorted(maps.Keys(w.heldKeys)) {
+		record := w.heldKeys[name]
+		text := name + ": " + string(record.State)
+		for _, ref := range slices.Concat(record.WaitsFor, record.Missing) {
+			text += " on " + ref.Kind
+		}
+		for _, due := range []time.Time{record.RetryAt, record.TimerAt} {
+			if !due.IsZero() {
+				text += " until " + due.Sub(start).String()
+			}
+		}
+		w.say("%s", text)
+	}
+}

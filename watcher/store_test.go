@@ -1,0 +1,110 @@
+package watcher
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/document"
+)
+
+func doc(name, uid string, version int, spec string) document.Document {
+	return document.Document(fmt.Sprintf(`{"metadata":{"name":%q,"uid":%q,"resourceVersion":"%d"},"spec":%q}`, name, uid, version, spec))
+}
+
+// listedStore has one object, and notes its events as "sequence type name".
+func listedStore() (*store, *[]string) {
+	var events []string
+	s := newStore(bus.KindID{}, func(event bus.Event, _ document.Document) string {
+		events = append(events, fmt.Sprint(event.Sequence, " ", event.Type, " ", event.Object.Name))
+		return ""
+	})
+	s.custom = true
+	s.replace([]document.Document{doc("a", "1", 5, "x")}, 10, bus.Stamp{})
+	s.setPhase(serving)
+	return s, &events
+}
+
+func TestASecondListGivesItsDifferencesAfterAGap(t *testing.T) {
+	for name, test := range map[string]struct {
+		list []document.Document
+		want []string
+	}{
+		"unchanged":                       {[]document.Document{doc("a", "1", 5, "x")}, nil},
+		"re-created":                      {[]document.Document{doc("a", "2", 11, "x")}, []string{"2 deleted a", "3 added a"}},
+		"new content at the same version": {[]document.Document{doc("a", "1", 5, "y")}, []string{"2 modified a"}},
+		"replaced by another":             {[]document.Document{doc("b", "2", 11, "x")}, []string{"2 added b", "3 deleted a"}},
+	} {
+		s, events := listedStore()
+		if s.replace(test.list, 12, bus.Stamp{}); !slices.Equal(*events, test.want) || s.lastSequence() == 0 {
+			t.Errorf("%s: got %q at sequence %d, want %q", name, *events, s.lastSequence(), test.want)
+		}
+	}
+}
+
+func TestReadsAreRefusedUntilTheReadersWritesHaveCome(t *testing.T) {
+	s, _ := listedStore()
+	all, _ := document.Compile(bus.Filter{})
+	refuses := func(read bus.Read) bool {
+		answer, _ := s.list(&read, all)
+		return answer.Refused
+	}
+	created, deleted := bus.Read{Mark: bus.Mark{Version: 11}}, bus.Read{Mark: bus.Mark{Gone: []types.UID{"2"}}}
+	fenced := bus.Read{Fence: bus.Stamp{Epoch: 1, Count: 1}}
+	if !refuses(created) || !refuses(deleted) || !refuses(fenced) {
+		t.Fatal("answered before the writes came")
+	}
+	if s.apply(doc("b", "2", 11, ""), false); refuses(created) || !refuses(deleted) {
+		t.Fatal("wrong after the creation")
+	}
+	s.apply(doc("b", "2", 12, ""), true)
+	if s.setProven(fenced.Fence); refuses(deleted) || refuses(fenced) {
+		t.Fatal("refused after the deletion and the proof")
+	}
+}
+
+func TestValuesOfAnOlderRevisionAreNotIndexed(t *testing.T) {
+	s, _ := listedStore()
+	all, _ := document.Compile(bus.Filter{})
+	read := &bus.Read{Index: "i", IndexValue: "y"}
+	post := func(answer bus.Answer, value string) {
+		s.post(bus.IndexValues{Index: "i", Entries: []bus.IndexEntry{{Key: bus.Key{Name: "a"}, Revision: answer.Unindexed[0], Values: []string{value}}}})
+	}
+	first, _ := s.list(read, all)
+	s.apply(doc("a", "1", 11, "y"), false)
+	post(first, "x")
+	second, _ := s.list(read, all)
+	if len(second.Unindexed) != 1 {
+		t.Fatal("the edited object counts as indexed")
+	}
+	post(second, "y")
+	if third, bodies := s.list(read, all); len(third.Unindexed) != 0 || len(bodies) != 1 {
+		t.Fatalf("got %d bodies, %d of them unindexed", len(bodies), len(third.Unindexed))
+	}
+}
+
+func TestForgottenChangesAreReportedAsExpired(t *testing.T) {
+	s, _ := listedStore()
+	large := strings.Repeat("x", maxChangeBytes/8)
+	for version := 11; version < 20; version++ {
+		s.apply(doc("a", "1", version, large), false)
+	}
+	if changes, _ := s.changesAfter(0); !changes.Expired {
+		t.Error("history grew past its bound")
+	}
+	if changes, bodies := s.changesAfter(8); changes.Expired || len(bodies) != 2 || changes.Through != 9 {
+		t.Errorf("the last change: %+v with %d bodies", changes, len(bodies))
+	}
+}
+
+func TestASecretKeepsNothingThatCanHoldItsData(t *testing.T) {
+	got := secretMetadata(`{"data":{"k":"PLANTED"},"metadata":{"name":"s","managedFields":[{"manager":"PLANTED"}],` +
+		`"annotations":{"kubectl.kubernetes.io/last-applied-configuration":"PLANTED","crdbus.dev/owner":"o"}}}`)
+	if strings.Contains(string(got), "PLANTED") || got.Field(`metadata.annotations.crdbus\.dev/owner`) != "o" {
+		t.Errorf("got %s", got)
+	}
+}
