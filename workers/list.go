@@ -49,6 +49,8 @@ type listResult struct {
 }
 
 func (r reader) List(ctx context.Context, list client.ObjectList, opts ...client.ListOption) error {
+	_, metadataOnly := list.(*metav1.PartialObjectMetadataList)
+	r.outlines = metadataOnly && slices.Contains(opts, client.ListOption(SecretOutlines{}))
 	err := r.read(ctx, list, func(s *session, kind bus.Kind) error {
 		query, err := r.newListQuery(kind, opts)
 		if err != nil {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
+	"slices"
 	"unsafe"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -24,10 +25,13 @@ import (
 type reader struct {
 	worker   *Worker
 	uncached bool
+	outlines bool // this read accepts SecretOutlines
 }
 
 func (r reader) Get(ctx context.Context, key client.ObjectKey, object client.Object, opts ...client.GetOption) error {
 	options := (&client.GetOptions{}).ApplyOptions(opts).AsGetOptions()
+	_, metadataOnly := object.(*metav1.PartialObjectMetadata)
+	r.outlines = metadataOnly && slices.Contains(opts, client.GetOption(SecretOutlines{}))
 	return r.read(ctx, object, func(s *session, kind bus.Kind) error {
 		if !kind.Namespaced {
 			key.Namespace = ""
@@ -111,7 +115,7 @@ func fetch(ctx context.Context, request *rest.Request) (document.Document, error
 // askWatcher reports false whenever the API server must answer instead.
 func (r reader) askWatcher(ctx context.Context, s *session, kind bus.Kind, read bus.Read) (bus.Answer, []document.Document, bool) {
 	w := r.worker
-	if r.uncached || kind.Watch == 0 || kind.IsSecret() || !w.kinds.watcherUp() || (!w.declares(kind) && !s.follows(kind)) {
+	if r.uncached || kind.Watch == 0 || (kind.IsSecret() && !r.outlines) || !w.kinds.watcherUp() || (!w.declares(kind) && !s.follows(kind)) {
 		return bus.Answer{}, nil, false
 	}
 	var ok bool

@@ -8,6 +8,7 @@ import (
 
 	"github.com/tidwall/gjson"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/crdbus/crdbus/internal/document"
 )
@@ -17,6 +18,17 @@ const (
 	// Replacing anything shorter would garble a message and protect nothing.
 	shortestSecret = 4
 )
+
+// SecretOutlines lets the watcher answer a metadata-only Get or List of Secrets, which otherwise
+// goes to the API server. The objects may then lack managedFields and annotations, where data can
+// hide. Other clients ignore it.
+type SecretOutlines struct{}
+
+// ApplyToGet implements client.GetOption.
+func (SecretOutlines) ApplyToGet(*client.GetOptions) {}
+
+// ApplyToList implements client.ListOption.
+func (SecretOutlines) ApplyToList(*client.ListOptions) {}
 
 // noteSecret remembers a Secret that the task's errors might quote.
 func (s *session) noteSecret(doc document.Document) {
