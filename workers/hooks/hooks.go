@@ -1,0 +1,153 @@
+// Package hooks runs Metacontroller's CompositeControllers and DecoratorControllers on a worker, so
+// that a controller can be a webhook written in any language.
+//
+// Controllers start, change and stop with their objects. Each waits for the kinds that it names and
+// starts when they arrive. Children, finalizers and revisions are marked as Metacontroller marks
+// them, so either program can take over from the other. A failing hook changes no child and delays
+// no other controller. Deleting a controller releases its finalizers, even if no worker was running
+// at the time, and leaves its children.
+package hooks
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/client-go/dynamic"
+	"k8s.io/client-go/kubernetes/scheme"
+	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/client-go/metadata"
+	"k8s.io/client-go/tools/record"
+	"k8s.io/client-go/util/flowcontrol"
+
+	"github.com/crdbus/crdbus/workers"
+	"github.com/crdbus/crdbus/workers/hooks/internal/api"
+	"github.com/crdbus/crdbus/workers/hooks/internal/syncer"
+)
+
+// ApplyStrategy is how children are written.
+type ApplyStrategy string
+
+// The apply strategies.
+const (
+	// DynamicApply merges with a last-applied annotation, then updates.
+	DynamicApply ApplyStrategy = "dynamic-apply"
+	// ServerSideApply sends forced applies.
+	ServerSideApply ApplyStrategy = "server-side-apply"
+)
+
+// Options apply to every controller. A zero field takes its value from [Defaults].
+type Options struct {
+	// Selector picks the controller objects that this worker runs. Nil picks all.
+	Selector labels.Selector
+	// Namespace holds one ConfigMap for each controller, which outlives its object until its
+	// finalizers have been released.
+	Namespace string
+	// Concurrency is how many parents of one controller and kind a replica syncs at once.
+	Concurrency int
+	// ResyncPeriod is the longest time between two syncs of a parent.
+	ResyncPeriod  time.Duration
+	ApplyStrategy ApplyStrategy
+	FieldManager  string
+	// MaxReplyBytes is the size past which a hook's reply is refused.
+	MaxReplyBytes int64
+	// QPS and Burst limit a replica's requests for parents and children. A QPS of zero or less is no limit.
+	QPS   float32
+	Burst int
+	// EventQPS and EventBurst limit the Events about each object.
+	EventQPS   float32
+	EventBurst int
+	Logger     *slog.Logger
+}
+
+// Defaults returns the options that apply where none are given.
+func Defaults() Options {
+	return Options{
+		Selector: labels.Everything(), Namespace: "crdbus-system", Concurrency: 5, ResyncPeriod: 30 * time.Minute,
+		ApplyStrategy: DynamicApply, FieldManager: "metacontroller", MaxReplyBytes: 32 << 20,
+		Burst: 10, EventQPS: 1.0 / 300, EventBurst: 25, Logger: slog.Default(),
+	}
+}
+
+// Host runs the controller objects of a cluster on one worker.
+type Host struct {
+	cluster  *syncer.Cluster
+	selector labels.Selector
+	logger   *slog.Logger
+	events   record.EventBroadcaster
+	core     corev1client.CoreV1Interface
+	dynamic  dynamic.Interface
+	metadata metadata.Interface
+	records  records
+
+	running sync.WaitGroup
+	mu      sync.Mutex
+	runners map[api.ID]*runner
+}
+
+// New prepares a host. It makes no request.
+func New(worker *workers.Worker, options Options) (*Host, error) {
+	defaults := Defaults()
+	if options.Selector == nil {
+		options.Selector = defaults.Selector
+	}
+	strategy := cmp.Or(options.ApplyStrategy, defaults.ApplyStrategy)
+	if strategy != DynamicApply && strategy != ServerSideApply {
+		return nil, fmt.Errorf("hooks: the apply strategy %q is neither %s nor %s", strategy, DynamicApply, ServerSideApply)
+	}
+	if options.Concurrency < 0 || options.ResyncPeriod < 0 || options.MaxReplyBytes < 0 || options.Burst < 0 || options.EventQPS < 0 || options.EventBurst < 0 {
+		return nil, errors.New("hooks: the concurrency, resync period, reply size, bursts and event rate must not be negative")
+	}
+	config := worker.Config()
+	core, coreErr := corev1client.NewForConfig(config)
+	dynamicClient, dynamicErr := dynamic.NewForConfig(config)
+	metadataClient, metadataErr := metadata.NewForConfig(config)
+	if err := cmp.Or(coreErr, dynamicErr, metadataErr); err != nil {
+		return nil, fmt.Errorf("hooks: %w", err)
+	}
+	limiter := flowcontrol.NewFakeAlwaysRateLimiter()
+	if options.QPS > 0 {
+		limiter = flowcontrol.NewTokenBucketRateLimiter(options.QPS, cmp.Or(options.Burst, defaults.Burst))
+	}
+	events := record.NewBroadcaster(record.WithCorrelatorOptions(record.CorrelatorOptions{
+		QPS: cmp.Or(options.EventQPS, defaults.EventQPS), BurstSize: cmp.Or(options.EventBurst, defaults.EventBurst),
+	}))
+	return &Host{
+		cluster: syncer.NewCluster(syncer.Settings{
+			Worker:          worker,
+			Recorder:        events.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "metacontroller"}),
+			Limiter:         limiter,
+			Concurrency:     cmp.Or(options.Concurrency, defaults.Concurrency),
+			ResyncPeriod:    cmp.Or(options.ResyncPeriod, defaults.ResyncPeriod),
+			ServerSideApply: strategy == ServerSideApply,
+			FieldManager:    cmp.Or(options.FieldManager, defaults.FieldManager),
+			MaxReplyBytes:   cmp.Or(options.MaxReplyBytes, defaults.MaxReplyBytes),
+		}),
+		selector: options.Selector,
+		logger:   cmp.Or(options.Logger, defaults.Logger),
+		events:   events,
+		core:     core,
+		dynamic:  dynamicClient,
+		metadata: metadataClient,
+		records:  records{core.ConfigMaps(cmp.Or(options.Namespace, defaults.Namespace))},
+		runners:  map[api.ID]*runner{},
+	}, nil
+}
+
+// Run follows the controller objects until ctx ends. Call it once, alongside the worker's Run,
+// which does the syncing and drains it. Faults are reported and retried, so it returns nil.
+func (h *Host) Run(ctx context.Context) error {
+	h.events.StartRecordingToSink(&corev1client.EventSinkImpl{Interface: h.core.Events("")})
+	defer h.events.Shutdown()
+	h.running.Go(func() { h.follow(ctx, api.Composite) })
+	h.running.Go(func() { h.follow(ctx, api.Decorator) })
+	h.running.Go(func() { h.revisit(ctx) })
+	h.running.Wait()
+	return nil
+}

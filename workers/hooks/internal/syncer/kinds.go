@@ -1,0 +1,126 @@
+package syncer
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/meta"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/client-go/kubernetes/scheme"
+
+	"github.com/crdbus/crdbus/workers"
+	"github.com/crdbus/crdbus/workers/hooks/internal/api"
+	"github.com/crdbus/crdbus/workers/hooks/internal/wire"
+)
+
+// WaitingReason is the reason of the Events that name a missing kind.
+const WaitingReason = "WaitingForKind"
+
+// childKind is a kind of child, declared or not. One that is not usable has no objects.
+type childKind struct {
+	workers.Kind
+	declared bool
+	strategy api.UpdateStrategy
+}
+
+// waitError ends a sync until a kind becomes usable.
+type waitError struct {
+	name string
+	kind workers.Kind
+}
+
+func (e *waitError) Error() string { return "Waiting for " + Describe(e.name, e.kind) }
+
+// Unwrap tells the worker not to retry: asking about the kind has parked the key on it.
+func (e *waitError) Unwrap() error { return &meta.NoKindMatchError{GroupKind: e.kind.GroupKind()} }
+
+// Describe names a kind that is not usable, and says why.
+func Describe(name string, kind workers.Kind) string {
+	if kind.State == workers.KindAbsent {
+		return name + ", which is not installed"
+	}
+	return fmt.Sprintf("%s (%s)", name, cmp.Or(kind.Message, kind.Reason, fmt.Sprint(kind.State)))
+}
+
+// Unsettled reports whether a kind is unusable only for a moment, or while crdbus itself is down.
+// That is not worth an Event.
+func Unsettled(kind workers.Kind) bool {
+	return kind.State == workers.KindUnknown || kind.Reason == "Listing"
+}
+
+// writable is true even of a kind that the watcher cannot follow, which an undeclared child's may be.
+func (k childKind) writable() bool {
+	return k.Usable() || k.Reason == "Listing" || k.State == workers.KindUnavailable && k.Reason != "VersionNotServed"
+}
+
+// LacksStatus reports whether a kind cannot be the controller's parent until its CRD is changed.
+func LacksStatus(definition *api.Definition, parent workers.Kind) bool {
+	return definition.Kind == api.Composite && parent.Usable() && !parent.HasStatus && !builtIn(parent)
+}
+
+func builtIn(kind workers.Kind) bool { return scheme.Scheme.Recognizes(kind.GroupVersionKind) }
+
+// announceWait records one Event for a wait, however many syncs it lasts.
+func (p *pass) announceWait(cause error) {
+	if wait, ok := errors.AsType[*waitError](cause); ok && Unsettled(wait.kind) {
+		return
+	}
+	about, state := topic{p.parent.GetUID(), "wait"}, digestOf(cause.Error())
+	if !p.isSettled(about, state) {
+		p.settled.Put(about, state, 0)
+		p.Event(p.parent, corev1.EventTypeNormal, WaitingReason, cause.Error())
+	}
+}
+
+// resolve finds a child or related kind and gives it its key in objects. It returns a kind that is
+// not usable only if that is known to be absent and the sync can do without it.
+func (p *pass) resolve(ctx context.Context, resource api.Resource, objects wire.Objects) (workers.Kind, error) {
+	name := resource.String()
+	kind, err := p.Worker.Kind(ctx, byPlural(resource))
+	switch optional := p.definition.Optional[name]; {
+	case err != nil:
+		return kind, err
+	case kind.Usable():
+		p.kindNames.Remember(name, kind.Kind)
+	case kind.State == workers.KindAbsent && (optional != "" || p.finalizing || terminating(p.parent)):
+		kind.GroupVersionKind = schema.FromAPIVersionAndKind(resource.APIVersion, cmp.Or(optional, p.kindNames.Recall(name), kind.Kind))
+	default:
+		return kind, &waitError{name, kind}
+	}
+	if kind.Kind != "" { // else it was never seen
+		objects.Declare(kind.GroupVersionKind)
+	}
+	return kind, nil
+}
+
+func (p *pass) resolveChildKinds(ctx context.Context) error {
+	p.children, p.declared = wire.Objects{}, map[schema.GroupVersionKind]childKind{}
+	for _, rule := range p.definition.Children {
+		kind, err := p.resolve(ctx, rule.Resource, p.children)
+		if err != nil {
+			return err
+		}
+		p.declared[kind.GroupVersionKind] = childKind{kind, true, rule.UpdateStrategy}
+	}
+	return nil
+}
+
+// kindOf finds the kind of a desired child. Another version of a declared kind counts as declared.
+func (p *pass) kindOf(ctx context.Context, gvk schema.GroupVersionKind) (childKind, error) {
+	if kind, ok := p.declared[gvk]; ok {
+		return kind, nil
+	}
+	var kind childKind
+	for declared, other := range p.declared {
+		if declared.GroupKind() == gvk.GroupKind() {
+			kind = other
+		}
+	}
+	var err error
+	kind.Kind, err = p.Worker.Kind(ctx, blank(gvk))
+	kind.GroupVersionKind = gvk
+	return kind, err
+}
