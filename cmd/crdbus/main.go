@@ -39,6 +39,10 @@ func newRootCommand() *cobra.Command {
 		return fmt.Errorf("%w; see '%s --help'", err, cmd.CommandPath())
 	})
 
+	root.AddCommand(newRunCommand(g))
+	root.AddCommand(newWatcherCommand(g))
+	root.AddCommand(newDispatcherCommand(g))
+	root.AddCommand(newWorkerCommand(g))
 	root.AddCommand(newVersionCommand())
 	return root
 }

@@ -1,0 +1,50 @@
+package install
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"net/http"
+	"time"
+
+	"github.com/cenkalti/backoff/v4"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"github.com/crdbus/crdbus/internal/kube"
+	"github.com/crdbus/crdbus/internal/telemetry"
+)
+
+const attemptTimeout = time.Minute
+
+// Persist is Run for a long-running process: it waits out an API server that is away or
+// overloaded, and fails only when the credentials or the request are refused.
+func Persist(ctx context.Context, options Options, logger *slog.Logger) error {
+	attempt := func() error {
+		ctx, cancel := context.WithTimeout(ctx, attemptTimeout)
+		defer cancel()
+		if err := kube.Verify(ctx, options.Config); err != nil {
+			return backoff.Permanent(err)
+		}
+		report, err := Run(ctx, options)
+		if refused(err) {
+			return backoff.Permanent(err)
+		}
+		if report.DeferredOff != nil {
+			logger.Warn("deferred objects are off", "reason", report.DeferredOff)
+		}
+		return err
+	}
+	var throttle telemetry.Throttle
+	schedule := backoff.NewExponentialBackOff(
+		backoff.WithInitialInterval(100*time.Millisecond), backoff.WithMaxInterval(2*time.Second), backoff.WithMaxElapsedTime(0))
+	return backoff.RetryNotify(attempt, backoff.WithContext(schedule, ctx), func(err error, _ time.Duration) {
+		if throttle.Allow("") {
+			logger.Warn("cannot install yet; retrying", "error", err)
+		}
+	})
+}
+
+func refused(err error) bool {
+	status, ok := errors.AsType[*apierrors.StatusError](err)
+	return ok && (status.Status().Code == http.StatusForbidden || status.Status().Code == http.StatusUnprocessableEntity)
+}
