@@ -21,6 +21,7 @@ type builtin interface {
 
 func builtins() []builtin {
 	var all []builtin
+	all = append(all, &hookFlags{})
 	return all
 }
 

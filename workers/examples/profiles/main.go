@@ -9,6 +9,7 @@ import (
 	"encoding/json"
 	"flag"
 	"log"
+	"net"
 	"net/http"
 	"time"
 )
@@ -33,8 +34,12 @@ func main() {
 	listen := flag.String("listen", "127.0.0.1:8080", "address to serve /sync on")
 	flag.Parse()
 	http.HandleFunc("POST /sync", serveSync)
-	server := &http.Server{Addr: *listen, ReadHeaderTimeout: 10 * time.Second}
-	log.Fatal(server.ListenAndServe())
+	listener, err := net.Listen("tcp", *listen)
+	if err != nil {
+		log.Fatal(err)
+	}
+	log.Printf("listening on %s", listener.Addr())
+	log.Fatal((&http.Server{ReadHeaderTimeout: 10 * time.Second}).Serve(listener))
 }
 
 func serveSync(w http.ResponseWriter, r *http.Request) {
