@@ -64,7 +64,7 @@ func (c *Conn) collect(ctx context.Context, subject string, request []byte, time
 // Respond answers a request. A long reply goes in chunks that the asker pulls, so that it is one
 // snapshot and cannot overrun a slow reader. A lost reply is the asker's time-out.
 func Respond[Reply any](c *Conn, request *nats.Msg, reply Reply, bodies ...string) {
-	if request.Reply == "" {
+	if !c.mayAnswer(request) {
 		return
 	}
 	out := &chunker{pending: append(Encode(reply), '\n'), bodies: bodies, size: maxChunk}
@@ -88,12 +88,22 @@ func Respond[Reply any](c *Conn, request *nats.Msg, reply Reply, bodies ...strin
 				return
 			}
 			chunk, last = out.next()
-			if request, err = more.NextMsg(chunkPatience); err != nil {
+			if request, err = more.NextMsg(chunkPatience); err != nil || !c.mayAnswer(request) {
 				return
 			}
 		}
 		_ = request.Respond(chunk)
 	}()
+}
+
+// mayAnswer refuses a reply subject that means something. NATS does not check it against the
+// asker's permissions, so answering there would lend the asker this role's.
+func (c *Conn) mayAnswer(request *nats.Msg) bool {
+	if strings.HasPrefix(request.Reply, "crdbus.") || strings.HasPrefix(request.Reply, "$") {
+		c.Drop(fmt.Errorf("%w: %q is not a subject for replies", ErrMalformed, request.Reply))
+		return false
+	}
+	return request.Reply != ""
 }
 
 // chunker frames bodies as they are sent, so that a long reply is never copied whole.
