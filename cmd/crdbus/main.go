@@ -43,6 +43,7 @@ func newRootCommand() *cobra.Command {
 	root.AddCommand(newWatcherCommand(g))
 	root.AddCommand(newDispatcherCommand(g))
 	root.AddCommand(newWorkerCommand(g))
+	root.AddCommand(newNATSCommand(g), newProbeCommand())
 	root.AddCommand(newVersionCommand())
 	return root
 }

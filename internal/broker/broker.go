@@ -9,9 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net"
 	"os"
-	"strconv"
 	"time"
 
 	"github.com/nats-io/nats-server/v2/server"
@@ -46,6 +44,10 @@ func Start(options Options) (*Broker, error) {
 			return nil, err
 		}
 	}
+	return start(config, options)
+}
+
+func start(config *server.Options, options Options) (*Broker, error) {
 	store, err := openStore(options.StoreDir)
 	if err != nil {
 		return nil, fmt.Errorf("open the bus's store: %w", err)
@@ -76,16 +78,12 @@ func listen(config *server.Options, options Options) error {
 	if options.User == "" || options.Password == "" {
 		return errors.New("the embedded bus opens a port only with credentials: set NATS_USER and NATS_PASSWORD")
 	}
-	host, portText, err := net.SplitHostPort(options.Listen)
+	host, port, err := splitAddress(options.Listen)
 	if err != nil {
-		return fmt.Errorf("the bus's listen address must be HOST:PORT: %w", err)
-	}
-	port, err := strconv.ParseUint(portText, 10, 16)
-	if err != nil {
-		return fmt.Errorf("the bus's listen address %q needs a port from 0 to 65535", options.Listen)
+		return err
 	}
 	config.DontListen = false
-	config.Host, config.Port = host, cmp.Or(int(port), server.RANDOM_PORT)
+	config.Host, config.Port = host, port
 	config.Username, config.Password = options.User, options.Password
 	return nil
 }

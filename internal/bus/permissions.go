@@ -1,0 +1,63 @@
+package bus
+
+import "slices"
+
+// Permissions lists the subjects that one role may use. Everything else is refused.
+type Permissions struct {
+	Publish   []string `json:"publish"`
+	Subscribe []string `json:"subscribe"`
+}
+
+// UserName is a role's NATS user, and the name in its certificate.
+func UserName(role string) string { return "crdbus-" + role }
+
+// RolePermissions returns what each role may do on a closed bus, by the name in Options.Role.
+// Only the watcher writes the feed, only the dispatcher grants work and touches HELD, and a worker
+// has no JetStream API at all.
+func RolePermissions() map[string]Permissions {
+	const (
+		allToWatcher = "crdbus.watcher.*"
+		allChunks    = morePrefix + "*"
+	)
+	inbox := func(role string) string { return InboxPrefix(role) + ".>" }
+	return map[string]Permissions{
+		"watcher": {
+			Publish: slices.Concat(
+				[]string{AllEvents, AllKinds, SubjectPulse, inbox("dispatcher"), inbox("worker")},
+				keepStream(StreamEvents), keepStream(StreamKinds)),
+			Subscribe: []string{allToWatcher, SubjectDemand, allChunks, inbox("watcher")},
+		},
+		"dispatcher": {
+			Publish: slices.Concat(
+				[]string{AllWork, AllRouting, AllHeld, SubjectHello, SubjectDemand, SubjectCatalog, SubjectKeys, allChunks},
+				[]string{inbox("worker"), inbox("reader")},
+				keepStream(StreamHeld), readStream(StreamHeld)),
+			Subscribe: []string{AllEvents, AllKinds, SubjectPulse, AllToDispatcher, AllInspection, allChunks, inbox("dispatcher")},
+		},
+		"worker": {
+			Publish:   []string{allToWatcher, AllToDispatcher, AllInspection, allChunks},
+			Subscribe: []string{AllWork, AllRouting, AllKinds, SubjectPulse, SubjectHello, inbox("worker")},
+		},
+		"reader": {
+			Publish:   slices.Concat([]string{AllInspection, allChunks}, readStream(StreamEvents), readStream(StreamKinds)),
+			Subscribe: []string{AllEvents, AllKinds, SubjectPulse, inbox("reader")},
+		},
+	}
+}
+
+func keepStream(name string) []string {
+	return []string{
+		"$JS.API.STREAM.INFO." + name, "$JS.API.STREAM.CREATE." + name,
+		"$JS.API.STREAM.UPDATE." + name, "$JS.API.STREAM.PURGE." + name,
+	}
+}
+
+func readStream(name string) []string {
+	return []string{
+		"$JS.API.STREAM.INFO." + name, "$JS.API.STREAM.MSG.GET." + name,
+		"$JS.API.CONSUMER.CREATE." + name + ".>", "$JS.API.CONSUMER.INFO." + name + ".*",
+		"$JS.API.CONSUMER.MSG.NEXT." + name + ".*", "$JS.API.CONSUMER.DELETE." + name + ".*",
+		// The second form of acknowledgement starts with a domain and an account.
+		"$JS.ACK." + name + ".>", "$JS.ACK.*.*." + name + ".>",
+	}
+}
