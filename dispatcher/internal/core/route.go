@@ -21,7 +21,7 @@ type route struct {
 	silent bool
 
 	kind bus.Kind
-	// feed lags behind wanted only while a routed source has changes of a stopped watch left.
+	// feed lags behind wanted only while its watch is interrupted, or has stopped with changes left to route.
 	feed, wanted *feed
 	feedKind     bus.Kind
 	cursor       uint64
@@ -51,17 +51,25 @@ func (v *variant) scanning() bool {
 	return slices.ContainsFunc(v.routes, func(r *route) bool { return r.scanning })
 }
 
+// interrupted reports whether the route's watch is failing. The list that mends it comes before
+// the kind is usable again, and is all that tells of the objects deleted meanwhile.
+func (r *route) interrupted() bool {
+	return !r.kind.State.Usable() && !r.kind.Missing() && r.kind.UID == r.feedKind.UID
+}
+
 // bind moves a route to a feed, or to none, and reports whether the controller needs a resync.
 func (c *Core) bind(r *route, f *feed) bool {
+	resumed := f != nil && r.wanted != f
 	r.wanted = f
 	if slices.ContainsFunc(r.missing, func(ref bus.Ref) bool { return c.catalog.Lookup(ref).Served() }) {
 		r.missing = nil
 		c.resync(r.variant.ctl, "")
 	}
 	if r.feed == f {
-		return false
+		r.scanning = r.scanning || (resumed && r.wakes()) // so that a scan that was cut short starts over
+		return resumed
 	}
-	if r.Routed && r.feed != nil && r.cursor < r.feed.sequence && r.feed.watch.Epoch == c.catalog.Position().Epoch {
+	if r.feed != nil && r.feed.watch.Epoch == c.catalog.Position().Epoch && ((r.Routed && r.cursor < r.feed.sequence) || r.interrupted()) {
 		r.scanning, r.scanAgain = false, false
 		return false
 	}
