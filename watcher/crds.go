@@ -96,7 +96,7 @@ func kindsOf(crd *apiextensionsv1.CustomResourceDefinition) []bus.Kind {
 	for _, version := range crd.Spec.Versions {
 		kind := bus.Kind{
 			KindID: bus.KindID{Group: crd.Spec.Group, Version: version.Name, Resource: crd.Spec.Names.Plural},
-			Kind:   crd.Spec.Names.Kind, UID: crd.UID, Condition: condition,
+			Kind:   crd.Spec.Names.Kind, UID: crd.UID, Generation: crd.Generation, Condition: condition,
 			Namespaced: crd.Spec.Scope == apiextensionsv1.NamespaceScoped,
 			HasStatus:  version.Subresources != nil && version.Subresources.Status != nil,
 		}

@@ -40,6 +40,8 @@ type Kind struct {
 	Namespaced, HasStatus bool
 	State                 KindState
 	Reason, Message       string
+	// Generation is that of the kind's CRD, if it has one. It changes with the schema.
+	Generation int64
 }
 
 // Usable reports whether objects of the kind can be read.
@@ -65,7 +67,7 @@ func (w *Worker) Kind(ctx context.Context, object client.Object) (Kind, error) {
 	}
 	return Kind{
 		GroupVersionKind: kind.GroupVersionKind(), Resource: kind.Resource, Namespaced: kind.Namespaced, HasStatus: kind.HasStatus,
-		State: KindState(kind.State), Reason: string(kind.Reason), Message: kind.Message,
+		State: KindState(kind.State), Reason: string(kind.Reason), Message: kind.Message, Generation: kind.Generation,
 	}, nil
 }
 

@@ -98,6 +98,8 @@ type Kind struct {
 	HasStatus  bool   `json:"hasStatus,omitempty"`
 	// UID is the CRD's. It is empty for built-in and aggregated kinds.
 	UID types.UID `json:"uid,omitempty"`
+	// Generation is the CRD's too, and so changes with the schema.
+	Generation int64 `json:"generation,omitempty"`
 	Condition
 	Since time.Time `json:"since,omitzero"`
 	// Watch numbers the watch within its epoch. It is zero unless the watcher serves the kind now.
