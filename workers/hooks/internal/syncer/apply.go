@@ -81,7 +81,7 @@ func (p *pass) stateOf(c *child, object *unstructured.Unstructured) (state diges
 			managed = entry.FieldsV1
 		}
 	}
-	return digestOf(merge.Intent(c.desired.Object), differences, managed), false
+	return digestOf(c.kind.Generation, merge.Intent(c.desired.Object), differences, managed), false
 }
 
 // isOutdated reports whether writing or recreating the child would change what is stored.
@@ -113,8 +113,15 @@ func (p *pass) compare(ctx context.Context, c *child, live *unstructured.Unstruc
 	if seen && method == api.InPlace {
 		return true, nil // at worst the write changes nothing, and costs what a dry run would
 	}
-	outdated, err = p.probe(ctx, c, live, state)
-	if err == nil && !outdated {
+	// A rollout may hold an outdated child back for long.
+	held := topic{live.GetUID(), "outdated"}
+	if p.isSettled(held, state) {
+		return true, nil
+	}
+	if outdated, err = p.probe(ctx, c, live, state); outdated {
+		about = held
+	}
+	if err == nil {
 		p.settled.Put(about, state, 0)
 	}
 	return outdated, err

@@ -63,15 +63,9 @@ func LacksStatus(definition *api.Definition, parent workers.Kind) bool {
 
 func builtIn(kind workers.Kind) bool { return scheme.Scheme.Recognizes(kind.GroupVersionKind) }
 
-// announceWait records one Event for a wait, however many syncs it lasts.
 func (p *pass) announceWait(cause error) {
-	if wait, ok := errors.AsType[*waitError](cause); ok && Unsettled(wait.kind) {
-		return
-	}
-	about, state := topic{p.parent.GetUID(), "wait"}, digestOf(cause.Error())
-	if !p.isSettled(about, state) {
-		p.settled.Put(about, state, 0)
-		p.Event(p.parent, corev1.EventTypeNormal, WaitingReason, cause.Error())
+	if wait, ok := errors.AsType[*waitError](cause); !ok || !Unsettled(wait.kind) {
+		p.announce(corev1.EventTypeNormal, WaitingReason, cause.Error())
 	}
 }
 

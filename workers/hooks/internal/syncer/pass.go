@@ -23,6 +23,8 @@ import (
 	"github.com/crdbus/crdbus/workers/hooks/internal/wire"
 )
 
+const repeatEventsAfter = 30 * time.Minute
+
 // pass is one sync of one parent.
 type pass struct {
 	*target
@@ -54,9 +56,19 @@ func (t *target) Reconcile(ctx context.Context, request reconcile.Request) (reco
 	case meta.IsNoMatchError(err):
 		p.announceWait(err)
 	default:
-		t.Event(p.parent, corev1.EventTypeWarning, "SyncError", "Sync error: "+err.Error())
+		p.announce(corev1.EventTypeWarning, "SyncError", "Sync error: "+err.Error())
 	}
 	return reconcile.Result{}, err
+}
+
+// announce records an Event on the parent, unless it would repeat a recent one. Quick retries would
+// otherwise use up the parent's allowance of Events, and hide the next cause.
+func (p *pass) announce(eventType, reason, message string) {
+	about, state := topic{p.parent.GetUID(), reason}, digestOf(message, time.Now().Truncate(repeatEventsAfter).Unix())
+	if !p.isSettled(about, state) {
+		p.settled.Put(about, state, 0)
+		p.Event(p.parent, eventType, reason, message)
+	}
 }
 
 // begin returns nil if there is no such parent, or none of this controller's.
