@@ -10,6 +10,7 @@ import (
 const (
 	keysPerPage     = 1000
 	changesPerReply = 256
+	bytesPerGet     = 256 << 10
 	bytesPerScan    = 4 << 20
 )
 
@@ -23,17 +24,25 @@ func (s *store) vouchesFor(read *bus.Read) bool {
 	return s.serves(read) && s.hasSeen(read.Mark) && s.proven.Compare(read.Fence) >= 0
 }
 
-// get answers a read of one object, if it can without waiting.
+// get answers a read of some keys, if it can without waiting.
 func (s *store) get(read *bus.Read, matcher document.Matcher) (bus.Answer, []string) {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	if !s.vouchesFor(read) {
 		return bus.Answer{Refused: true}, nil
 	}
-	if o := s.objects.get(read.Key.String()); o != nil && matcher.Matches(o.doc) {
-		return bus.Answer{Version: s.version}, []string{string(o.doc)}
+	bodies, size := make([]string, 0, len(read.Keys)), 0
+	for _, key := range read.Keys {
+		body := ""
+		if o := s.objects.get(key.String()); o != nil && matcher.Matches(o.doc) {
+			body = string(o.doc)
+		}
+		if size += len(body); size > bytesPerGet && len(bodies) > 0 {
+			break
+		}
+		bodies = append(bodies, body)
 	}
-	return bus.Answer{Version: s.version}, nil
+	return bus.Answer{Version: s.version}, bodies
 }
 
 // list answers from a snapshot, so that a long one holds up neither the watch nor other reads.

@@ -97,7 +97,7 @@ func (l *leader) read(ctx context.Context, read *bus.Read, msg *nats.Msg) {
 		return
 	}
 	s, query, patience := w.store, w.store.list, bus.MaxWatcherWait
-	if read.Key != nil {
+	if len(read.Keys) > 0 {
 		if answer, bodies := s.get(read, matcher); !answer.Refused {
 			respond(l, msg, answer, bodies...)
 			return
@@ -106,7 +106,7 @@ func (l *leader) read(ctx context.Context, read *bus.Read, msg *nats.Msg) {
 	}
 	if !s.provenThrough(read.Fence) {
 		signal(w.doubt)
-		if read.Key != nil {
+		if len(read.Keys) > 0 {
 			patience = getPatience
 		}
 	}

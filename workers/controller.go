@@ -57,7 +57,7 @@ func newController(w *Worker, spec bus.Controller, sources []source, r reconcile
 
 // accept starts a message's tasks. Each of them ends in exactly one call of finish.
 func (w *Worker) accept(ctx context.Context, grants bus.Grants) {
-	now := time.Now()
+	now, keys := time.Now(), map[*controller][]*task{}
 	for _, granted := range grants.Tasks {
 		c := w.controller(granted.Controller)
 		t := &task{Task: granted, controller: c, catalog: grants.Catalog, arrivedAt: now}
@@ -77,8 +77,14 @@ func (w *Worker) accept(ctx context.Context, grants bus.Grants) {
 			go func() { w.finish(t, c.route(t)) }()
 		default:
 			w.serving.Store(true)
-			c.enqueue(t)
+			keys[c] = append(keys[c], t)
 		}
+	}
+	for c, tasks := range keys {
+		if len(tasks) > 1 {
+			c.readAhead(ctx, tasks)
+		}
+		c.enqueue(tasks)
 	}
 }
 
@@ -92,11 +98,11 @@ func (w *Worker) finish(t *task, report bus.Report) {
 	}
 }
 
-func (c *controller) enqueue(t *task) {
+func (c *controller) enqueue(tasks []*task) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.waiting = append(c.waiting, t)
-	if c.runners < c.spec.Concurrency {
+	c.waiting = append(c.waiting, tasks...)
+	for range min(len(tasks), c.spec.Concurrency-c.runners) {
 		c.runners++
 		go c.work()
 	}

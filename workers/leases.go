@@ -18,6 +18,7 @@ type task struct {
 	controller *controller
 	catalog    bus.Stamp
 	arrivedAt  time.Time
+	ahead      *readAhead
 	ctx        context.Context //nolint:containedctx // a task is a unit of cancellation
 	cancel     context.CancelCauseFunc
 

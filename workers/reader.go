@@ -54,6 +54,7 @@ func (r reader) Get(ctx context.Context, key client.ObjectKey, object client.Obj
 // read resolves an object's kind for request, and notes a failure for the sake of map functions.
 func (r reader) read(ctx context.Context, object runtime.Object, request func(*session, bus.Kind) error) error {
 	s := r.worker.sessionOf(ctx)
+	s.requests.Add(1)
 	ref, err := r.worker.refOf(object)
 	if err == nil {
 		err = r.worker.api.withKind(ctx, s, ref, func(kind bus.Kind) error { return request(s, kind) })
@@ -83,8 +84,8 @@ func (r reader) getDocument(ctx context.Context, s *session, kind bus.Kind, key 
 	wellFormed := key.Name != "" && (key.Namespace != "") == kind.Namespaced &&
 		len(rest.IsValidPathSegmentName(key.Name))+len(rest.IsValidPathSegmentName(key.Namespace)) == 0
 	if wellFormed && options.ResourceVersion == "" {
-		if _, docs, ok := r.askWatcher(ctx, s, kind, bus.Read{Key: &key, Filter: filter}); ok && len(docs) == 1 {
-			return docs[0], nil
+		if doc, ok := r.getFromWatcher(ctx, s, kind, key, filter); ok && doc != "" {
+			return doc, nil
 		} else if ok {
 			return "", apierrors.NewNotFound(kind.GroupResource(), key.Name)
 		}
@@ -101,6 +102,19 @@ func (r reader) getDocument(ctx context.Context, s *session, kind bus.Kind, key 
 		err = apierrors.NewNotFound(kind.GroupResource(), key.Name)
 	}
 	return doc, err
+}
+
+// getFromWatcher gives "" for an object that does not exist.
+func (r reader) getFromWatcher(ctx context.Context, s *session, kind bus.Kind, key bus.Key, filter bus.Filter) (document.Document, bool) {
+	if !r.uncached && kind.Watch != 0 {
+		if doc, ok := s.takeReadAhead(ctx, kind, key); ok {
+			return doc, true
+		}
+	}
+	if _, docs, ok := r.askWatcher(ctx, s, kind, bus.Read{Keys: []bus.Key{key}, Filter: filter}); ok && len(docs) == 1 {
+		return docs[0], true
+	}
+	return "", false
 }
 
 func fetch(ctx context.Context, request *rest.Request) (document.Document, error) {

@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -26,6 +27,8 @@ type sessionKey struct{}
 // session is what the client has done for one task, or outside any.
 type session struct {
 	task *task // nil outside any task
+	// requests counts the client's reads, and all that goes to the API server.
+	requests atomic.Int64
 
 	mu     sync.Mutex
 	closed bool

@@ -49,6 +49,7 @@ type target struct {
 func (g *writeGuard) RoundTrip(request *http.Request) (*http.Response, error) {
 	ctx := request.Context()
 	s, to := g.worker.sessionOf(ctx), targetOf(request.URL.Path)
+	s.requests.Add(1)
 	if s.task != nil && to.resource == secretsResource {
 		s.locked(func() { s.touchedSecret = true })
 	}

@@ -28,11 +28,12 @@ type Filter struct {
 	Owner *types.UID `json:"owner,omitempty"`
 }
 
-// Read asks the watcher for one object, if Key is set, or for a list.
+// Read asks the watcher for a list or, if Keys is set, for some objects. Those are answered in
+// order, with an empty body for one that does not exist, as far as they fit; the first always does.
 type Read struct {
 	Kind KindID    `json:"kind"`
 	UID  types.UID `json:"uid,omitempty"`
-	Key  *Key      `json:"key,omitempty"`
+	Keys []Key     `json:"keys,omitempty"`
 	Filter
 	// After and Limit select a page, in the order of Key.String.
 	After string `json:"after,omitempty"`
