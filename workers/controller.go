@@ -16,10 +16,10 @@ import (
 // A controller whose reconciles are quick takes a few keys ahead, to hide the round trip to the
 // dispatcher. It gives back any that it has not started within prefetchPatience.
 const (
-	prefetchBelow    = 20 * time.Millisecond
+	prefetchBelow    = 50 * time.Millisecond
 	prefetchWork     = 4 * time.Millisecond
-	prefetchPatience = 50 * time.Millisecond
-	maxPrefetch      = 128
+	prefetchPatience = 200 * time.Millisecond
+	maxPrefetch      = 256
 )
 
 // controller runs one declaration's tasks in this process.
@@ -38,9 +38,11 @@ type controller struct {
 	mu      sync.Mutex
 	waiting []*task
 	// running may have a key whose lease is lost. It keeps its slot, and its key, until it returns.
-	running  map[bus.Key]*task
-	runners  int
-	flushing int
+	running map[bus.Key]*task
+	runners int
+	// ended is the next batch to finish. finishing also counts the batches being flushed.
+	ended     []endedTask
+	finishing int
 	// typical is a moving average of the time that a reconcile takes.
 	typical  time.Duration
 	ranAt    time.Time
@@ -137,24 +139,18 @@ func (c *controller) work() {
 	for t := c.take(); t != nil; t = c.take() {
 		began := time.Now()
 		s, report := c.reconcile(t)
-		marks := s.unflushed()
+		ended := endedTask{t, report, s.unflushed()}
 		c.mu.Lock()
 		delete(c.running, t.Key)
 		c.ranAt = time.Now()
 		c.typical += (min(c.ranAt.Sub(began), 2*prefetchBelow) - c.typical) / 4
-		idle := len(c.waiting) == 0
-		if len(marks) > 0 {
-			c.flushing++
-		}
+		c.ended, c.finishing = append(c.ended, ended), c.finishing+1
+		first, due := len(c.ended) == 1, len(c.ended) >= len(c.waiting)
 		c.mu.Unlock()
-		if len(marks) == 0 {
-			c.worker.finish(t, report)
-			continue
-		}
-		// The key stays leased until the watcher has seen its writes, but the slot is free.
-		go c.flushThenFinish(t, marks, report)
-		if idle {
-			c.worker.reporter.offerSlots()
+		if due {
+			c.finishEnded()
+		} else if first {
+			time.AfterFunc(reportLinger, c.finishEnded)
 		}
 	}
 }
@@ -170,23 +166,6 @@ func (c *controller) take() *task {
 	t := c.waiting[i]
 	c.waiting, c.running[t.Key] = slices.Delete(c.waiting, i, i+1), t
 	return t
-}
-
-func (c *controller) flushThenFinish(t *task, marks []bus.Mark, report bus.Report) {
-	report.Unsure = !c.worker.flush(t.ctx, marks, report.Trace) || report.Unsure
-	c.mu.Lock()
-	c.flushing--
-	c.mu.Unlock()
-	c.worker.finish(t, report)
-}
-
-// flush reports whether the watcher has seen some writes.
-func (w *Worker) flush(ctx context.Context, marks []bus.Mark, trace string) bool {
-	if !w.kinds.watcherUp() {
-		return false
-	}
-	flushed, err := bus.Request[bus.Flushed](ctx, w.conn, bus.SubjectFlush, bus.Flush{Marks: marks, Trace: trace}, watcherTimeout)
-	return err == nil && flushed.Seen
 }
 
 // extraSlots says, by controller, how many more leases than its concurrency the worker can hold.
@@ -207,15 +186,15 @@ func (w *Worker) extraSlots() (extra map[string]int) {
 func (c *controller) extraSlots() int {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	extra := c.flushing
+	extra := c.finishing
 	for _, t := range c.running {
 		if t.ctx.Err() != nil {
 			extra--
 		}
 	}
-	// An idle worker offers none, or it would be preferred to another for slots that it does not have.
-	if c.typical < prefetchBelow && c.spec.Limit == 0 && (len(c.running) > 0 || time.Since(c.ranAt) < prefetchWork) {
-		extra += min(maxPrefetch, c.spec.Concurrency*max(1, int(prefetchWork/max(c.typical, time.Microsecond))))
+	// How quick reconciles were before a pause says little of the next ones.
+	if c.typical < prefetchBelow && c.spec.Limit == 0 && (len(c.running) > 0 || time.Since(c.ranAt) < reportLinger) {
+		extra += min(maxPrefetch, c.spec.Concurrency*max(2, int(prefetchWork/max(c.typical, time.Microsecond))))
 	}
 	return extra
 }

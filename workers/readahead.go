@@ -45,7 +45,7 @@ func (c *controller) readAhead(ctx context.Context, tasks []*task) {
 // the reconciler may know of something newer.
 func (s *session) takeReadAhead(ctx context.Context, kind bus.Kind, key bus.Key) (document.Document, bool) {
 	t := s.task
-	if t == nil || t.ahead == nil || t.Key != key || s.requests.Load() != 1 || time.Since(t.arrivedAt) > 2*prefetchPatience {
+	if t == nil || t.ahead == nil || t.Key != key || s.requests.Load() != 1 || time.Since(t.arrivedAt) > prefetchPatience {
 		return "", false
 	}
 	select {

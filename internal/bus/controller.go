@@ -64,7 +64,7 @@ type Controller struct {
 // Valid reports whether a dispatcher can run the controller.
 func (c *Controller) Valid() bool {
 	return c.Name != "" && len(c.Sources) > 0 && c.Sources[0].Role == For &&
-		c.Lease > 0 && c.MinBackoff > 0 && c.MaxBackoff >= c.MinBackoff
+		c.Concurrency > 0 && c.Lease > 0 && c.MinBackoff > 0 && c.MaxBackoff >= c.MinBackoff
 }
 
 // Covers reports whether an object in namespace is in scope. Cluster-scoped objects always are.

@@ -60,13 +60,13 @@ func (c *Core) dispatch(ctl *controller) {
 	}
 }
 
-// freestSeat prefers a seat whose gate is open, then the most free slots, then the longest wait.
+// freestSeat prefers a seat whose gate is open, then the least loaded, then the longest wait.
 func (c *Core) freestSeat(ctl *controller) (best *seat) {
-	bestFree := 0
+	bestLoad := 0.0
 	for _, v := range ctl.variants {
 		for _, s := range v.seats {
 			w := s.worker
-			free := v.Concurrency + w.extra[ctl.name] - w.held[ctl.name]
+			free, load := v.Concurrency+w.extra[ctl.name]-w.held[ctl.name], float64(w.held[ctl.name])/float64(v.Concurrency)
 			if _, offered := w.offers[ctl.name]; !offered || free <= 0 || !c.mayWork(s) {
 				continue
 			}
@@ -75,10 +75,10 @@ func (c *Core) freestSeat(ctl *controller) (best *seat) {
 				if !v.open {
 					continue
 				}
-			case best != nil && (free < bestFree || (free == bestFree && s.lastToken >= best.lastToken)):
+			case best != nil && (load > bestLoad || (load == bestLoad && s.lastToken >= best.lastToken)):
 				continue
 			}
-			best, bestFree = s, free
+			best, bestLoad = s, load
 		}
 	}
 	return best

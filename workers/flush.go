@@ -1,0 +1,75 @@
+package workers
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/crdbus/crdbus/internal/bus"
+)
+
+// reportLinger is how long a report may wait for others, while the worker has keys to go on with.
+// Under load, that makes one flush, one report, one grant and one read serve many keys.
+const reportLinger = 25 * time.Millisecond
+
+// endedTask keeps its lease, but not its slot, until the watcher has seen its writes.
+type endedTask struct {
+	*task
+	report bus.Report
+	marks  []bus.Mark
+}
+
+func (c *controller) finishEnded() {
+	c.mu.Lock()
+	batch, starved := c.ended, len(c.waiting) == 0
+	c.ended = nil
+	c.mu.Unlock()
+	var marks []bus.Mark
+	for _, ended := range batch {
+		marks = mergeMarks(marks, ended.marks)
+	}
+	if len(marks) == 0 {
+		c.finishAll(batch, true)
+		return
+	}
+	go func() {
+		// A flush is usually over before an offer of its slots could be answered.
+		offer := time.AfterFunc(prefetchWork, func() {
+			if starved {
+				c.worker.reporter.offerSlots()
+			}
+		})
+		defer offer.Stop()
+		c.finishAll(batch, c.worker.flush(context.WithoutCancel(batch[0].ctx), marks, batch[0].report.Trace))
+	}()
+}
+
+func (c *controller) finishAll(batch []endedTask, flushed bool) {
+	c.mu.Lock()
+	c.finishing -= len(batch)
+	c.mu.Unlock()
+	for _, ended := range batch {
+		ended.report.Unsure = ended.report.Unsure || (!flushed && len(ended.marks) > 0)
+		c.worker.finish(ended.task, ended.report)
+	}
+}
+
+func mergeMarks(into, more []bus.Mark) []bus.Mark {
+	for _, mark := range more {
+		i := slices.IndexFunc(into, func(m bus.Mark) bool { return m.Group == mark.Group && m.Resource == mark.Resource })
+		if i < 0 {
+			i, into = len(into), append(into, bus.Mark{Group: mark.Group, Resource: mark.Resource})
+		}
+		into[i].Version, into[i].Gone = max(into[i].Version, mark.Version), append(into[i].Gone, mark.Gone...)
+	}
+	return into
+}
+
+// flush reports whether the watcher has seen some writes.
+func (w *Worker) flush(ctx context.Context, marks []bus.Mark, trace string) bool {
+	if !w.kinds.watcherUp() {
+		return false
+	}
+	flushed, err := bus.Request[bus.Flushed](ctx, w.conn, bus.SubjectFlush, bus.Flush{Marks: marks, Trace: trace}, watcherTimeout)
+	return err == nil && flushed.Seen
+}
