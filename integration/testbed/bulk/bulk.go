@@ -1,0 +1,42 @@
+// Package bulk fills a dev cluster with more objects than a test has time to create one by one.
+package bulk
+
+import (
+	"path"
+	"path/filepath"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/util/uuid"
+
+	"github.com/crdbus/crdbus/integration/testbed"
+)
+
+// putsPerTransaction is etcd's default limit.
+const putsPerTransaction = 128
+
+// Load writes custom objects to the cluster's etcd, as restoring a backup does. The API server then
+// serves them like any others. It is quickest before the CRD is installed.
+func Load(t testbed.T, cluster *testbed.Cluster, crd testbed.CRD, count int, object func(i int) *unstructured.Unstructured) {
+	t.Helper()
+	etcd, err := clientv3.New(clientv3.Config{Endpoints: []string{"unix://" + filepath.Join(cluster.Server.Dir, "etcd.sock")}})
+	testbed.Must(t, err)
+	defer etcd.Close()
+
+	var puts []clientv3.Op
+	for i := range count {
+		o := object(i)
+		o.SetUID(uuid.NewUUID())
+		o.SetGeneration(1)
+		o.SetCreationTimestamp(metav1.Now())
+		body, err := o.MarshalJSON()
+		testbed.Must(t, err)
+		key := path.Join("/registry", crd.Spec.Group, crd.Spec.Names.Plural, o.GetNamespace(), o.GetName())
+		if puts = append(puts, clientv3.OpPut(key, string(body))); len(puts) == putsPerTransaction || i == count-1 {
+			_, err := etcd.Txn(t.Context()).Then(puts...).Commit()
+			testbed.Must(t, err)
+			puts = nil
+		}
+	}
+}
