@@ -1,42 +1,57 @@
 package workers
 
 import (
+	"context"
 	"sync"
 
+	"github.com/go-logr/logr"
 	corev1 "k8s.io/api/core/v1"
 	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
+	eventsv1client "k8s.io/client-go/kubernetes/typed/events/v1"
+	"k8s.io/client-go/tools/events"
 	"k8s.io/client-go/tools/record"
+	"sigs.k8s.io/controller-runtime/pkg/recorder"
 )
 
 // eventSink writes Events in the background, from when the first recorder is made until Run ends.
 type eventSink struct {
-	client corev1client.CoreV1Interface
-
-	mu          sync.Mutex
-	broadcaster record.EventBroadcaster
+	core    func() record.EventBroadcaster
+	current func() events.EventBroadcaster
+	stop    context.CancelFunc
 }
 
 func newEventSink(w *Worker) (*eventSink, error) {
-	c, err := corev1client.NewForConfig(w.opts.Config)
-	return &eventSink{client: c}, err
+	core, err := corev1client.NewForConfig(w.opts.Config)
+	if err != nil {
+		return nil, err
+	}
+	current, err := eventsv1client.NewForConfig(w.opts.Config)
+	if err != nil {
+		return nil, err
+	}
+	ctx, stop := context.WithCancel(logr.NewContextWithSlogLogger(context.Background(), w.log))
+	return &eventSink{
+		stop: stop,
+		core: sync.OnceValue(func() record.EventBroadcaster {
+			broadcaster := record.NewBroadcaster(record.WithContext(ctx))
+			broadcaster.StartRecordingToSink(&corev1client.EventSinkImpl{Interface: core.Events("")})
+			return broadcaster
+		}),
+		current: sync.OnceValue(func() events.EventBroadcaster {
+			broadcaster := events.NewBroadcaster(&events.EventSinkImpl{Interface: current})
+			_ = broadcaster.StartRecordingToSinkWithContext(ctx) // fails only after Shutdown
+			context.AfterFunc(ctx, broadcaster.Shutdown)
+			return broadcaster
+		}),
+	}, nil
 }
 
-// EventRecorder records Kubernetes Events in the name of a component.
+// Events records events.k8s.io Events in the name of a controller, like a manager's GetEventRecorder.
+func (w *Worker) Events(controller string) recorder.EventRecorder {
+	return w.recorder.current().NewRecorder(w.scheme, controller).(recorder.EventRecorder)
+}
+
+// EventRecorder records core Events in the name of a component, like a manager's GetEventRecorderFor.
 func (w *Worker) EventRecorder(component string) record.EventRecorder {
-	s := w.recorder
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.broadcaster == nil {
-		s.broadcaster = record.NewBroadcaster()
-		s.broadcaster.StartRecordingToSink(&corev1client.EventSinkImpl{Interface: s.client.Events("")})
-	}
-	return s.broadcaster.NewRecorder(w.scheme, corev1.EventSource{Component: component})
-}
-
-func (s *eventSink) stop() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.broadcaster != nil {
-		s.broadcaster.Shutdown()
-	}
+	return w.recorder.core().NewRecorder(w.scheme, corev1.EventSource{Component: component})
 }
