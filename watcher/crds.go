@@ -3,6 +3,7 @@ package watcher
 import (
 	"context"
 	"encoding/json"
+	"strings"
 
 	"github.com/tidwall/gjson"
 	"k8s.io/apiextensions-apiserver/pkg/apihelpers"
@@ -18,7 +19,7 @@ var crdKind = bus.KindID{Group: apiextensionsv1.GroupName, Version: "v1", Resour
 
 // crdOutline leaves out the schemas, which are nearly all of a CRD.
 const crdOutline = `{"metadata":metadata.{name,uid,resourceVersion,generation,deletionTimestamp},` +
-	`"spec":spec.{group,names,scope,"versions":versions.#.{name,served,subresources}},"status":status.{conditions}}`
+	`"spec":spec.{group,names,scope,"versions":versions.#.{name,served,subresources,selectableFields}},"status":status.{conditions}}`
 
 // watchCRDs calls tried once the CRDs have been listed, or could not be.
 func (l *leader) watchCRDs(ctx context.Context, tried func()) {
@@ -99,6 +100,9 @@ func kindsOf(crd *apiextensionsv1.CustomResourceDefinition) []bus.Kind {
 			Kind:   crd.Spec.Names.Kind, UID: crd.UID, Generation: crd.Generation, Condition: condition,
 			Namespaced: crd.Spec.Scope == apiextensionsv1.NamespaceScoped,
 			HasStatus:  version.Subresources != nil && version.Subresources.Status != nil,
+		}
+		for _, field := range version.SelectableFields {
+			kind.Selectable = append(kind.Selectable, strings.TrimPrefix(field.JSONPath, "."))
 		}
 		if !version.Served {
 			kind.Condition = kinds.NotServed(version.Name, served)

@@ -93,6 +93,11 @@ func (s *store) list(read *bus.Read, matcher document.Matcher) (answer bus.Answe
 		}
 		bodies, last, size = append(bodies, string(o.doc)), o.key, size+len(o.doc)
 	}
+	if answer.Next != "" && !read.Scan && len(read.Namespaces) <= 1 && read.Owner == nil && read.Labels+read.Fields+read.Index == "" {
+		for range source.each(term{}, prefix, answer.Next) {
+			answer.Remaining++
+		}
+	}
 	return answer, append(bodies, unindexed...)
 }
 

@@ -22,7 +22,8 @@ type index struct {
 	ref       bus.Ref
 	field     string
 	prototype client.Object
-	extract   client.IndexerFunc
+	// extract is nil for an index of the value at the path that field names.
+	extract client.IndexerFunc
 	// name is the index's at the watcher. Another build's function may give other values.
 	name string
 }
@@ -85,6 +86,9 @@ func indexValue(value string) string {
 
 // indexValues gives none for an object that the function cannot handle, so that it stalls no other.
 func (w *Worker) indexValues(x *index, kind bus.Kind, doc document.Document) (values []string) {
+	if x.extract == nil {
+		return []string{doc.Field(x.field)}
+	}
 	object, err := decodeLike(doc, kind, x.prototype)
 	if err == nil {
 		err = guarded(func() error {

@@ -142,7 +142,7 @@ func WakeOn(ctx context.Context, object client.Object, match Match) error {
 	}
 	interest := bus.Interest{Ref: ref, Namespace: match.Namespace, Names: slices.Sorted(slices.Values(match.Names)), Uncontrolled: match.Uncontrolled}
 	if match.Labels != nil {
-		if _, selects := match.Labels.Requirements(); !selects {
+		if selectsNothing(match.Labels, nil) {
 			return nil
 		}
 		if interest.Labels, err = labelText(match.Labels); err != nil {

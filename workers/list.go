@@ -1,6 +1,7 @@
 package workers
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"reflect"
@@ -9,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/tidwall/gjson"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -37,6 +39,11 @@ type listQuery struct {
 	kind bus.Kind
 	bus.Filter
 	indexed []indexTerm
+	// exact is a term of Fields by which the watcher can keep an index of its own.
+	exact *indexTerm
+	// unsupported is a field that the kind's CRD does not let selectors use.
+	unsupported string
+	nothing     bool
 	// serverOnly is set by options that only the API server can answer.
 	serverOnly bool
 	raw        metav1.ListOptions
@@ -46,6 +53,7 @@ type listQuery struct {
 type listResult struct {
 	docs          []document.Document
 	version, next string
+	remaining     int64
 }
 
 func (r reader) List(ctx context.Context, list client.ObjectList, opts ...client.ListOption) error {
@@ -55,6 +63,12 @@ func (r reader) List(ctx context.Context, list client.ObjectList, opts ...client
 		query, err := r.newListQuery(kind, opts)
 		if err != nil {
 			return err
+		}
+		switch {
+		case query.nothing:
+			return fill(list, kind, listResult{})
+		case query.unsupported != "" && !query.serverOnly && r.usesWatcher(s, kind):
+			return apierrors.NewBadRequest("field label not supported: " + query.unsupported)
 		}
 		result, ok := r.listFromWatcher(ctx, s, query)
 		if !ok {
@@ -72,7 +86,7 @@ func (r reader) List(ctx context.Context, list client.ObjectList, opts ...client
 
 func (r reader) newListQuery(kind bus.Kind, opts []client.ListOption) (*listQuery, error) {
 	options := (&client.ListOptions{}).ApplyOptions(opts)
-	q := &listQuery{kind: kind, Filter: r.filter(kind)}
+	q := &listQuery{kind: kind, Filter: r.filter(kind), nothing: selectsNothing(options.LabelSelector, options.FieldSelector)}
 	for _, opt := range opts {
 		if owner, ok := opt.(controlledBy); ok {
 			q.Owner = (*types.UID)(&owner)
@@ -109,24 +123,34 @@ func (r reader) newListQuery(kind bus.Kind, opts []client.ListOption) (*listQuer
 			continue
 		}
 		q.Fields = joinTerms(q.Fields, fieldText(requirement))
-		everyKindHasIt := requirement.Field == "metadata.name" || (requirement.Field == "metadata.namespace" && kind.Namespaced)
-		q.serverOnly = q.serverOnly || !everyKindHasIt
+		switch selects := watcherSelects(kind, requirement.Field); {
+		case !selects && kind.UID == "":
+			q.serverOnly = true
+		case !selects:
+			q.unsupported = cmp.Or(q.unsupported, requirement.Field)
+		case q.exact == nil && requirement.Operator != selection.NotEquals && requirement.Field != "metadata.namespace":
+			q.exact = &indexTerm{index: &index{field: requirement.Field, name: "field " + requirement.Field}, value: requirement.Value}
+		}
 	}
 	return q, nil
 }
 
 func (r reader) listFromWatcher(ctx context.Context, s *session, q *listQuery) (result listResult, ok bool) {
 	matcher, err := document.Compile(q.Filter)
-	if q.serverOnly || err != nil {
+	if q.serverOnly || q.unsupported != "" || err != nil {
 		return result, false
 	}
 	read, unchecked := bus.Read{Filter: q.Filter, After: q.after}, q.indexed
 	var narrowing indexTerm
 	if i := slices.IndexFunc(q.indexed, func(t indexTerm) bool { return !t.negated }); i >= 0 {
 		narrowing, unchecked = q.indexed[i], slices.Delete(slices.Clone(q.indexed), i, i+1)
-		read.Index, read.IndexValue = narrowing.index.name, indexValue(narrowing.value)
+	} else if q.exact != nil && q.Owner == nil {
+		narrowing = *q.exact
 	}
-	if len(q.indexed) == 0 {
+	whole := narrowing.index == nil && len(unchecked) == 0
+	if narrowing.index != nil {
+		read.Index, read.IndexValue = narrowing.index.name, indexValue(narrowing.value)
+	} else if whole {
 		read.Limit = int(q.raw.Limit)
 	}
 	answer, docs, ok := r.askWatcher(ctx, s, q.kind, read)
@@ -134,9 +158,9 @@ func (r reader) listFromWatcher(ctx context.Context, s *session, q *listQuery) (
 		return result, false
 	}
 	result.version = strconv.FormatUint(answer.Version, 10)
-	if len(q.indexed) == 0 {
+	if whole {
 		if result.docs = docs; answer.Next != "" {
-			result.next = continuePrefix + answer.Next
+			result.next, result.remaining = continuePrefix+answer.Next, answer.Remaining
 		}
 		return result, true
 	}
@@ -170,6 +194,7 @@ func (r reader) listFromServer(ctx context.Context, s *session, q *listQuery) (r
 			switch name.Str {
 			case "metadata":
 				result.version, result.next = value.Get("resourceVersion").String(), value.Get("continue").String()
+				result.remaining = value.Get("remainingItemCount").Int()
 			case "items":
 				for _, item := range value.Array() {
 					if doc := document.Document(item.Raw); q.Owner == nil || doc.Summary().Owner.UID == *q.Owner {
@@ -233,6 +258,8 @@ func fill(list client.ObjectList, kind bus.Kind, result listResult) error {
 	field.Set(items)
 	list.SetResourceVersion(result.version)
 	list.SetContinue(result.next)
-	list.SetRemainingItemCount(nil)
+	if list.SetRemainingItemCount(nil); result.remaining > 0 {
+		list.SetRemainingItemCount(&result.remaining)
+	}
 	return nil
 }

@@ -126,17 +126,21 @@ func fetch(ctx context.Context, request *rest.Request) (document.Document, error
 	return asDocument(data), err
 }
 
+func (r reader) usesWatcher(s *session, kind bus.Kind) bool {
+	w := r.worker
+	return !r.uncached && kind.Watch != 0 && (!kind.IsSecret() || r.outlines) && w.kinds.watcherUp() && (w.declares(kind) || s.follows(kind))
+}
+
 // askWatcher reports false whenever the API server must answer instead.
 func (r reader) askWatcher(ctx context.Context, s *session, kind bus.Kind, read bus.Read) (bus.Answer, []document.Document, bool) {
-	w := r.worker
-	if r.uncached || kind.Watch == 0 || (kind.IsSecret() && !r.outlines) || !w.kinds.watcherUp() || (!w.declares(kind) && !s.follows(kind)) {
+	if !r.usesWatcher(s, kind) {
 		return bus.Answer{}, nil, false
 	}
 	var ok bool
 	if read.Mark, read.Fence, ok = s.freshness(kind.GroupResource()); !ok {
 		return bus.Answer{}, nil, false
 	}
-	answer, docs, err := w.readWatcher(ctx, kind, read)
+	answer, docs, err := r.worker.readWatcher(ctx, kind, read)
 	return answer, docs, err == nil
 }
 

@@ -1,6 +1,7 @@
 package workers
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -43,6 +44,9 @@ func (w *Worker) newScope(opts Options) (s scope, err error) {
 		var compiled kindSelector
 		if compiled.ref, err = w.refOf(selector.Object); err == nil && selector.Labels != nil {
 			compiled.labels, err = labelText(selector.Labels)
+		}
+		if err == nil && selectsNothing(selector.Labels, selector.Fields) {
+			err = errors.New("it selects nothing")
 		}
 		if err != nil {
 			return s, fmt.Errorf("selector %d in Options.Selectors: %w", i, err)

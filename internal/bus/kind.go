@@ -96,6 +96,8 @@ type Kind struct {
 	Kind       string `json:"kind,omitempty"`
 	Namespaced bool   `json:"namespaced,omitempty"`
 	HasStatus  bool   `json:"hasStatus,omitempty"`
+	// Selectable lists the fields, besides name and namespace, that the CRD lets selectors use.
+	Selectable []string `json:"selectable,omitempty"`
 	// UID is the CRD's. It is empty for built-in and aggregated kinds.
 	UID types.UID `json:"uid,omitempty"`
 	// Generation is the CRD's too, and so changes with the schema.

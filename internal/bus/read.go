@@ -56,6 +56,8 @@ type Answer struct {
 	Version uint64 `json:"version,omitempty"`
 	// Next is the After of the following page, if there is one.
 	Next string `json:"next,omitempty"`
+	// Remaining counts the objects after a page that no selector narrowed.
+	Remaining int64 `json:"remaining,omitempty"`
 	// Unindexed has the revision of each of the last bodies. No filter was applied to those.
 	Unindexed []uint64 `json:"unindexed,omitempty"`
 	Watch     Stamp    `json:"watch,omitzero"`
