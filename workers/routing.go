@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/go-logr/logr"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -67,12 +68,11 @@ func (c *controller) route(t *task) bus.Report {
 			err = errors.Join(err, errors.New("a read without the handler's context failed"))
 		}
 	})
-	for routed.Wakes = r.keys.wakes; len(routed.Wakes) > wakesPerMessage; routed.Wakes = routed.Wakes[wakesPerMessage:] {
-		wakes := bus.Wakes{Controller: c.spec.Name, Wakes: routed.Wakes[:wakesPerMessage]}
-		if _, sendErr := askDispatcher[bus.Verdict](ctx, c.worker, bus.SubjectWake, wakes); sendErr != nil {
-			err, routed.Wakes = sendErr, nil
-			break
-		}
+	// The report has room for the last few keys.
+	wakes := r.keys.wakes
+	ahead := max(0, len(wakes)-wakesPerMessage)
+	if routed.Wakes = wakes[ahead:]; c.wake(ctx, wakes[:ahead]) != nil {
+		err, routed.Presented = errors.Join(err, context.Cause(ctx)), false
 	}
 	report := bus.Report{Routed: &routed, Missing: s.close().Missing}
 	if err = errors.Join(err, c.worker.leases.lost(t)); err != nil {
@@ -82,6 +82,16 @@ func (c *controller) route(t *task) bus.Report {
 		}
 	}
 	return report
+}
+
+// wake hands keys to the dispatcher, and fails only when ctx ends.
+func (c *controller) wake(ctx context.Context, wakes []bus.Wake) error {
+	for batch := range slices.Chunk(wakes, wakesPerMessage) {
+		if _, err := askDispatcher[bus.Verdict](ctx, c.worker, bus.SubjectWake, bus.Wakes{Controller: c.spec.Name, Wakes: batch}); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func (r *router) run(ctx context.Context, trace string) (routed bus.Routed, err error) {
@@ -97,11 +107,12 @@ func (r *router) run(ctx context.Context, trace string) (routed bus.Routed, err 
 
 	if r.Scan {
 		answer, docs, err := w.readWatcher(ctx, r.Kind, bus.Read{Filter: filter, After: r.AfterKey, Limit: objectsPerScan, Scan: true})
+		routed = bus.Routed{NextKey: answer.Next, Presented: err == nil}
 		r.keys.cause = bus.Wake{Resync: true, Trace: trace}
 		for _, doc := range docs {
 			err = errors.Join(err, r.change(ctx, "", doc))
 		}
-		return bus.Routed{NextKey: answer.Next}, err
+		return routed, err
 	}
 	changes, bodies, err := bus.RequestBodies[bus.Changes](ctx, w.conn, bus.SubjectChanges,
 		bus.ChangesRequest{Watch: r.Watch, After: r.AfterSequence}, watcherTimeout)
@@ -115,7 +126,7 @@ func (r *router) run(ctx context.Context, trace string) (routed bus.Routed, err 
 		r.keys.cause = bus.Wake{Trace: trace}
 		err = errors.Join(err, r.change(ctx, asDocument(bodies[2*i]), asDocument(bodies[2*i+1])))
 	}
-	return bus.Routed{Through: changes.Through, Resync: changes.Expired}, err
+	return bus.Routed{Through: changes.Through, Resync: changes.Expired, Presented: true}, err
 }
 
 // change routes one change. An object that enters or leaves the scope is created or deleted.

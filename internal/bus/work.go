@@ -121,6 +121,8 @@ type Routed struct {
 	// Through is the sequence reached, and NextKey the start of a scan's next page.
 	Through uint64 `json:"through,omitempty"`
 	NextKey string `json:"nextKey,omitempty"`
+	// Presented says that the Go code saw every event, so a task that failed can be moved past.
+	Presented bool `json:"presented,omitempty"`
 	// Resync says that wake-ups may have been lost.
 	Resync bool `json:"resync,omitempty"`
 }

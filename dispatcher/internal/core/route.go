@@ -10,6 +10,11 @@ import (
 const (
 	minRouteBackoff = 20 * time.Millisecond
 	maxRouteBackoff = 5 * time.Second
+	// After routeTries, events whose Go code fails are left for a later resync, so that one object
+	// cannot hold up all others.
+	routeTries = 3
+	minMakeUp  = time.Second
+	maxMakeUp  = 5 * time.Minute
 )
 
 // route turns one source's events into keys: here if it is plain, in a worker if it is routed.
@@ -43,6 +48,9 @@ type route struct {
 	retryAt   time.Time
 	lastError string
 	missing   []bus.Ref
+	// makeUpAt is when a resync stands in for skipped events. makeUps counts those since a clean scan.
+	makeUpAt time.Time
+	makeUps  int
 }
 
 func (r *route) wakes() bool { return r.Role != bus.Requires && r.Role != bus.Reads }
@@ -113,6 +121,10 @@ func (c *Core) resync(ctl *controller, trace string) {
 
 // advance starts a route's next page or task, if it has one.
 func (c *Core) advance(r *route) {
+	if !r.makeUpAt.IsZero() && !r.scanning && !c.now.Before(r.makeUpAt) {
+		r.makeUpAt = time.Time{}
+		c.resync(r.variant.ctl, "")
+	}
 	if r.feed == nil || r.page != 0 || r.task != nil || c.now.Before(r.retryAt) {
 		return
 	}
@@ -205,20 +217,35 @@ func (c *Core) routed(l *lease, report bus.Report) {
 	}
 	switch {
 	case report.Outcome == bus.Returned:
-	case report.Outcome != bus.Done || result == nil:
+	case result == nil || (report.Outcome != bus.Done && (!result.Presented || (r.makeUps == 0 && r.failures < routeTries-1))):
 		c.failRoute(r, report.Error)
-	case l.scan:
-		r.failures, r.lastError = 0, ""
-		r.continueScan(result.NextKey)
 	default:
-		r.failures, r.lastError, r.cursor = 0, "", max(result.Through, r.cursor)
-		if result.Resync {
-			r.cursor = max(r.cursor, r.feed.sequence)
-			c.resync(ctl, "")
-		}
+		c.moveOn(r, l.scan, report)
 	}
 	if c.bind(r, r.wanted) {
 		c.resync(ctl, "")
+	}
+}
+
+// moveOn takes a route past the events of a task.
+func (c *Core) moveOn(r *route, scan bool, report bus.Report) {
+	result := report.Routed
+	if r.failures = 0; report.Outcome != bus.Done {
+		if r.lastError = report.Error; r.makeUpAt.IsZero() {
+			r.makeUps++
+			r.makeUpAt = c.now.Add(backoff(minMakeUp, maxMakeUp, r.makeUps))
+		}
+	}
+	if scan {
+		if r.continueScan(result.NextKey); result.NextKey == "" && r.makeUpAt.IsZero() {
+			r.makeUps = 0
+		}
+	} else if r.cursor = max(result.Through, r.cursor); result.Resync {
+		r.cursor = max(r.cursor, r.feed.sequence)
+		c.resync(r.variant.ctl, "")
+	}
+	if r.makeUps == 0 {
+		r.lastError = ""
 	}
 }
 
