@@ -109,6 +109,13 @@ func (b *Builder) Claims(path string, values ...string) *Builder {
 	return b.check(b.spec.Claim.Path != "" && len(values) > 0, "Claims: give a path and at least one value")
 }
 
+// Finalizers names the controller's finalizers, for Claims and Forget. The dispatcher learns of one
+// when it sees a reconcile add it; name those that objects may carry from before.
+func (b *Builder) Finalizers(names ...string) *Builder {
+	b.spec.Finalizers = append(b.spec.Finalizers, names...)
+	return b.check(!slices.Contains(names, ""), "Finalizers: a name is empty")
+}
+
 // Concurrency sets how many keys each replica reconciles at once. The default is 1.
 func (b *Builder) Concurrency(n int) *Builder {
 	b.spec.Concurrency = n

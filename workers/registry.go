@@ -23,6 +23,12 @@ func (w *Worker) add(c *controller) error {
 	if w.controllers[c.spec.Name] != nil {
 		return fmt.Errorf("controller %q: this worker has one of that name; Remove it first", c.spec.Name)
 	}
+	ref := c.spec.Sources[0].Ref
+	for _, other := range w.controllers {
+		if reason := c.spec.Overlap(&other.spec, ref.String()); reason != "" && other.spec.Sources[0].Ref == ref {
+			return fmt.Errorf("%s; change one claim", reason)
+		}
+	}
 	w.controllers[c.spec.Name] = c
 	w.redeclare()
 	return nil

@@ -166,6 +166,11 @@ func (r *router) claimed(doc document.Document) bool {
 	return claim == nil || r.source.Role != bus.For || claim.Wants(doc.Field(claim.Path), doc.Summary().Finalizers, r.Finalizers)
 }
 
+func (r *router) hasClaimedValue(doc document.Document) bool {
+	claim := r.controller.spec.Claim
+	return claim != nil && r.source.Role == bus.For && slices.Contains(claim.Values, doc.Field(claim.Path))
+}
+
 // withSecretBody gives "" for a Secret that turns out to be outside the scope.
 func (r *router) withSecretBody(ctx context.Context, metadata document.Document) (document.Document, error) {
 	live := reader{worker: r.controller.worker, uncached: true}
@@ -221,6 +226,12 @@ func (r *router) dispatch(ctx context.Context, before, after document.Document, 
 		// The old Secret has no body for a predicate to compare.
 		if passes(func(p predicate.Predicate) bool { return r.Kind.IsSecret() || p.Update(e) }) {
 			s.handler.Update(ctx, e, &r.keys)
+		}
+		// To a claimant, an object that changes hands is also created or deleted.
+		if was, is := r.hasClaimedValue(before), r.hasClaimedValue(after); is && !was {
+			passes(func(p predicate.Predicate) bool { return p.Create(event.CreateEvent{Object: current}) })
+		} else if was && !is {
+			passes(func(p predicate.Predicate) bool { return p.Delete(event.DeleteEvent{Object: old}) })
 		}
 	}
 }

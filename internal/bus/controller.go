@@ -1,6 +1,7 @@
 package bus
 
 import (
+	"fmt"
 	"slices"
 	"time"
 )
@@ -51,6 +52,7 @@ type Controller struct {
 	// Sources starts with the For kind.
 	Sources     []Source      `json:"sources"`
 	Claim       *Claim        `json:"claim,omitempty"`
+	Finalizers  []string      `json:"finalizers,omitempty"`
 	Namespaces  []string      `json:"namespaces,omitempty"`
 	Singleton   string        `json:"singleton,omitempty"`
 	Concurrency int           `json:"concurrency"`
@@ -70,4 +72,22 @@ func (c *Controller) Valid() bool {
 // Covers reports whether an object in namespace is in scope. Cluster-scoped objects always are.
 func (c *Controller) Covers(namespace string) bool {
 	return namespace == "" || len(c.Namespaces) == 0 || slices.Contains(c.Namespaces, namespace)
+}
+
+// Overlap says why the claims of two controllers on a kind cannot both stand, or returns "".
+func (c *Controller) Overlap(other *Controller, kind string) string {
+	apart := len(c.Namespaces) > 0 && len(other.Namespaces) > 0 && !slices.ContainsFunc(c.Namespaces, other.Covers)
+	if c.Claim == nil || other.Claim == nil || c.Name == other.Name || apart {
+		return ""
+	}
+	if c.Claim.Path != other.Claim.Path {
+		return fmt.Sprintf("controller %s claims %s by %s, but controller %s claims it by %s, so one object could match both",
+			c.Name, kind, c.Claim.Path, other.Name, other.Claim.Path)
+	}
+	for _, value := range c.Claim.Values {
+		if slices.Contains(other.Claim.Values, value) {
+			return fmt.Sprintf("controllers %s and %s both claim %s with %s=%q", c.Name, other.Name, kind, c.Claim.Path, value)
+		}
+	}
+	return ""
 }

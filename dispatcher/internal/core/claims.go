@@ -75,27 +75,19 @@ func (c *Core) arrangeClaims() {
 
 // overlap says why two claims cannot both stand, or returns "".
 func overlap(v, other *variant, resource schema.GroupResource) string {
-	apart := len(v.Namespaces) > 0 && len(other.Namespaces) > 0 && !slices.ContainsFunc(v.Namespaces, other.Covers)
-	if v.ctl == other.ctl || apart {
+	reason := v.Overlap(other.Controller, resource.String())
+	if reason == "" {
 		return ""
 	}
-	remedy := fmt.Sprintf("change one claim, or stop %s and run: crdbus forget %s", other.Name, other.Name)
-	if v.Claim.Path != other.Claim.Path {
-		return fmt.Sprintf("controller %s claims %s by %s, but controller %s claims it by %s, so one object could match both; %s",
-			v.Name, resource, v.Claim.Path, other.Name, other.Claim.Path, remedy)
-	}
-	for _, value := range v.Claim.Values {
-		if slices.Contains(other.Claim.Values, value) {
-			return fmt.Sprintf("controllers %s and %s both claim %s with %s=%q; %s", v.Name, other.Name, resource, v.Claim.Path, value, remedy)
-		}
-	}
-	return ""
+	return fmt.Sprintf("%s; change one claim, or stop %s and run: crdbus forget %s", reason, other.Name, other.Name)
 }
 
 // observeClaim notes whose an object is, and reports whether the variant should be woken for it.
 func (c *Core) observeClaim(v *variant, object, old *bus.Object, gone bool) bool {
 	value := object.Fields[v.Claim.Path]
 	wanted := v.Claim.Wants(value, object.Finalizers, v.ownFinalizers)
+	// Without the old object, as after lost events, only memory says whose it was.
+	was := old == nil && v.mine.has(object.Key)
 	v.mine.set(object.Key, wanted && !gone, c.lastScan)
 	if e := v.ctl.entries[object.Key]; e != nil && !wanted && len(v.ctl.variants) == 1 {
 		c.letGo(e)
@@ -110,7 +102,7 @@ func (c *Core) observeClaim(v *variant, object, old *bus.Object, gone bool) bool
 			shared.unclaimed[object.Key] = unclaimed{value, c.lastScan}
 		}
 	}
-	return wanted || (old != nil && v.Claim.Wants(old.Fields[v.Claim.Path], nil, nil))
+	return wanted || was || (old != nil && v.Claim.Wants(old.Fields[v.Claim.Path], nil, nil))
 }
 
 // sweep forgets the objects that a finished scan did not meet.

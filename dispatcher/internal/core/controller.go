@@ -97,6 +97,7 @@ func (c *Core) addVariant(ctl *controller, spec bus.Controller, claimedSince tim
 	ctl.variants = append(ctl.variants, v)
 	ctl.longestLease = max(ctl.longestLease, spec.Lease)
 	ctl.unsaved, c.demandStale = true, true
+	c.learn(ctl, spec.Finalizers)
 	return v
 }
 
