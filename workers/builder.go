@@ -177,6 +177,8 @@ func (b *Builder) Complete(reconciler reconcile.Reconciler) error {
 	}
 	spec, sources := b.spec, slices.Concat(b.primary, b.others)
 	for _, s := range sources {
+		// Only a worker can tell whether an owner is within the selectors.
+		s.Routed = s.Routed || (s.Role == bus.Owns && b.worker.scope.maySelect(sources[0].Ref))
 		spec.Sources = append(spec.Sources, s.Source)
 	}
 	spec.Digest = digest(b.worker.opts.Build, b.revision, b.worker.scope.name(), string(bus.Encode(spec)))

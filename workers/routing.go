@@ -68,8 +68,11 @@ func (c *controller) route(t *task) bus.Report {
 			err = errors.Join(err, errors.New("a read without the handler's context failed"))
 		}
 	})
-	// The report has room for the last few keys.
 	wakes := r.keys.wakes
+	if r.source.Role != bus.For {
+		wakes = c.withinSelectors(ctx, wakes)
+	}
+	// The report has room for the last few keys.
 	ahead := max(0, len(wakes)-wakesPerMessage)
 	if routed.Wakes = wakes[ahead:]; c.wake(ctx, wakes[:ahead]) != nil {
 		err, routed.Presented = errors.Join(err, context.Cause(ctx)), false

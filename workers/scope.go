@@ -1,6 +1,7 @@
 package workers
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -13,6 +14,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/document"
 )
 
 // Selector confines a worker to some objects of a kind. The others wake nothing, and read as not found.
@@ -104,6 +106,39 @@ func (s scope) filter(kind bus.Kind) (filter bus.Filter) {
 		}
 	}
 	return filter
+}
+
+// withinSelectors drops the keys of objects that belong to another install. The reconciler would
+// find them missing, and might clean up after them.
+func (c *controller) withinSelectors(ctx context.Context, wakes []bus.Wake) []bus.Wake {
+	w := c.worker
+	kind, _ := w.kinds.lookup(c.spec.Sources[0].Ref)
+	filter := w.scope.filter(kind)
+	if kind.IsSecret() {
+		filter.Fields = "" // the watcher has only their metadata
+	}
+	matcher, err := document.Compile(filter)
+	if err != nil || filter.Labels+filter.Fields == "" {
+		return wakes
+	}
+	var kept []bus.Wake
+	for len(wakes) > 0 {
+		read := bus.Read{Scan: true}
+		for _, wake := range wakes[:min(len(wakes), wakesPerMessage)] {
+			read.Keys = append(read.Keys, wake.Key)
+		}
+		_, docs, err := w.readWatcher(ctx, kind, read)
+		if err != nil || len(docs) == 0 || len(docs) > len(read.Keys) {
+			break // a wake-up too many is the lesser fault
+		}
+		for i, doc := range docs {
+			if doc == "" || matcher.Matches(doc) {
+				kept = append(kept, wakes[i])
+			}
+		}
+		wakes = wakes[len(docs):]
+	}
+	return append(kept, wakes...)
 }
 
 // narrow confines a filter to one namespace, which must be within it.
