@@ -32,6 +32,8 @@ type controller struct {
 	log        *slog.Logger
 	metrics    controllerMetrics
 
+	memory memory
+
 	removing atomic.Bool
 	tasks    atomic.Int64
 
@@ -139,6 +141,9 @@ func (c *controller) work() {
 	for t := c.take(); t != nil; t = c.take() {
 		began := time.Now()
 		s, report := c.reconcile(t)
+		if c.spec.Singleton != "" {
+			c.memory.note(s, report)
+		}
 		ended := endedTask{t, report, s.unflushed()}
 		c.mu.Lock()
 		delete(c.running, t.Key)

@@ -160,6 +160,11 @@ func (h *heartbeat) beat(ctx context.Context, controllers []*controller, revisio
 	}
 	h.leases.renew(beat.Leases, ack, sentAt)
 	h.drained = ack.Drained
+	for _, c := range controllers {
+		if at, serves := ack.Resynced[c.spec.Name]; serves {
+			c.recall(ctx, at)
+		}
+	}
 	h.mu.Lock()
 	for name, reason := range ack.Rejected {
 		if h.rejected[name] != reason {

@@ -37,6 +37,9 @@ func (r reader) Get(ctx context.Context, key client.ObjectKey, object client.Obj
 			key.Namespace = ""
 		}
 		doc, err := r.getDocument(ctx, s, kind, bus.Key(key), options)
+		if apierrors.IsNotFound(err) && s.isOwn(kind.GroupResource(), bus.Key(key)) {
+			s.locked(func() { s.ownMissing = true })
+		}
 		if err != nil {
 			return err
 		}

@@ -47,7 +47,7 @@ type session struct {
 	readError   error
 
 	// ownFinalizers are those last seen on the task's object; added, those that the task gave it.
-	ownRead              bool
+	ownRead, ownMissing  bool
 	ownFinalizers, added []string
 
 	touchedSecret bool

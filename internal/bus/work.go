@@ -41,6 +41,8 @@ type BeatAck struct {
 	Pending []Stamp `json:"pending,omitempty"`
 	// Drained lists controllers whose kind is gone and whose work is done.
 	Drained []string `json:"drained,omitempty"`
+	// Resynced says when each singleton controller that the worker serves was last resynced.
+	Resynced map[string]time.Time `json:"resynced,omitempty"`
 	// Rejected says, by controller, why it will get no work.
 	Rejected map[string]string `json:"rejected,omitempty"`
 }

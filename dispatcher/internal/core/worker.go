@@ -81,6 +81,12 @@ func (c *Core) Beat(beat bus.Beat) bus.BeatAck {
 			}
 			ack.Rejected[ctl.name] = s.variant.refusal
 		}
+		if group := s.variant.Singleton; group != "" && c.singletons[group] == w.id {
+			if ack.Resynced == nil {
+				ack.Resynced = map[string]time.Time{}
+			}
+			ack.Resynced[ctl.name] = ctl.resyncedAt
+		}
 		if _, offered := w.offers[ctl.name]; offered && s.variant.drained() {
 			ack.Drained = append(ack.Drained, ctl.name)
 		}

@@ -1,0 +1,53 @@
+package workers
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/crdbus/crdbus/internal/bus"
+)
+
+// memory is the keys that a singleton controller may have in its store. A resync presents only the
+// objects that exist, so these are woken with it, or a missed deletion would stay in the store.
+type memory struct {
+	mu         sync.Mutex
+	keys       map[bus.Key]struct{}
+	recalledAt time.Time
+	recalling  bool
+}
+
+// note takes a finished reconcile.
+func (m *memory) note(s *session, report bus.Report) {
+	var gone bool
+	s.locked(func() { gone = s.ownMissing || (s.task.Deleting && !s.ownRead) })
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.keys == nil {
+		m.keys = map[bus.Key]struct{}{}
+	}
+	if m.keys[s.task.Key] = struct{}{}; gone && report.Outcome == bus.Done {
+		delete(m.keys, s.task.Key)
+	}
+}
+
+// recall wakes the remembered keys, once for each resync.
+func (c *controller) recall(ctx context.Context, resyncedAt time.Time) {
+	m := &c.memory
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.recalling || m.recalledAt.Equal(resyncedAt) {
+		return
+	}
+	m.recalling, m.recalledAt = true, resyncedAt
+	wakes := make([]bus.Wake, 0, len(m.keys))
+	for key := range m.keys {
+		wakes = append(wakes, bus.Wake{Key: key, Resync: true})
+	}
+	go func() {
+		_ = c.wake(ctx, wakes) // fails only when the worker ends
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		m.recalling = false
+	}()
+}
