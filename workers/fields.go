@@ -34,5 +34,5 @@ func selectsNothing(byLabel labels.Selector, byField fields.Selector) bool {
 			return true
 		}
 	}
-	return byField == fields.Nothing()
+	return byField != nil && !byField.Empty() && len(byField.Requirements()) == 0
 }

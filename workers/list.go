@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"reflect"
 	"slices"
 	"strconv"
@@ -16,6 +17,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/selection"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/crdbus/crdbus/internal/bus"
@@ -100,10 +102,13 @@ func (r reader) newListQuery(kind bus.Kind, opts []client.ListOption) (*listQuer
 	if after, ours := strings.CutPrefix(options.Continue, continuePrefix); ours {
 		q.after, q.raw.Continue = after, ""
 	}
-	q.serverOnly = q.serverOnly || q.raw.Continue != "" || strings.ContainsAny(options.Namespace, "/%")
+	q.serverOnly = q.serverOnly || q.raw.Continue != ""
 	if kind.Namespaced && options.Namespace != "" {
 		if err := narrow(&q.Filter, options.Namespace); err != nil {
 			return nil, err
+		}
+		if problems := rest.IsValidPathSegmentName(options.Namespace); len(problems) > 0 {
+			return nil, fmt.Errorf("invalid namespace %q: %v", options.Namespace, problems)
 		}
 	}
 	if options.LabelSelector != nil {
