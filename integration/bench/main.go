@@ -39,6 +39,7 @@ type settings struct {
 	trials   int
 	small    bool
 	jsonPath string
+	docs     string
 }
 
 func main() {
@@ -48,6 +49,7 @@ func main() {
 	pflag.IntVar(&s.trials, "trials", 5, "trials of each row")
 	pflag.BoolVar(&s.small, "small", false, "use small loads, to check that the rows work; the figures mean little")
 	pflag.StringVar(&s.jsonPath, "json", "", "also write the results, with every sample, to this file")
+	pflag.StringVar(&s.docs, "publish", "", "rewrite each row's table and chart in the manual in this folder, such as docs")
 	pflag.Parse()
 	if len(s.rows) == 0 {
 		s.rows = names
@@ -83,6 +85,9 @@ func run(s settings) error {
 		}
 		result.compare()
 		result.print(os.Stdout)
+		if err == nil && s.docs != "" {
+			failures = errors.Join(failures, publish(s.docs, result, s.trials))
+		}
 		results.Rows = append(results.Rows, result)
 		if ctx.Err() != nil {
 			break
