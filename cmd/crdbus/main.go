@@ -39,6 +39,9 @@ func newRootCommand() *cobra.Command {
 		return fmt.Errorf("%w; see '%s --help'", err, cmd.CommandPath())
 	})
 
+	root.AddCommand(newInstallCommand(g))
+	root.AddCommand(newApplyCommand(g))
+	root.AddCommand(newCRDsCommand(g))
 	root.AddCommand(newRunCommand(g))
 	root.AddCommand(newWatcherCommand(g))
 	root.AddCommand(newDispatcherCommand(g))

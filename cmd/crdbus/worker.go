@@ -22,6 +22,7 @@ type builtin interface {
 func builtins() []builtin {
 	var all []builtin
 	all = append(all, &hookFlags{})
+	all = append(all, &deferredFlags{})
 	return all
 }
 

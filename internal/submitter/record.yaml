@@ -15,22 +15,25 @@ spec:
   matchConditions:
     - name: no-service-account
       expression: has(object.spec) && !has(object.spec.serviceAccountName)
+    - name: edited-or-confirmed
+      expression: >-
+        oldObject == null || object.?spec != oldObject.?spec ||
+        (oldObject.metadata.?annotations[?'crdbus.dev/unverified'].hasValue() &&
+        !object.metadata.?annotations[?'crdbus.dev/unverified'].hasValue())
     - name: submitter-missing-or-left-over
       expression: >-
-        !has(object.spec.submitter) ||
-        (oldObject != null && !has(object.spec.once) && object.spec.?submitter == oldObject.spec.?submitter &&
-        (object.spec != oldObject.spec ||
-        (oldObject.metadata.?annotations[?'crdbus.dev/unverified'].hasValue() &&
-        !object.metadata.?annotations[?'crdbus.dev/unverified'].hasValue())))
+        !object.?spec.submitter.hasValue() ||
+        (oldObject != null && !has(object.spec.once) && object.spec.?submitter == oldObject.spec.?submitter)
   mutations:
     - patchType: JSONPatch
       jsonPatch:
+        # The request's own lists and maps do not convert to JSON; copies of them do.
         expression: >-
           [
             JSONPatch{op: 'add', path: '/spec/submitter', value: {'username': request.userInfo.username}},
             JSONPatch{op: 'add', path: '/spec/submitter/uid', value: request.userInfo.?uid.orValue('')},
-            JSONPatch{op: 'add', path: '/spec/submitter/groups', value: request.userInfo.?groups.orValue([])},
-            JSONPatch{op: 'add', path: '/spec/submitter/extra', value: request.userInfo.?extra.orValue({})}
+            JSONPatch{op: 'add', path: '/spec/submitter/groups', value: request.userInfo.?groups.orValue([]).map(g, g)},
+            JSONPatch{op: 'add', path: '/spec/submitter/extra', value: request.userInfo.?extra.orValue({}).transformMap(k, values, values.map(v, v))}
           ]
 ---
 apiVersion: admissionregistration.k8s.io/v1

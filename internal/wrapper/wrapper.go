@@ -4,7 +4,6 @@ package wrapper
 
 import (
 	"fmt"
-	"time"
 
 	authenticationv1 "k8s.io/api/authentication/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -31,6 +30,9 @@ const (
 // ApplyManager is the field manager of `crdbus apply`, whether it writes an object now or through
 // a wrapper, so that a later apply removes the fields that it no longer lists.
 const ApplyManager = "crdbus"
+
+// SubmittedAnnotation dates an object that a wrapper of `crdbus apply` wrote. A direct apply removes it.
+const SubmittedAnnotation = "crdbus.dev/submitted-at"
 
 // Deferred is the wrapper.
 type Deferred struct {
@@ -129,15 +131,16 @@ func (d *Deferred) Wrapped() *unstructured.Unstructured {
 	return object
 }
 
-// ForApply returns a copy without the metadata that a server fills in, which an exported
-// manifest carries and server-side apply would refuse or take for a precondition.
+// ForApply returns a copy without the metadata that an exported manifest carries from its last
+// cluster, which server-side apply would refuse or take for a precondition.
 func ForApply(object *unstructured.Unstructured) *unstructured.Unstructured {
 	object = object.DeepCopy()
 	object.SetUID("")
 	object.SetResourceVersion("")
 	object.SetGeneration(0)
 	object.SetManagedFields(nil)
-	object.SetCreationTimestamp(metav1.NewTime(time.Time{}))
+	object.SetCreationTimestamp(metav1.Time{})
+	unstructured.RemoveNestedField(object.Object, "metadata", "annotations", SubmittedAnnotation)
 	return object
 }
 

@@ -1,0 +1,147 @@
+package deferred
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"strconv"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"sigs.k8s.io/controller-runtime/pkg/controller/controllerutil"
+
+	"github.com/crdbus/crdbus/internal/wrapper"
+	"github.com/crdbus/crdbus/workers"
+)
+
+// These annotations go on an object in the request that creates it, so no crash can separate them.
+const (
+	creatorAnnotation    = "crdbus.dev/deferred-uid"
+	generationAnnotation = "crdbus.dev/deferred-generation"
+)
+
+// converge brings the object into line with a wrapper that is not being deleted.
+func (p *pass) converge(ctx context.Context) outcome {
+	if p.d.Spec.Once == nil && controllerutil.AddFinalizer(p.stored, finalizer) {
+		if err := p.worker.Client().Update(ctx, p.stored); err != nil {
+			return outcome{retry: err}
+		}
+	}
+	as, err := p.identities.actFor(ctx, p.d)
+	if err != nil {
+		return explain(err)
+	}
+	object := p.d.Wrapped()
+	ref := wrapper.Reference{APIVersion: object.GetAPIVersion(), Kind: object.GetKind(), Namespace: object.GetNamespace(), Name: object.GetName()}
+	kind, unusable := p.kindOf(ctx, ref)
+	if unusable == nil && kind.State == workers.KindTerminating {
+		unusable = kindError{kind}
+	}
+
+	recorded := p.d.Status.Object != nil && sameObject(*p.d.Status.Object, ref, kind)
+	if recorded {
+		ref.UID = p.d.Status.Object.UID
+	} else if p.d.Spec.Once == nil {
+		if err := p.removeRecorded(ctx); err != nil {
+			return explain(fmt.Errorf("removing the object that the wrapper named before: %w", err))
+		}
+	}
+	p.d.Status.Object = &ref
+	if unusable != nil {
+		return explain(unusable)
+	}
+
+	t := newTarget(as, kind, ref)
+	if p.d.Spec.Once != nil {
+		return p.applyOnce(ctx, t, object)
+	}
+	if !recorded {
+		if err := p.report(ctx, waiting("Applying", "the object is being written")); err != nil {
+			return outcome{retry: err}
+		}
+	}
+	if err := errors.Join(t.followDefinition(ctx), p.write(ctx, t, object)); err != nil {
+		return explain(err)
+	}
+	if ref.UID == "" {
+		return outcome{condition: wrapper.Applied, reason: "Updated", message: "the object existed already, and will outlive this wrapper"}
+	}
+	return outcome{condition: wrapper.Applied, reason: "Created", message: "this wrapper created the object"}
+}
+
+func sameObject(recorded, wanted wrapper.Reference, kind workers.Kind) bool {
+	if kind.State != workers.KindAbsent && !kind.Namespaced {
+		recorded.Namespace = wanted.Namespace
+	}
+	return recorded.Same(wanted)
+}
+
+// write creates or updates the object, and records whether this wrapper is its creator. It writes
+// each generation of the wrapper once, so it never undoes what someone applied afterwards.
+func (p *pass) write(ctx context.Context, t target, object *unstructured.Unstructured) error {
+	ref, current := p.d.Status.Object, p.d.Current()
+	applied := current != nil && current.Type == wrapper.Applied
+	create := func() error {
+		created, err := t.create(ctx, p.asCreator(t, object), p.fieldManager())
+		if err == nil {
+			ref.UID = created.GetUID()
+		}
+		return err
+	}
+	if ref.UID == "" && !applied {
+		if err := create(); !apierrors.IsConflict(err) {
+			return err
+		}
+	}
+
+	existing, err := t.get(ctx)
+	switch {
+	case apierrors.IsNotFound(err):
+		ref.UID = ""
+		return create()
+	case err != nil:
+		return err
+	case existing.GetDeletionTimestamp() != nil:
+		return errors.New("the object is being deleted, and will be created again once it has gone")
+	case p.created(existing):
+		ref.UID = existing.GetUID()
+		if existing.GetAnnotations()[generationAnnotation] == strconv.FormatInt(p.d.Generation, 10) {
+			return nil
+		}
+		return t.update(ctx, p.asCreator(t, object), existing, metav1.ApplyOptions{FieldManager: p.fieldManager(), Force: true})
+	}
+	ref.UID = ""
+	if applied {
+		return nil
+	}
+	return t.update(ctx, object, existing, metav1.ApplyOptions{FieldManager: p.fieldManager()})
+}
+
+// created asks the object, because anyone who may write the wrapper's status could name any object
+// there. The recorded UID tells the original from a copy that kept the annotation.
+func (p *pass) created(object *unstructured.Unstructured) bool {
+	recorded := p.d.Status.Object.UID
+	return object.GetAnnotations()[creatorAnnotation] == string(p.d.UID) && (recorded == "" || recorded == object.GetUID())
+}
+
+// asCreator marks a copy of the object as this wrapper's. Where an owner reference is possible it
+// lets the garbage collector remove the object after the submitter has lost the right to.
+func (p *pass) asCreator(t target, object *unstructured.Unstructured) *unstructured.Unstructured {
+	object = object.DeepCopy()
+	annotate(object, creatorAnnotation, string(p.d.UID))
+	annotate(object, generationAnnotation, strconv.FormatInt(p.d.Generation, 10))
+	if t.namespace == p.d.Namespace {
+		object.SetOwnerReferences(append(object.GetOwnerReferences(), metav1.OwnerReference{
+			APIVersion: wrapper.GroupVersion.String(), Kind: wrapper.Kind.Kind, Name: p.d.Name, UID: p.d.UID,
+		}))
+	}
+	return object
+}
+
+// fieldManager differs between wrappers, so that two of them cannot remove each other's fields.
+func (p *pass) fieldManager() string {
+	sum := sha256.Sum256([]byte(p.d.Namespace + "/" + p.d.Name))
+	return fmt.Sprintf("crdbus-deferred-%x", sum[:6])
+}

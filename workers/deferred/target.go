@@ -1,0 +1,98 @@
+package deferred
+
+import (
+	"context"
+
+	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/client-go/dynamic"
+
+	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/wrapper"
+	"github.com/crdbus/crdbus/workers"
+)
+
+// neverCurrent is a resourceVersion that no object has: etcd's first write is revision 2.
+const neverCurrent = "1"
+
+// target is the wrapped object's place in the API, reached as the submitter.
+type target struct {
+	api  dynamic.ResourceInterface
+	kind workers.Kind
+	name string
+	// namespace is empty for a cluster-scoped kind.
+	namespace string
+}
+
+// kindOf returns a kindError, and parks the key, unless the API server serves the kind.
+func (p *pass) kindOf(ctx context.Context, ref wrapper.Reference) (workers.Kind, error) {
+	sample := &unstructured.Unstructured{}
+	sample.SetGroupVersionKind(ref.GroupVersionKind())
+	kind, err := p.worker.Kind(ctx, sample)
+	if err != nil {
+		return kind, err
+	}
+	switch bus.Reason(kind.Reason) {
+	case bus.ReasonForbidden, bus.ReasonTooLarge, bus.ReasonNotWatchable:
+		// These stop the watcher from caching the kind for another controller, not us from writing.
+		return kind, nil
+	}
+	if !kind.Usable() {
+		return kind, kindError{kind}
+	}
+	return kind, nil
+}
+
+func newTarget(as dynamic.Interface, kind workers.Kind, ref wrapper.Reference) target {
+	t := target{kind: kind, name: ref.Name}
+	if kind.Namespaced {
+		t.namespace = ref.Namespace
+	}
+	t.api = as.Resource(kind.GroupVersion().WithResource(kind.Resource)).Namespace(t.namespace)
+	return t
+}
+
+// followDefinition wakes the wrapper when the CRD changes: a new schema may accept a rejected
+// object, and a CRD that is deleted takes the object with it.
+func (t target) followDefinition(ctx context.Context) error {
+	if t.kind.Group == "" {
+		return nil
+	}
+	return workers.WakeOn(ctx, workers.Resource(apiextensionsv1.SchemeGroupVersion.String(), "customresourcedefinitions"),
+		workers.Match{Names: []string{t.kind.Resource + "." + t.kind.Group}})
+}
+
+func (t target) get(ctx context.Context) (*unstructured.Unstructured, error) {
+	return t.api.Get(ctx, t.name, metav1.GetOptions{})
+}
+
+// create fails with a conflict if the object exists. It is an apply, whose precondition binds only
+// an existing object, because a POST sleeps for two seconds on a kind that has just arrived.
+func (t target) create(ctx context.Context, object *unstructured.Unstructured, manager string) (*unstructured.Unstructured, error) {
+	return t.apply(ctx, object, neverCurrent, metav1.ApplyOptions{FieldManager: manager})
+}
+
+// update fails with a conflict unless the object is still as it was read.
+func (t target) update(ctx context.Context, object, read *unstructured.Unstructured, options metav1.ApplyOptions) error {
+	object = object.DeepCopy()
+	object.SetUID(read.GetUID())
+	_, err := t.apply(ctx, object, read.GetResourceVersion(), options)
+	return err
+}
+
+func (t target) apply(ctx context.Context, object *unstructured.Unstructured, version string, options metav1.ApplyOptions) (*unstructured.Unstructured, error) {
+	object = object.DeepCopy()
+	object.SetNamespace(t.namespace)
+	object.SetResourceVersion(version)
+	return t.api.Apply(ctx, t.name, object, options)
+}
+
+func annotate(object *unstructured.Unstructured, key, value string) {
+	annotations := object.GetAnnotations()
+	if annotations == nil {
+		annotations = map[string]string{}
+	}
+	annotations[key] = value
+	object.SetAnnotations(annotations)
+}
