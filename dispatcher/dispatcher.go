@@ -14,6 +14,7 @@ import (
 	"log/slog"
 
 	"github.com/nats-io/nats.go"
+	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/rest"
 
 	"github.com/crdbus/crdbus/internal/election"
@@ -35,6 +36,7 @@ type Options struct {
 // Dispatcher is one replica: the leader, or a standby.
 type Dispatcher struct {
 	role     *role.Role
+	cluster  dynamic.Interface
 	replicas int
 }
 
@@ -46,7 +48,14 @@ func New(opts Options) (*Dispatcher, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Dispatcher{role: r, replicas: max(opts.Replicas, 1)}, nil
+	config := rest.CopyConfig(r.Config)
+	config.QPS, config.RateLimiter = -1, nil // the status writer has a rate of its own
+	cluster, err := dynamic.NewForConfig(config)
+	if err != nil {
+		r.Conn.Close()
+		return nil, err
+	}
+	return &Dispatcher{role: r, cluster: cluster, replicas: max(opts.Replicas, 1)}, nil
 }
 
 // Run stands by and leads in turn until ctx ends. It fails only on bad settings.

@@ -10,6 +10,7 @@ import (
 
 	"github.com/crdbus/crdbus/dispatcher/internal/core"
 	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/controllerstatus"
 	"github.com/crdbus/crdbus/internal/election"
 	"github.com/crdbus/crdbus/internal/telemetry"
 )
@@ -31,6 +32,8 @@ type leader struct {
 	throttle telemetry.Throttle
 	term     *election.Term
 	core     *core.Core
+	status   *controllerstatus.Writer
+	metrics  metrics
 	calls    chan func()
 	running  sync.WaitGroup
 
@@ -41,7 +44,9 @@ type leader struct {
 }
 
 func newLeader(d *Dispatcher, term *election.Term) *leader {
-	return &leader{Dispatcher: d, conn: d.role.Conn, log: d.role.Log, term: term, calls: make(chan func())}
+	l := &leader{Dispatcher: d, conn: d.role.Conn, log: d.role.Log, term: term, calls: make(chan func())}
+	l.status = controllerstatus.NewWriter(d.cluster, term, inLoop{l}, l.log)
+	return l
 }
 
 func (l *leader) run(ctx context.Context) error {
@@ -67,6 +72,7 @@ func (l *leader) run(ctx context.Context) error {
 	}
 	defer unobserve()
 	l.running.Go(func() { l.keepHeld(ctx) })
+	l.running.Go(func() { l.status.Run(ctx) })
 	bus.Publish(l.conn, bus.SubjectHello, bus.None{})
 	l.fetchCatalog(ctx)
 
@@ -149,7 +155,7 @@ func (l *leader) handleRequest(msg *nats.Msg) {
 	case bus.SubjectWake:
 		answer(l, msg, l.core.Wake)
 	case bus.SubjectForget:
-		answer(l, msg, func(forget bus.Forget) bus.Forgotten { return l.core.Forget(forget.Controller) })
+		answer(l, msg, l.forget)
 	case bus.SubjectStatus:
 		answer(l, msg, func(bus.None) bus.Status { return l.core.Status() })
 	case bus.SubjectExplain:
@@ -179,6 +185,7 @@ func (l *leader) act(ctx context.Context) {
 		}
 		traceWaits(ctx, subject, delivery)
 		bus.Publish(l.conn, subject, delivery.Grants)
+		l.metrics.recordWaits(ctx, delivery)
 	}
 	if actions.Demand != nil {
 		bus.Publish(l.conn, bus.SubjectDemand, actions.Demand)

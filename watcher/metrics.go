@@ -1,9 +1,6 @@
 package watcher
 
 import (
-	"context"
-	"errors"
-
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
 
@@ -12,25 +9,17 @@ import (
 
 // observe reports the size of each watched kind until stop is called.
 func (l *leader) observe() (stop func(), err error) {
-	meter := telemetry.Meter()
-	objects, objectsErr := meter.Int64ObservableGauge("crdbus.watcher.objects", metric.WithDescription("Objects stored, by kind."))
-	size, sizeErr := meter.Int64ObservableGauge("crdbus.watcher.stored", metric.WithUnit("By"), metric.WithDescription("JSON stored, by kind."))
-	if err := errors.Join(objectsErr, sizeErr); err != nil {
-		return nil, err
-	}
-	registration, err := meter.RegisterCallback(func(_ context.Context, o metric.Observer) error {
+	var in telemetry.Instruments
+	objects := in.ObservedGauge("crdbus_watcher_objects", "Objects stored, by kind.")
+	size := in.ObservedGauge("crdbus_watcher_stored_bytes", "JSON stored, by kind.")
+	return in.Observe(func(o metric.Observer) {
 		l.mu.RLock()
 		defer l.mu.RUnlock()
 		for id, w := range l.watches {
 			kind := metric.WithAttributes(attribute.Stringer("resource", id.GroupResource()), attribute.String("version", id.Version))
 			count, bytes := w.store.size()
-			o.ObserveInt64(objects, int64(count), kind)
-			o.ObserveInt64(size, bytes, kind)
+			o.ObserveFloat64(objects, float64(count), kind)
+			o.ObserveFloat64(size, float64(bytes), kind)
 		}
-		return nil
-	}, objects, size)
-	if err != nil {
-		return nil, err
-	}
-	return func() { _ = registration.Unregister() }, nil
+	})
 }

@@ -54,7 +54,7 @@ type controller struct {
 func newController(w *Worker, spec bus.Controller, sources []source, r reconcile.Reconciler, timeout time.Duration) *controller {
 	return &controller{
 		worker: w, spec: spec, sources: sources, reconciler: r, timeout: timeout,
-		log: w.log.With("controller", spec.Name), metrics: w.metrics.of(spec.Name),
+		log: w.log.With("controller", spec.Name), metrics: w.metrics.of(spec.Name, spec.Concurrency),
 		running: map[bus.Key]*task{}, typical: prefetchBelow,
 	}
 }

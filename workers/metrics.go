@@ -1,8 +1,8 @@
 package workers
 
 import (
-	"cmp"
 	"context"
+	"errors"
 	"time"
 
 	"go.opentelemetry.io/otel/attribute"
@@ -12,30 +12,93 @@ import (
 	"github.com/crdbus/crdbus/internal/telemetry"
 )
 
-type metrics struct{ duration metric.Float64Histogram }
-
-func newMetrics() (m metrics, err error) {
-	m.duration, err = telemetry.Meter().Float64Histogram("crdbus.reconcile.duration", metric.WithUnit("s"),
-		metric.WithDescription("Reconciles, by controller and outcome."),
-		metric.WithExplicitBucketBoundaries(0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 60))
-	return m, err
+type metrics struct {
+	total, errors, terminal, panics, timeouts metric.Int64Counter
+	duration                                  metric.Float64Histogram
+	active                                    metric.Int64UpDownCounter
+	concurrency                               metric.Int64Gauge
 }
+
+func newMetrics() (metrics, error) {
+	var in telemetry.Instruments
+	m := metrics{
+		total:       in.Counter(telemetry.Shared("controller_runtime_reconcile_total")),
+		errors:      in.Counter(telemetry.Shared("controller_runtime_reconcile_errors_total")),
+		terminal:    in.Counter(telemetry.Shared("controller_runtime_terminal_reconcile_errors_total")),
+		panics:      in.Counter(telemetry.Shared("controller_runtime_reconcile_panics_total")),
+		timeouts:    in.Counter(telemetry.Shared("controller_runtime_reconcile_timeouts_total")),
+		duration:    in.Seconds(telemetry.Shared("controller_runtime_reconcile_time_seconds")),
+		active:      in.Level(telemetry.Shared("controller_runtime_active_workers")),
+		concurrency: in.Gauge(telemetry.Shared("controller_runtime_max_concurrent_reconciles")),
+	}
+	return m, in.Err()
+}
+
+// The values of the result label. All but resultHeld are controller-runtime's.
+const (
+	resultSuccess      = "success"
+	resultError        = "error"
+	resultRequeue      = "requeue"
+	resultRequeueAfter = "requeue_after"
+	resultHeld         = "held"
+)
 
 // controllerMetrics has its attributes made once, since that costs more than recording.
 type controllerMetrics struct {
 	metrics
-	byOutcome map[bus.Outcome][]metric.RecordOption
+	controller metric.MeasurementOption
+	byResult   map[string]metric.MeasurementOption
 }
 
-func (m metrics) of(controller string) controllerMetrics {
-	byOutcome := map[bus.Outcome][]metric.RecordOption{}
-	for _, outcome := range []bus.Outcome{bus.Done, bus.Requeued, bus.Failed, bus.Blocked, bus.Terminal} {
-		byOutcome[outcome] = []metric.RecordOption{metric.WithAttributes(
-			attribute.String("controller", controller), attribute.String("outcome", cmp.Or(string(outcome), "done")))}
+// of starts a controller's series at zero, so that a rate sees the first failure.
+func (m metrics) of(controller string, concurrency int) controllerMetrics {
+	ctx, name := context.Background(), attribute.String("controller", controller)
+	c := controllerMetrics{m, metric.WithAttributes(name), map[string]metric.MeasurementOption{}}
+	for _, result := range []string{resultSuccess, resultError, resultRequeue, resultRequeueAfter, resultHeld} {
+		c.byResult[result] = metric.WithAttributes(name, attribute.String("result", result))
+		m.total.Add(ctx, 0, c.byResult[result])
 	}
-	return controllerMetrics{m, byOutcome}
+	for _, counter := range []metric.Int64Counter{m.errors, m.terminal, m.panics, m.timeouts} {
+		counter.Add(ctx, 0, c.controller)
+	}
+	m.active.Add(ctx, 0, c.controller)
+	m.concurrency.Record(ctx, int64(concurrency), c.controller)
+	return c
 }
 
-func (m controllerMetrics) record(ctx context.Context, outcome bus.Outcome, took time.Duration) {
-	m.duration.Record(ctx, took.Seconds(), m.byOutcome[outcome]...)
+func (m controllerMetrics) begin(ctx context.Context) time.Time {
+	m.active.Add(ctx, 1, m.controller)
+	return time.Now()
+}
+
+// end records a reconcile that ran with ctx and returned err.
+func (m controllerMetrics) end(ctx context.Context, began time.Time, report bus.Report, err error) {
+	m.active.Add(ctx, -1, m.controller)
+	m.duration.Record(ctx, time.Since(began).Seconds(), m.controller)
+	result := resultOf(report)
+	m.total.Add(ctx, 1, m.byResult[result])
+	count := func(counter metric.Int64Counter, happened bool) {
+		if happened {
+			counter.Add(ctx, 1, m.controller)
+		}
+	}
+	_, panicked := errors.AsType[*panicError](err)
+	count(m.panics, panicked)
+	count(m.errors, result == resultError)
+	count(m.terminal, report.Outcome == bus.Terminal)
+	count(m.timeouts, errors.Is(ctx.Err(), context.DeadlineExceeded))
+}
+
+func resultOf(report bus.Report) string {
+	switch {
+	case report.Outcome == bus.Blocked:
+		return resultHeld
+	case report.Outcome == bus.Requeued:
+		return resultRequeue
+	case report.Outcome != bus.Done:
+		return resultError
+	case report.After > 0:
+		return resultRequeueAfter
+	}
+	return resultSuccess
 }

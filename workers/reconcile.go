@@ -78,7 +78,7 @@ func (c *controller) reconcile(t *task) (*session, bus.Report) {
 		defer cancel()
 	}
 
-	began := time.Now()
+	began := c.metrics.begin(ctx)
 	var result reconcile.Result
 	err := guarded(func() (err error) {
 		result, err = c.reconciler.Reconcile(ctx, reconcile.Request{NamespacedName: types.NamespacedName(t.Key)})
@@ -91,7 +91,7 @@ func (c *controller) reconcile(t *task) (*session, bus.Report) {
 	report := s.close()
 	report.Outcome, report.After = outcomeOf(result, err, len(report.Missing) > 0)
 	report.Trace = traceOf(ctx)
-	c.metrics.record(ctx, report.Outcome, time.Since(began))
+	c.metrics.end(ctx, began, report, err)
 	if err != nil {
 		report.Error = s.publicText(err)
 		c.logFailure(ctx, log, s, report, err)

@@ -12,11 +12,15 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/utils/ptr"
 )
 
-const epochAnnotation = "crdbus.dev/epoch"
+const (
+	epochAnnotation = "crdbus.dev/epoch"
+	noteAnnotation  = "crdbus.dev/note"
+)
 
 var errNoNamespace = errors.New("its namespace does not exist: run `crdbus install`")
 
@@ -57,7 +61,8 @@ func (e *Election) tryAcquire(ctx context.Context) (*Term, error) {
 		return nil, nil
 	}
 
-	term := newTerm(max(e.lastEpoch+1, uint64(max(sent.UnixMilli(), 0))), e.lastEpoch, sent)
+	name := types.NamespacedName{Namespace: e.namespace, Name: e.name}
+	term := newTerm(name, max(e.lastEpoch+1, uint64(max(sent.UnixMilli(), 0))), e.lastEpoch, sent)
 	lease, err := e.write(ctx, e.claim(term))
 	if apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) {
 		return nil, e.read(ctx)
@@ -76,6 +81,7 @@ func (e *Election) claim(term *Term) *coordinationv1.Lease {
 		lease = e.lease.DeepCopy()
 		lease.Spec.LeaseTransitions = new(ptr.Deref(lease.Spec.LeaseTransitions, 0) + 1)
 	}
+	delete(lease.Annotations, noteAnnotation)
 	metav1.SetMetaDataAnnotation(&lease.ObjectMeta, epochAnnotation, strconv.FormatUint(term.Epoch, 10))
 	lease.Spec.HolderIdentity = &e.identity
 	lease.Spec.LeaseDurationSeconds = new(int32(leaseDuration / time.Second))

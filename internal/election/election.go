@@ -180,6 +180,8 @@ func (e *Election) keepRenewing(ctx context.Context, term *Term, done <-chan str
 		case <-done:
 			return
 		case <-time.After(time.Until(term.deadline())):
+		case <-term.noted:
+			e.renew(ctx, term)
 		case <-tick.C:
 			e.renew(ctx, term)
 		}
@@ -190,7 +192,12 @@ func (e *Election) renew(ctx context.Context, term *Term) {
 	ctx, cancel := context.WithDeadline(ctx, term.deadline())
 	defer cancel()
 	sent := time.Now()
-	err := e.updateOwn(ctx, func(spec *coordinationv1.LeaseSpec) { spec.RenewTime = new(metav1.NewMicroTime(sent)) })
+	err := e.updateOwn(ctx, func(lease *coordinationv1.Lease) {
+		lease.Spec.RenewTime = new(metav1.NewMicroTime(sent))
+		if note := term.note.Load(); note != nil {
+			metav1.SetMetaDataAnnotation(&lease.ObjectMeta, noteAnnotation, *note)
+		}
+	})
 	switch {
 	case err == nil:
 		term.extend(sent)
@@ -205,7 +212,7 @@ func (e *Election) renew(ctx context.Context, term *Term) {
 func (e *Election) release(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 2*renewInterval)
 	defer cancel()
-	err := e.updateOwn(ctx, func(spec *coordinationv1.LeaseSpec) { spec.HolderIdentity = nil })
+	err := e.updateOwn(ctx, func(lease *coordinationv1.Lease) { lease.Spec.HolderIdentity = nil })
 	if err != nil && !errors.Is(err, errNotHolder) {
 		e.logger.Warn("cannot release the lease; it will expire", "error", err)
 	}
@@ -215,10 +222,10 @@ var errNotHolder = errors.New("this process does not hold the lease")
 
 // updateOwn changes the Lease if this process holds it. A conflict alone is no loss: a write that
 // timed out may have landed, or someone may have labelled the Lease.
-func (e *Election) updateOwn(ctx context.Context, change func(*coordinationv1.LeaseSpec)) error {
+func (e *Election) updateOwn(ctx context.Context, change func(*coordinationv1.Lease)) error {
 	for holder(e.lease) == e.identity {
 		lease := e.lease.DeepCopy()
-		change(&lease.Spec)
+		change(lease)
 		lease, err := e.leases.Update(ctx, lease, metav1.UpdateOptions{})
 		if err == nil {
 			e.observe(lease)

@@ -3,6 +3,8 @@ package election
 import (
 	"sync/atomic"
 	"time"
+
+	"k8s.io/apimachinery/pkg/types"
 )
 
 // Term is one unbroken spell of leadership.
@@ -12,14 +14,17 @@ type Term struct {
 	Epoch uint64
 	// Previous is the predecessor's epoch, and 0 only if no predecessor is known.
 	Previous uint64
+	Lease    types.NamespacedName
 
+	note  atomic.Pointer[string]
+	noted chan struct{}
 	start time.Time
 	// length is how long after start the term runs out. Once 0, it stays 0.
 	length atomic.Int64
 }
 
-func newTerm(epoch, previous uint64, sent time.Time) *Term {
-	term := &Term{Epoch: epoch, Previous: previous, start: sent}
+func newTerm(lease types.NamespacedName, epoch, previous uint64, sent time.Time) *Term {
+	term := &Term{Epoch: epoch, Previous: previous, Lease: lease, start: sent, noted: make(chan struct{}, 1)}
 	term.length.Store(int64(termValidity))
 	return term
 }
@@ -33,6 +38,16 @@ func (t *Term) Valid() bool {
 		}
 		if t.length.CompareAndSwap(length, 0) {
 			return false
+		}
+	}
+}
+
+// Note puts a short text on the Lease for Inspect to find, until the term ends. It does not block.
+func (t *Term) Note(text string) {
+	if before := t.note.Swap(&text); before == nil || *before != text {
+		select {
+		case t.noted <- struct{}{}:
+		default:
 		}
 	}
 }

@@ -24,6 +24,7 @@ type controller struct {
 	// deleting holds the objects that have a deletionTimestamp.
 	deleting keySet
 	picks    uint
+	tally    Tally
 
 	// open says that some variant can take any key; gated, that none can because a kind is missing.
 	open, gated bool

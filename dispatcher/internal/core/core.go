@@ -45,7 +45,7 @@ type Delivery struct {
 	Worker string
 	Kind   bus.KindID
 	Grants bus.Grants
-	// Waits has an element for each task that carries a trace.
+	// Waits has an element for each key.
 	Waits []Wait
 }
 
@@ -57,6 +57,14 @@ type Wait struct {
 	Released time.Time
 	// Causes are the traces of the events merged into the task, the first being its parent.
 	Causes []string
+}
+
+// Queued is when the key began to wait for a worker.
+func (w Wait) Queued() time.Time {
+	if w.Released.After(w.Since) {
+		return w.Released
+	}
+	return w.Since
 }
 
 // Scan asks for a page of keys, to be passed to Scanned with its ID.

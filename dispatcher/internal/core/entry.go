@@ -118,6 +118,7 @@ func (c *Core) identify(e *entry, uid types.UID, generation int64, gone bool) {
 func (c *Core) markDirty(e *entry, fresh bool, trace string) {
 	if !e.dirty {
 		e.dirty, e.fresh, e.since = true, false, c.now
+		e.ctl.tally.Adds++
 	}
 	e.fresh, e.retryAt, e.terminal = e.fresh || fresh, time.Time{}, false
 	if trace != "" && len(e.causes) < maxCauses && (len(e.causes) == 0 || e.causes[len(e.causes)-1] != trace) {

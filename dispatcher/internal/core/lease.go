@@ -103,10 +103,10 @@ func (c *Core) grant(s *seat, e *entry) {
 	}
 	if len(e.causes) > 0 {
 		l.trace = e.causes[0]
-		delivery.Waits = append(delivery.Waits, Wait{
-			Index: len(delivery.Grants.Tasks) - 1, Since: e.since, Released: e.releasedAt, Causes: e.causes,
-		})
 	}
+	delivery.Waits = append(delivery.Waits, Wait{
+		Index: len(delivery.Grants.Tasks) - 1, Since: e.since, Released: e.releasedAt, Causes: e.causes,
+	})
 	e.dirty, e.causes, e.releasedAt = false, nil, time.Time{}
 }
 
@@ -164,6 +164,7 @@ func (c *Core) release(l *lease) {
 
 // expire takes a lease back. It counts against the key if the worker may have died of it.
 func (c *Core) expire(l *lease, failure bool) {
+	l.ctl.tally.LeasesLost++
 	report := bus.Report{Outcome: bus.Returned, Unsure: true}
 	if failure {
 		report.Outcome, report.Error = bus.Failed, "the lease expired: its worker stopped answering"

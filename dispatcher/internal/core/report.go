@@ -51,6 +51,9 @@ func (c *Core) conclude(l *lease, report bus.Report) {
 		c.markDirty(e, true, "")
 	default:
 		c.recordOutcome(e, report)
+		if report.After > 0 || report.Outcome == bus.Failed || report.Outcome == bus.Requeued {
+			l.ctl.tally.Retries++
+		}
 		c.setInterests(e, report.Interests, l.eventsSeen)
 		if !e.dirty && len(e.causes) == 0 && l.trace != "" && (!e.retryAt.IsZero() || len(e.missing) > 0) {
 			e.causes = []string{l.trace}

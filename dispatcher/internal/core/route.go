@@ -106,6 +106,7 @@ func (c *Core) dropRoutes(v *variant) {
 
 // resync presents every current object to the controller's sources again, at low priority.
 func (c *Core) resync(ctl *controller, trace string) {
+	ctl.tally.Resyncs++
 	ctl.resyncedAt, ctl.ranSinceResync = c.now, map[bus.Key]struct{}{}
 	for _, v := range ctl.variants {
 		for _, r := range v.routes {
