@@ -47,6 +47,10 @@ func newRootCommand() *cobra.Command {
 	root.AddCommand(newDispatcherCommand(g))
 	root.AddCommand(newWorkerCommand(g))
 	root.AddCommand(newNATSCommand(g), newProbeCommand())
+	root.AddCommand(newStatusCommand(g))
+	root.AddCommand(newWhyCommand(g))
+	root.AddCommand(newEventsCommand(g))
+	root.AddCommand(newForgetCommand(g))
 	root.AddCommand(newVersionCommand())
 	return root
 }

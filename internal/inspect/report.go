@@ -1,0 +1,196 @@
+// Package inspect answers a person's questions: what waits and why, what is happening to one
+// object, and what passes on the feed. It guarantees:
+//
+//   - What a dispatcher left behind is never shown as current.
+//   - Every wait comes with its remedy.
+//   - Text from the cluster reaches a terminal with no control characters.
+package inspect
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/dynamic"
+	coordinationclient "k8s.io/client-go/kubernetes/typed/coordination/v1"
+	"k8s.io/client-go/rest"
+
+	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/controllerstatus"
+	"github.com/crdbus/crdbus/internal/election"
+)
+
+const requestTimeout = 15 * time.Second
+
+// Report is the output of `crdbus status`.
+type Report struct {
+	Buses       []Bus        `json:"buses"`
+	Controllers []Controller `json:"controllers"`
+}
+
+// BusState says how far a bus's controllers can be believed.
+type BusState string
+
+// The states of a bus.
+const (
+	BusUp         BusState = "Up"
+	BusNoWatcher  BusState = "NoWatcher"
+	BusStarting   BusState = "Starting"
+	BusUnreported BusState = "Unreported"
+	BusDown       BusState = "Down"
+	BusUnverified BusState = "Unverified"
+)
+
+// Bus is one installation of crdbus, or one standalone operator.
+type Bus struct {
+	Lease   string   `json:"lease"`
+	State   BusState `json:"state"`
+	Message string   `json:"message,omitempty"`
+}
+
+// controllerUnknown is the state of a controller whose report may be out of date.
+const controllerUnknown bus.ControllerState = "Unknown"
+
+// Controller is one controller. Its Status is nil unless its bus vouches for it.
+type Controller struct {
+	controllerstatus.Spec
+	State bus.ControllerState `json:"state"`
+	*controllerstatus.Status
+	Remedies []Remedy `json:"remedies,omitempty"`
+}
+
+// Cluster reads crdbus's state with a kubeconfig alone.
+type Cluster struct {
+	config  *rest.Config
+	dynamic dynamic.Interface
+	leases  coordinationclient.LeasesGetter
+}
+
+// NewCluster makes no request.
+func NewCluster(config *rest.Config) (*Cluster, error) {
+	client, err := dynamic.NewForConfig(config)
+	if err != nil {
+		return nil, err
+	}
+	leases, err := coordinationclient.NewForConfig(config)
+	return &Cluster{config, client, leases}, err
+}
+
+// Query selects what a Report covers.
+type Query struct {
+	// Namespace is crdbus's own. With OnlyNamespace, buses in others are left out.
+	Namespace     string
+	OnlyNamespace bool
+	// Names selects controllers; empty means all.
+	Names []string
+}
+
+func (q Query) ownLease() string { return q.Namespace + "/" + election.DispatcherLease }
+
+// Status describes the controllers, and the buses that they run on.
+func (c *Cluster) Status(ctx context.Context, query Query) (Report, error) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	objects, err := c.Controllers(ctx, query)
+	if err != nil {
+		return Report{}, err
+	}
+	buses := map[string]*Bus{}
+	for _, object := range objects {
+		buses[object.Spec.Lease] = &Bus{Lease: object.Spec.Lease}
+	}
+	// An installation that has no controller yet is worth a line, and so is there being none at all.
+	own, alone := query.ownLease(), len(buses) == 0
+	if buses[own] == nil && len(query.Names) == 0 {
+		buses[own] = &Bus{Lease: own}
+	}
+	var checks sync.WaitGroup
+	for _, b := range buses {
+		checks.Go(func() { b.State, b.Message = c.check(ctx, b.Lease) })
+	}
+	checks.Wait()
+	if b := buses[own]; b != nil && !alone && (b.Message == neverRan || b.State == BusUnverified) &&
+		!slices.ContainsFunc(objects, func(o *controllerstatus.Object) bool { return o.Spec.Lease == own }) {
+		delete(buses, own)
+	}
+
+	report := Report{Buses: []Bus{}, Controllers: []Controller{}}
+	for _, lease := range slices.Sorted(maps.Keys(buses)) {
+		report.Buses = append(report.Buses, *buses[lease])
+	}
+	for _, object := range objects {
+		controller := Controller{Spec: object.Spec, State: controllerUnknown}
+		if state := buses[object.Spec.Lease].State; state == BusUp || state == BusNoWatcher {
+			controller.State, controller.Status, controller.Remedies = object.Status.State, &object.Status, remedies(object)
+		}
+		report.Controllers = append(report.Controllers, controller)
+	}
+	return report, nil
+}
+
+// StatusOrFault is Status for a watcher, to whom a failed request is one more state.
+func (c *Cluster) StatusOrFault(ctx context.Context, query Query) Report {
+	report, err := c.Status(ctx, query)
+	if err != nil {
+		return Report{Buses: []Bus{{query.ownLease(), BusUnverified, err.Error()}}, Controllers: []Controller{}}
+	}
+	return report
+}
+
+// Controllers returns the objects that a query selects, by bus and name, whether or not they are current.
+func (c *Cluster) Controllers(ctx context.Context, query Query) ([]*controllerstatus.Object, error) {
+	objects, err := controllerstatus.List(ctx, c.dynamic)
+	if apierrors.IsNotFound(err) {
+		return nil, fmt.Errorf("crdbus is not installed in the cluster at %s: run `crdbus install`", c.config.Host)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("list the controllers: %w", err)
+	}
+	objects = slices.DeleteFunc(objects, func(object *controllerstatus.Object) bool {
+		return (query.OnlyNamespace && leaseName(object.Spec.Lease).Namespace != query.Namespace) ||
+			(len(query.Names) > 0 && !slices.Contains(query.Names, object.Spec.Name))
+	})
+	for _, name := range query.Names {
+		if !slices.ContainsFunc(objects, func(object *controllerstatus.Object) bool { return object.Spec.Name == name }) {
+			return nil, fmt.Errorf("there is no controller %q; `crdbus status` lists them", name)
+		}
+	}
+	slices.SortFunc(objects, func(a, b *controllerstatus.Object) int {
+		return cmp.Or(strings.Compare(a.Spec.Lease, b.Spec.Lease), strings.Compare(a.Spec.Name, b.Spec.Name))
+	})
+	return objects, nil
+}
+
+const neverRan = "crdbus is down: no dispatcher has taken this Lease; start `crdbus run` or `crdbus dispatcher`"
+
+func (c *Cluster) check(ctx context.Context, lease string) (BusState, string) {
+	leadership, err := election.Inspect(ctx, c.leases, leaseName(lease))
+	switch {
+	case err != nil:
+		return BusUnverified, "cannot tell whether crdbus is up: " + err.Error()
+	case leadership.RenewedAt.IsZero():
+		return BusDown, neverRan
+	case !leadership.Alive:
+		return BusDown, "crdbus is down: no dispatcher has led since " + leadership.RenewedAt.UTC().Format(time.RFC3339) +
+			"; check that one runs, and that it reaches NATS and the API server"
+	case leadership.Note == controllerstatus.NoteCurrent:
+		return BusUp, ""
+	case leadership.Note == controllerstatus.NoteNoWatcher:
+		return BusNoWatcher, "the watcher is down, so changes go unnoticed; " + startWatcher
+	case leadership.Note == "":
+		return BusStarting, "a dispatcher has just taken over; ask again in a moment"
+	}
+	return BusUnreported, "the dispatcher is at work, but cannot write status: " + leadership.Note
+}
+
+func leaseName(lease string) types.NamespacedName {
+	namespace, name, _ := strings.Cut(lease, "/")
+	return types.NamespacedName{Namespace: namespace, Name: name}
+}

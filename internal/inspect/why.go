@@ -1,0 +1,150 @@
+package inspect
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/xlab/treeprint"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/client-go/metadata"
+
+	"github.com/crdbus/crdbus/internal/bus"
+)
+
+// Explanation is the output of `crdbus why`.
+type Explanation struct {
+	Resource string `json:"resource"`
+	bus.Key
+	// Notes are about the object or the bus as a whole.
+	Notes       []string   `json:"notes,omitempty"`
+	Controllers []Handling `json:"controllers"`
+}
+
+// Handling is what one controller is doing with an object.
+type Handling struct {
+	bus.KeyRecord
+	ControllerState bus.ControllerState `json:"controllerState"`
+	// WaitingFor lists the kinds that hold the object back.
+	WaitingFor []bus.Kind `json:"waitingFor,omitempty"`
+}
+
+// Why explains one object. The namespace is ignored for a cluster-scoped kind.
+func (s *Session) Why(ctx context.Context, kindName string, key bus.Key) (Explanation, error) {
+	status, err := ask[bus.Status](ctx, s, bus.SubjectStatus, bus.None{})
+	if err != nil {
+		return Explanation{}, err
+	}
+	kind, err := s.resolve(kindName, status)
+	if err != nil {
+		return Explanation{}, err
+	}
+	if scopeKnown := kind.Served() || kind.UID != ""; scopeKnown && !kind.Namespaced {
+		key.Namespace = ""
+	}
+	answer, err := ask[bus.Explanation](ctx, s, bus.SubjectExplain, bus.Explain{Group: kind.Group, Resource: kind.Resource, Key: key})
+	if err != nil {
+		return Explanation{}, err
+	}
+
+	explanation := Explanation{Resource: kind.GroupResource().String(), Key: key, Controllers: []Handling{}}
+	if !status.WatcherUp {
+		explanation.Notes = append(explanation.Notes, "the watcher is down, so changes go unnoticed; "+startWatcher)
+	}
+	if kind.State.Usable() && s.cluster != nil && s.cluster.lacks(ctx, kind.KindID, key) {
+		explanation.Notes = append(explanation.Notes, "the object does not exist")
+	}
+	if len(answer.Keys) == 0 {
+		explanation.Notes = append(explanation.Notes, "no controller reconciles it; for a child, ask about its owner")
+	}
+	for _, record := range answer.Keys {
+		handling := Handling{KeyRecord: record}
+		if i := slices.IndexFunc(status.Controllers, func(c bus.ControllerStatus) bool { return c.Name == record.Controller }); i >= 0 {
+			handling.ControllerState, handling.WaitingFor = status.Controllers[i].State, awaited(status.Controllers[i], record)
+		}
+		explanation.Controllers = append(explanation.Controllers, handling)
+	}
+	return explanation, nil
+}
+
+func awaited(controller bus.ControllerStatus, record bus.KeyRecord) (kinds []bus.Kind) {
+	for _, used := range controller.Kinds {
+		touched := used.Role == bus.Touched && slices.ContainsFunc(record.Missing, func(ref bus.Ref) bool {
+			return ref.Group == used.Group && ref.Version == used.Version && (ref.Kind == used.Kind.Kind || ref.Resource == used.Resource)
+		})
+		if !used.State.Usable() && (touched || used.Role.Gates()) {
+			kinds = append(kinds, used.Kind)
+		}
+	}
+	return kinds
+}
+
+// lacks is true only if the API server says that the object does not exist.
+func (c *Cluster) lacks(ctx context.Context, kind bus.KindID, key bus.Key) bool {
+	ctx, cancel := context.WithTimeout(ctx, busTimeout)
+	defer cancel()
+	client, err := metadata.NewForConfig(c.config)
+	if err == nil {
+		_, err = client.Resource(schema.GroupVersionResource(kind)).Namespace(key.Namespace).Get(ctx, key.Name, metav1.GetOptions{})
+	}
+	return apierrors.IsNotFound(err)
+}
+
+// Explanation draws an object and what each controller is doing with it.
+func (s Style) Explanation(explanation Explanation) string {
+	tree := treeprint.NewWithRoot(columns(explanation.Resource, explanation.Key.String()))
+	for _, note := range explanation.Notes {
+		tree.AddNode(note)
+	}
+	for _, handling := range explanation.Controllers {
+		state, reason := s.describeKey(handling.KeyRecord)
+		branch := tree.AddBranch(columns(handling.Controller) + "  " + s.state(state) + detail(reason))
+		if handling.ControllerState == bus.ControllerNoWorker || handling.ControllerState == bus.ControllerRefused {
+			branch.AddNode("its controller is " + s.state(string(handling.ControllerState)) + "; see `crdbus status`")
+		}
+		for _, kind := range handling.WaitingFor {
+			node := branch.AddBranch("waits for " + columns(kind.GroupResource().String(), kind.Version) + "  " +
+				s.state(stateWithReason(kind.Condition)) + detail(kind.Message))
+			node.AddNode("remedy: " + columns(kindRemedy(kind.KindID, kind.Condition)))
+		}
+		if !handling.TimerAt.IsZero() {
+			branch.AddNode("timer: runs again in " + s.until(handling.TimerAt))
+		}
+		if handling.Attempts > 0 {
+			branch.AddNode(fmt.Sprintf("attempts: %d", handling.Attempts))
+		}
+		if handling.Error != "" {
+			branch.AddNode("last error" + detail(handling.Error))
+		}
+	}
+	return draw(tree)
+}
+
+func (s Style) describeKey(record bus.KeyRecord) (state, reason string) {
+	switch record.State {
+	case bus.KeyGated:
+		return "Held for " + s.age(record.Since), "its controller requires a kind that is not there"
+	case bus.KeyParked:
+		return "Parked for " + s.age(record.Since), "its last reconcile touched a kind that is not there"
+	case bus.KeyQueued:
+		return "Queued for " + s.age(record.Since), "it waits for a free worker"
+	case bus.KeyRunning:
+		return "Running", "on worker " + record.Worker
+	case bus.KeyRetrying:
+		return "Backing off", "the next attempt is in " + s.until(record.RetryAt)
+	case bus.KeyFailed:
+		return "Failed", "the error is terminal, so it runs again only when something changes"
+	case bus.KeyTimed:
+		return "Timed", "its last reconcile asked to be run again"
+	case bus.KeyUnclaimed:
+		return "Unclaimed", "no controller claims its value; start one that does, or correct the object"
+	case bus.KeyIdle:
+		return "Idle", "nothing is pending"
+	}
+	return string(record.State), ""
+}
+
+func (s Style) until(due time.Time) string { return Style{Now: due}.age(s.Now) }
