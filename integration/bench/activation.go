@@ -135,13 +135,12 @@ func startBehindCRDWatch(t testbed.T, cluster *testbed.Cluster, crd testbed.CRD,
 
 // disableWatchList has the effect of KUBE_FEATURE_WatchListClient=false until t ends.
 func disableWatchList(t testbed.T) {
-	gates := clientfeatures.FeatureGates()
-	clientfeatures.ReplaceFeatureGates(withoutWatchList{gates})
-	t.Cleanup(func() { clientfeatures.ReplaceFeatureGates(gates) })
-}
-
-type withoutWatchList struct{ clientfeatures.Gates }
-
-func (g withoutWatchList) Enabled(feature clientfeatures.Feature) bool {
-	return feature != clientfeatures.WatchListClient && g.Gates.Enabled(feature)
+	const feature = clientfeatures.WatchListClient
+	gates := clientfeatures.FeatureGates().(interface {
+		clientfeatures.Gates
+		Set(clientfeatures.Feature, bool) error
+	})
+	before := gates.Enabled(feature)
+	testbed.Must(t, gates.Set(feature, false))
+	t.Cleanup(func() { testbed.Must(t, gates.Set(feature, before)) })
 }
