@@ -68,8 +68,13 @@ func (s *store) list(read *bus.Read, matcher document.Matcher) (answer bus.Answe
 	case read.Index != "":
 		index := s.index(read.Index)
 		source, terms = index.byValue.snapshot(), []term{{value: read.IndexValue}}
+		size := 0
 		for o := range index.unindexed {
-			unindexed, answer.Unindexed = append(unindexed, string(o.doc)), append(answer.Unindexed, o.revision)
+			if read.IndexBytes > 0 && size >= read.IndexBytes {
+				answer.Backlog = len(index.unindexed) - len(unindexed)
+				break
+			}
+			unindexed, answer.Unindexed, size = append(unindexed, string(o.doc)), append(answer.Unindexed, o.revision), size+len(o.doc)
 		}
 	case len(terms) > 0:
 		source = s.terms.snapshot()
@@ -77,6 +82,9 @@ func (s *store) list(read *bus.Read, matcher document.Matcher) (answer bus.Answe
 		source, terms = s.objects.snapshot(), []term{{}}
 	}
 	s.mu.Unlock()
+	if answer.Backlog > 0 {
+		return answer, unindexed
+	}
 
 	prefix := ""
 	if len(read.Namespaces) == 1 {

@@ -14,8 +14,9 @@ import (
 )
 
 const (
-	indexPostBytes = 256 << 10
-	maxIndexValue  = 256
+	indexBatchBytes = 2 << 20
+	indexPostBytes  = 256 << 10
+	maxIndexValue   = 256
 )
 
 type index struct {

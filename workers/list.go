@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"reflect"
 	"slices"
 	"strconv"
@@ -154,11 +155,19 @@ func (r reader) listFromWatcher(ctx context.Context, s *session, q *listQuery) (
 	}
 	whole := narrowing.index == nil && len(unchecked) == 0
 	if narrowing.index != nil {
-		read.Index, read.IndexValue = narrowing.index.name, indexValue(narrowing.value)
+		read.Index, read.IndexValue, read.IndexBytes = narrowing.index.name, indexValue(narrowing.value), indexBatchBytes
 	} else if whole {
 		read.Limit = int(q.raw.Limit)
 	}
 	answer, docs, ok := r.askWatcher(ctx, s, q.kind, read)
+	// A new index is built in batches, which Lists that run at once share between them.
+	for backlog := math.MaxInt; ok && answer.Backlog > 0; answer, docs, ok = r.askWatcher(ctx, s, q.kind, read) {
+		r.worker.catchUpIndex(ctx, narrowing, q.kind, answer, docs)
+		if answer.Backlog >= backlog {
+			read.IndexBytes *= 2 // or a kind that changes faster would keep this going for ever
+		}
+		backlog = answer.Backlog
+	}
 	if !ok {
 		return result, false
 	}

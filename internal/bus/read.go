@@ -43,6 +43,8 @@ type Read struct {
 	// Index narrows a list to the objects posted with IndexValue, plus those not yet indexed.
 	Index      string `json:"index,omitempty"`
 	IndexValue string `json:"indexValue,omitempty"`
+	// IndexBytes, unless zero, bounds the objects not yet indexed. One is always given.
+	IndexBytes int `json:"indexBytes,omitempty"`
 	// The answer must include the writes in Mark, and every write made before Fence was issued.
 	Mark  Mark   `json:"mark,omitzero"`
 	Fence Stamp  `json:"fence,omitzero"`
@@ -60,7 +62,9 @@ type Answer struct {
 	Remaining int64 `json:"remaining,omitempty"`
 	// Unindexed has the revision of each of the last bodies. No filter was applied to those.
 	Unindexed []uint64 `json:"unindexed,omitempty"`
-	Watch     Stamp    `json:"watch,omitzero"`
+	// Backlog counts the unindexed objects that did not fit. If there are any, no matches are given.
+	Backlog int   `json:"backlog,omitempty"`
+	Watch   Stamp `json:"watch,omitzero"`
 }
 
 // IndexValues posts what a worker's index function gave for some objects.
