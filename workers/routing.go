@@ -213,6 +213,9 @@ func (r *router) dispatch(ctx context.Context, before, after document.Document, 
 		r.wakeByRole(before, after, gone)
 		return s.handler != nil
 	}
+	// An old Secret has no body for a predicate to judge, and a wake-up too many does no harm.
+	// The predicates of For may say whose a Secret is, though, and so always apply.
+	unjudged := r.Kind.IsSecret() && s.Role != bus.For
 	switch {
 	case old == nil:
 		e := event.CreateEvent{Object: current, IsInInitialList: r.Scan}
@@ -221,13 +224,14 @@ func (r *router) dispatch(ctx context.Context, before, after document.Document, 
 		}
 	case current == nil:
 		e := event.DeleteEvent{Object: old}
-		if passes(func(p predicate.Predicate) bool { return p.Delete(e) }) {
+		if passes(func(p predicate.Predicate) bool { return unjudged || p.Delete(e) }) {
 			s.handler.Delete(ctx, e, &r.keys)
 		}
 	default:
 		e := event.UpdateEvent{ObjectOld: old, ObjectNew: current}
-		// The old Secret has no body for a predicate to compare.
-		if passes(func(p predicate.Predicate) bool { return r.Kind.IsSecret() || p.Update(e) }) {
+		if passes(func(p predicate.Predicate) bool {
+			return unjudged || p.Update(e) || (r.Kind.IsSecret() && p.Create(event.CreateEvent{Object: current}))
+		}) {
 			s.handler.Update(ctx, e, &r.keys)
 		}
 		// To a claimant, an object that changes hands is also created or deleted.
