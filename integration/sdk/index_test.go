@@ -2,10 +2,12 @@ package sdk
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 
@@ -13,6 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/fields"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/crdbus/crdbus/integration/testbed/bulk"
 	"github.com/crdbus/crdbus/workers"
 )
 
@@ -105,6 +108,40 @@ func TestIndexFunctionRunsOnlyForChangedObjects(t *testing.T) {
 	r.await(&found, "[first] [first] after 21 calls")
 	r.put(r.widgets, "second")
 	r.await(&found, "[second] [second] after 1 calls")
+}
+
+func TestListsThatRunAtOnceShareTheBuildingOfAnIndex(t *testing.T) {
+	r := newIdleRig(t)
+	const count, lists = 400, 6
+	padding := strings.Repeat("x", 50<<10)
+	bulk.Load(t, r.cluster, r.gadgets, count, func(i int) *unstructured.Unstructured {
+		return r.gadgets.Object(r.namespace, fmt.Sprintf("g%03d", i), specOf("tags", fmt.Sprint(i%200), "padding", padding))
+	})
+	r.cluster.Install(t, r.widgets, r.gadgets)
+	r.Start(t)
+	var calls atomic.Int64
+	w := r.worker()
+	r.must(w.IndexField(r.gadgets.Empty(), "tags", func(gadget client.Object) []string {
+		calls.Add(1)
+		return tagsOf(gadget)
+	}))
+	r.must(w.Controller("widgets").For(r.widgets.Empty()).Reads(r.gadgets.Empty()).Complete(&journal{}))
+	r.run(w, "widgets")
+
+	var running sync.WaitGroup
+	for i := range lists {
+		running.Go(func() {
+			list := r.gadgets.EmptyList()
+			err := w.Client().List(t.Context(), list, client.MatchingFields{"tags": fmt.Sprint(i)})
+			if err = errors.Join(err, same([]string{fmt.Sprint("g00", i), fmt.Sprint("g20", i)}, namesIn(list))); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	running.Wait()
+	if calls.Load() > count*lists*2/3 {
+		t.Errorf("the index function ran %d times for %d objects", calls.Load(), count)
+	}
 }
 
 func pick[T any](random *rand.Rand, from []T) T { return from[random.IntN(len(from))] }

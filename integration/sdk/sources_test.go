@@ -293,3 +293,30 @@ func TestGoSourcesSeeSecretBodiesThatTheBusNeverCarries(t *testing.T) {
 	r.awaitCount(&keys, "label 0", before+1)
 	r.mustNotCarry(&traffic, "login", password)
 }
+
+func TestPredicatesOnSecretsKeepOutOthersAndLoseNoDeletion(t *testing.T) {
+	r := newRig(t)
+	const ours = "example.com/ours"
+	byType := predicate.NewPredicateFuncs(func(secret client.Object) bool { return secret.(*corev1.Secret).Type == ours })
+	var reconciled, watched journal
+	w := r.worker(func(o *workers.Options) { o.Instance, o.Namespaces = "i", []string{r.namespace} })
+	r.must(w.Controller("secrets").For(&corev1.Secret{}, byType, predicate.GenerationChangedPredicate{}).Complete(&reconciled))
+	r.must(w.Controller("widgets").For(r.widgets.Empty()).Watches(&corev1.Secret{}, handler.Funcs{
+		DeleteFunc: func(_ context.Context, e event.DeleteEvent, q queue) {
+			q.Add(requestFor(r.namespace, e.Object.GetName())[0])
+		},
+	}, byType).Complete(&watched))
+	r.run(w, "i/secrets", "i/widgets")
+
+	theirs, mine := &corev1.Secret{ObjectMeta: r.meta("theirs")}, &corev1.Secret{ObjectMeta: r.meta("mine"), Type: ours}
+	r.cluster.Apply(t, theirs, mine)
+	r.await(&reconciled, "mine")
+	before := reconciled.count("mine")
+	for _, secret := range []*corev1.Secret{theirs, mine} {
+		r.cluster.Patch(t, secret, `{"stringData":{"k":"v"}}`)
+	}
+	r.awaitCount(&reconciled, "mine", before+1)
+	r.awaitOnly(&reconciled, "mine")
+	r.delete(mine)
+	r.awaitOnly(&watched, "mine")
+}
