@@ -128,6 +128,17 @@ func (l *leases) empty() bool {
 	return len(l.tasks) == 0
 }
 
+func (l *leases) covers(c *controller) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, t := range l.tasks {
+		if t.controller == c {
+			return true
+		}
+	}
+	return false
+}
+
 func (l *leases) lost(t *task) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -86,15 +86,12 @@ func (w *Worker) Remove(ctx context.Context, name string) error {
 		delete(w.controllers, c.spec.Name)
 		w.redeclare()
 	}
-	revision := w.revision
 	w.mu.Unlock()
 	if !finished {
 		return fmt.Errorf("controller %q: its reconciles were cancelled: %w", name, ctx.Err())
 	}
-	if w.started.Load() {
-		// So that a Forget which follows does not find this worker still running it.
-		awaitFor(ctx, &w.acked, dispatcherTimeout, func() bool { return w.isAcknowledged(revision) })
-	}
+	// The last reports may name finalizers, which a Forget that follows should list.
+	awaitFor(ctx, &w.leases.changed, dispatcherTimeout, func() bool { return !w.leases.covers(c) })
 	return nil
 }
 
@@ -107,6 +104,10 @@ func (w *Worker) isAcknowledged(revision uint64) bool {
 // Forget retires a controller that no worker runs, dropping its held keys. It returns the
 // finalizers that the controller was seen to add, which objects may still carry.
 func (w *Worker) Forget(ctx context.Context, name string) (finalizers []string, err error) {
+	if _, revision := w.allControllers(); w.started.Load() {
+		// The dispatcher must have heard of a Remove.
+		w.acked.await(ctx.Done(), func() bool { return w.isAcknowledged(revision) })
+	}
 	answer, err := askDispatcher[bus.Forgotten](ctx, w, bus.SubjectForget, bus.Forget{Controller: w.qualify(name)})
 	if err == nil && answer.Running {
 		err = errors.New(answer.Error)

@@ -260,6 +260,14 @@ func (c *Core) Forget(name string) bus.Forgotten {
 	if ctl == nil || ctl.newest() == nil {
 		return bus.Forgotten{Verdict: bus.Verdict{Error: "the dispatcher knows no such controller"}}
 	}
+	for _, w := range c.workers {
+		// A worker that has removed the controller starts nothing of it, such as a grant still on its way.
+		if w.revision != 0 && w.seats[name] == nil {
+			for _, l := range w.leasesWhere(func(l *lease) bool { return l.ctl == ctl }) {
+				c.expire(l, false)
+			}
+		}
+	}
 	if c.liveWorkers(ctl) > 0 || ctl.counts[bus.KeyRunning] > 0 {
 		return bus.Forgotten{Running: true, Verdict: bus.Verdict{Error: "a worker still runs it; stop its workers first"}}
 	}
