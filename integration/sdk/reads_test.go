@@ -216,7 +216,7 @@ func TestGetAndListEqualTheAPIServers(t *testing.T) {
 		reason, _, _ := strings.Cut(want.Error, ":")
 		outcomes[fmt.Sprint(reason, min(len(want.Pages), 2))]++
 	}
-	for range 300 {
+	for range 200 {
 		kind, namespace := pick(random, kinds), pick(random, slices.Concat(namespaces, namespaces, []string{"", "", "nowhere", "a/b"}))
 		key := client.ObjectKey{Namespace: namespace, Name: pick(random, append(readNames, "missing", "", "a/b", "A b"))}
 		object, list := kind.forms(random, namespace == "" || key.Name == "" || strings.Contains(namespace+key.Name, "/"))

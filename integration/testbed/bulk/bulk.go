@@ -13,8 +13,11 @@ import (
 	"github.com/crdbus/crdbus/integration/testbed"
 )
 
-// putsPerTransaction is etcd's default limit.
-const putsPerTransaction = 128
+// These keep a transaction within etcd's default limits.
+const (
+	maxPuts  = 128
+	maxBytes = 256 << 10
+)
 
 // Load writes custom objects to the cluster's etcd, as restoring a backup does. The API server then
 // serves them like any others. It is quickest before the CRD is installed.
@@ -25,6 +28,7 @@ func Load(t testbed.T, cluster *testbed.Cluster, crd testbed.CRD, count int, obj
 	defer etcd.Close()
 
 	var puts []clientv3.Op
+	size := 0
 	for i := range count {
 		o := object(i)
 		o.SetUID(uuid.NewUUID())
@@ -33,10 +37,11 @@ func Load(t testbed.T, cluster *testbed.Cluster, crd testbed.CRD, count int, obj
 		body, err := o.MarshalJSON()
 		testbed.Must(t, err)
 		key := path.Join("/registry", crd.Spec.Group, crd.Spec.Names.Plural, o.GetNamespace(), o.GetName())
-		if puts = append(puts, clientv3.OpPut(key, string(body))); len(puts) == putsPerTransaction || i == count-1 {
+		puts, size = append(puts, clientv3.OpPut(key, string(body))), size+len(body)
+		if len(puts) == maxPuts || size > maxBytes || i == count-1 {
 			_, err := etcd.Txn(t.Context()).Then(puts...).Commit()
 			testbed.Must(t, err)
-			puts = nil
+			puts, size = nil, 0
 		}
 	}
 }
