@@ -47,7 +47,8 @@ func Start(ctx context.Context, service string) (shutdown func(context.Context),
 	installed.Lock()
 	defer installed.Unlock()
 	if !Tracing() && exportWanted() {
-		provider, err := newProvider(ctx, service)
+		// A process that is stopped as it starts has not failed.
+		provider, err := newProvider(context.WithoutCancel(ctx), service)
 		if err != nil {
 			return nil, fmt.Errorf("start tracing: %w", err)
 		}
