@@ -136,7 +136,10 @@ func (l *leader) handleFeed(msg *nats.Msg) {
 		bus.Handle(l.conn, msg, l.core.KindChanged)
 	case msg.Subject == bus.SubjectPulse:
 		l.catalogAsked = false
-		bus.Handle(l.conn, msg, l.core.Pulse)
+		bus.Handle(l.conn, msg, func(pulse bus.Pulse) {
+			l.conn.HearPulse(pulse)
+			l.core.Pulse(pulse)
+		})
 	}
 }
 

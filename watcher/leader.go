@@ -114,12 +114,14 @@ func (l *leader) run(ctx context.Context) error {
 	ticker := time.NewTicker(bus.PulseInterval)
 	defer ticker.Stop()
 	for {
+		busChanged := l.conn.Changed()
 		l.tidy(ctx)
 		l.mu.RLock()
 		publish(l, bus.SubjectPulse, l.pulse())
 		l.mu.RUnlock()
 		select {
 		case <-ticker.C:
+		case <-busChanged:
 		case <-ctx.Done():
 			return nil
 		}
@@ -165,7 +167,10 @@ func (l *leader) keepLastValues(ctx context.Context, found <-chan struct{}) {
 
 // pulse needs mu.
 func (l *leader) pulse() bus.Pulse {
-	pulse := bus.Pulse{Catalog: l.catalog.Position(), Demand: l.demand, Sequences: make(map[uint64]uint64, len(l.stores))}
+	pulse := bus.Pulse{
+		Catalog: l.catalog.Position(), Demand: l.demand, Reconnects: l.conn.Reconnects(),
+		Sequences: make(map[uint64]uint64, len(l.stores)),
+	}
 	for number, s := range l.stores {
 		pulse.Sequences[number] = s.lastSequence()
 	}

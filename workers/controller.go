@@ -66,9 +66,11 @@ func (w *Worker) accept(ctx context.Context, grants bus.Grants) {
 		c := w.controller(granted.Controller)
 		t := &task{Task: granted, controller: c, catalog: grants.Catalog, arrivedAt: now}
 		t.ctx, t.cancel = context.WithCancelCause(ctx)
-		if !w.leases.add(t, grants.Beat) {
+		if added, lapsed := w.leases.add(t, grants.Beat); !added {
 			t.cancel(nil)
 			continue
+		} else if lapsed {
+			signal(w.beatNow)
 		}
 		if w.tasks.Add(1); c != nil {
 			c.tasks.Add(1)

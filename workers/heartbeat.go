@@ -69,6 +69,7 @@ func (h *heartbeat) run(ctx context.Context) {
 		case <-kindsChanged:
 			urgent = false
 		case <-busChanged:
+			h.introduce()
 		case <-h.beatNow:
 		case <-due.C:
 		case <-ctx.Done():
@@ -152,7 +153,8 @@ func (h *heartbeat) beat(ctx context.Context, controllers []*controller, revisio
 		}
 	}
 	sentAt := time.Now()
-	beat.Leases = h.leases.beating(h.sequence, sentAt)
+	beat.Complete = beat.Declares
+	beat.Leases = h.leases.beating(h.sequence, sentAt, beat.Complete)
 	ack, err := bus.Request[bus.BeatAck](ctx, h.conn, bus.SubjectBeat, beat, timeout)
 	if err != nil {
 		h.unanswered(ctx, err, timeout)
@@ -181,7 +183,7 @@ func (h *heartbeat) beat(ctx context.Context, controllers []*controller, revisio
 
 // unanswered cancels nothing while only the dispatcher is missing: its successor adopts the leases.
 func (h *heartbeat) unanswered(ctx context.Context, err error, timeout time.Duration) {
-	if ctx.Err() != nil {
+	if ctx.Err() != nil || errors.Is(err, bus.ErrInterrupted) {
 		return
 	}
 	cause, patience := errOrphaned, orphanPatience

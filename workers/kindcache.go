@@ -48,6 +48,7 @@ func (k *kindCache) subscribe() error {
 		k.update(func() bool { return k.catalog.Apply(event) })
 	})
 	_, pulseErr := bus.Subscribe(k.conn, bus.SubjectPulse, func(pulse bus.Pulse, _ *nats.Msg) {
+		k.conn.HearPulse(pulse)
 		k.update(func() bool {
 			k.catalog.Hear(pulse.Catalog)
 			return false

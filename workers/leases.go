@@ -50,25 +50,29 @@ func (t *task) length() time.Duration {
 	return t.controller.spec.Lease * 9 / 10
 }
 
-// add reports false for a grant that has come before.
-func (l *leases) add(t *task, beat uint64) bool {
+// add reports whether a grant is new, and whether it needs a heartbeat before it can start.
+func (l *leases) add(t *task, beat uint64) (added, lapsed bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.tasks[t.Token] != nil {
-		return false
+		return false, false
 	}
 	t.deadline = t.arrivedAt
 	if sent := l.beats[beat%uint64(len(l.beats))]; sent.sequence == beat {
 		t.deadline = sent.sentAt.Add(t.length())
 	}
 	l.tasks[t.Token] = t
-	return true
+	return true, !t.deadline.After(t.arrivedAt)
 }
 
-// beating notes a heartbeat, and gives the leases that it lists.
-func (l *leases) beating(sequence uint64, now time.Time) (listed []bus.Lease) {
+// beating notes a heartbeat, and gives the leases that it lists. After a complete one, a grant that
+// follows an earlier heartbeat has no time to run.
+func (l *leases) beating(sequence uint64, now time.Time, complete bool) (listed []bus.Lease) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	if complete {
+		clear(l.beats[:])
+	}
 	sent := &l.beats[sequence%uint64(len(l.beats))]
 	sent.sequence, sent.sentAt = sequence, now
 	for _, t := range l.tasks {

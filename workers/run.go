@@ -55,7 +55,10 @@ func (w *Worker) Run(ctx context.Context) error {
 
 	heart := newHeartbeat(w, life)
 	_, routeErr := bus.Subscribe(w.conn, bus.RouteSubject(w.id), func(grants bus.Grants, _ *nats.Msg) { w.accept(life, grants) })
-	_, helloErr := bus.Subscribe(w.conn, bus.SubjectHello, func(bus.None, *nats.Msg) { w.introduce() })
+	_, helloErr := bus.Subscribe(w.conn, bus.SubjectHello, func(bus.None, *nats.Msg) {
+		w.conn.HearHello()
+		w.introduce()
+	})
 	if err := errors.Join(routeErr, helloErr, w.kinds.subscribe()); err != nil {
 		return err
 	}

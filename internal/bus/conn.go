@@ -34,9 +34,13 @@ type Conn struct {
 	throttle telemetry.Throttle
 	dropped  metric.Int64Counter
 
+	toWatcher, toDispatcher line
+
 	mu      sync.Mutex
 	changed chan struct{}
 	lastErr error
+	// watcher is the epoch and the reconnects of the last pulse.
+	watcher Stamp
 }
 
 // InboxPrefix is the root of a role's reply subjects.
@@ -70,6 +74,11 @@ func Connect(opts Options) (*Conn, error) {
 func (c *Conn) settings(role string) []nats.Option {
 	up := func(*nats.Conn) { c.note(nil) }
 	down := func(_ *nats.Conn, err error) { c.note(err) }
+	broken := func(_ *nats.Conn, err error) {
+		c.toWatcher.interrupt()
+		c.toDispatcher.interrupt()
+		c.note(err)
+	}
 	return []nats.Option{
 		nats.Name("crdbus-" + role),
 		nats.CustomInboxPrefix(InboxPrefix(role)),
@@ -83,7 +92,7 @@ func (c *Conn) settings(role string) []nats.Option {
 		nats.FlusherTimeout(5 * time.Second),
 		nats.ConnectHandler(up),
 		nats.ReconnectHandler(up),
-		nats.DisconnectErrHandler(down),
+		nats.DisconnectErrHandler(broken),
 		nats.ReconnectErrHandler(down),
 		nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) { c.Drop(err) }),
 	}

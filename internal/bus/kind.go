@@ -131,6 +131,8 @@ type KindEvent struct {
 type Pulse struct {
 	Catalog Stamp `json:"catalog"`
 	Demand  Stamp `json:"demand"`
+	// Reconnects rises whenever requests to the watcher may have been lost.
+	Reconnects uint64 `json:"reconnects,omitempty"`
 	// Sequences holds the last event of each watch.
 	Sequences map[uint64]uint64 `json:"sequences,omitempty"`
 }

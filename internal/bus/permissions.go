@@ -16,7 +16,7 @@ func UserName(role string) string { return "crdbus-" + role }
 // has no JetStream API at all.
 func RolePermissions() map[string]Permissions {
 	const (
-		allToWatcher = "crdbus.watcher.*"
+		allToWatcher = watcherPrefix + "*"
 		allChunks    = morePrefix + "*"
 	)
 	inbox := func(role string) string { return InboxPrefix(role) + ".>" }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"strings"
 	"time"
@@ -19,7 +20,8 @@ const (
 	maxChunk      = 512 << 10
 )
 
-// Request asks once, and gives up when ctx ends or a message takes longer than timeout.
+// Request asks once, and gives up when ctx ends, a message takes longer than timeout, or it is
+// interrupted.
 func Request[Reply, Req any](ctx context.Context, c *Conn, subject string, req Req, timeout time.Duration) (Reply, error) {
 	reply, _, err := RequestBodies[Reply](ctx, c, subject, req, timeout)
 	return reply, err
@@ -42,12 +44,17 @@ func RequestBodies[Reply, Req any](ctx context.Context, c *Conn, subject string,
 }
 
 func (c *Conn) collect(ctx context.Context, subject string, request []byte, timeout time.Duration) ([]byte, error) {
+	ctx, interrupt := context.WithCancelCause(ctx)
+	defer interrupt(nil)
+	defer c.lineTo(subject).onCut(func() { interrupt(ErrInterrupted) })()
 	var data []byte
 	for {
 		askCtx, cancel := context.WithTimeout(ctx, timeout)
 		msg, err := c.nats.RequestWithContext(askCtx, subject, request)
 		cancel()
-		if err != nil {
+		if err != nil && errors.Is(context.Cause(ctx), ErrInterrupted) {
+			return nil, ErrInterrupted
+		} else if err != nil {
 			return nil, err
 		}
 		if data == nil {

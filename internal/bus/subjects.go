@@ -47,6 +47,7 @@ const (
 )
 
 const (
+	watcherPrefix        = "crdbus.watcher."
 	eventsPrefix         = "crdbus.events."
 	kindsPrefix          = "crdbus.kinds."
 	heldPrefix           = "crdbus.held."

@@ -18,6 +18,9 @@ type Beat struct {
 	Offers map[string]KindID `json:"offers,omitempty"`
 	Extra  map[string]int    `json:"extra,omitempty"`
 	Leases []Lease           `json:"leases,omitempty"`
+	// Complete says that grants may have been lost, and that the worker will start none that
+	// follows an earlier beat. So a lease that is not listed can go to another worker at once.
+	Complete bool `json:"complete,omitempty"`
 	// Serving says that the worker has had work, so a singleton should stay with it.
 	Serving  bool `json:"serving,omitempty"`
 	Draining bool `json:"draining,omitempty"`

@@ -174,10 +174,11 @@ func (w *world) randomActions() map[string]func(*rapid.T) {
 				w.sendReports(from, lost(t))
 			}
 		},
-		"beat":  func(t *rapid.T) { w.beat(worker(t), lost(t)) },
-		"pause": func(t *rapid.T) { worker(t).silent = rapid.IntRange(0, 2).Draw(t, "silent") == 2 },
-		"time":  func(t *rapid.T) { w.pass(step*time.Duration(rapid.IntRange(1, 60).Draw(t, "steps")), func() {}) },
-		"save":  func(*rapid.T) { w.saveHeld() },
+		"reconnect": func(t *rapid.T) { worker(t).reconnected = true },
+		"beat":      func(t *rapid.T) { w.beat(worker(t), lost(t)) },
+		"pause":     func(t *rapid.T) { worker(t).silent = rapid.IntRange(0, 2).Draw(t, "silent") == 2 },
+		"time":      func(t *rapid.T) { w.pass(step*time.Duration(rapid.IntRange(1, 60).Draw(t, "steps")), func() {}) },
+		"save":      func(*rapid.T) { w.saveHeld() },
 		"leader": func(t *rapid.T) {
 			w.changeLeader(t, rapid.SampledFrom([]string{"stays", "stays", "hands over", "crashes", "crashes unsaved", "wiped"}).Draw(t, "leader"))
 		},

@@ -106,6 +106,14 @@ func (w *world) command(t *testing.T, verb string, args []string) {
 		w.pass(d, w.saveHeld)
 	case "silence", "resume":
 		w.worker(args[0]).silent = verb == "silence"
+	case "drop":
+		for _, r := range w.worker(args[0]).runs {
+			r.writable = nil
+		}
+		w.worker(args[0]).runs = nil
+	case "reconnect":
+		w.worker(args[0]).reconnected = true
+		w.beat(w.worker(args[0]), false)
 	case "leader":
 		var handover bus.Handover
 		if args[0] == "hands-over" {

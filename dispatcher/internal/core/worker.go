@@ -66,6 +66,9 @@ func (c *Core) Beat(beat bus.Beat) bus.BeatAck {
 		w.revision, ack.Revision = beat.Revision, beat.Revision
 		c.declare(w, beat.Controllers)
 	}
+	if beat.Complete {
+		c.recallUnlisted(w, beat.Leases)
+	}
 	for _, listed := range beat.Leases {
 		c.renew(w, listed, &ack)
 	}
@@ -92,6 +95,17 @@ func (c *Core) Beat(beat bus.Beat) bus.BeatAck {
 		}
 	}
 	return ack
+}
+
+// recallUnlisted takes back the grants that never reached a worker, and those that it gave up.
+func (c *Core) recallUnlisted(w *worker, listed []bus.Lease) {
+	held := make(map[bus.Stamp]bool, len(listed))
+	for _, l := range listed {
+		held[l.Token] = true
+	}
+	for _, l := range w.leasesWhere(func(l *lease) bool { return !held[l.Token] }) {
+		c.expire(l, false)
+	}
 }
 
 // drained reports whether the variant's kind is gone, with no deletion left to reconcile.

@@ -51,12 +51,13 @@ type simKind struct {
 }
 
 type simWorker struct {
-	id       string
-	spec     bus.Controller
-	silent   bool
-	sequence uint64
-	sentAt   map[uint64]time.Time
-	runs     []*run
+	reconnected bool
+	id          string
+	spec        bus.Controller
+	silent      bool
+	sequence    uint64
+	sentAt      map[uint64]time.Time
+	runs        []*run
 }
 
 // run is one reconcile, as its worker lived it.
@@ -193,6 +194,10 @@ func (w *world) beat(worker *simWorker, ackLost bool) {
 	beat := bus.Beat{
 		Worker: worker.id, Sequence: worker.sequence, Revision: 1, Declares: true, Controllers: []bus.Controller{worker.spec},
 		Offers: map[string]bus.KindID{worker.spec.Name: {Resource: "any"}},
+	}
+	if beat.Complete, worker.reconnected = worker.reconnected, false; beat.Complete {
+		clear(worker.sentAt)
+		worker.sentAt[worker.sequence] = w.now
 	}
 	for _, r := range worker.runs {
 		beat.Leases = append(beat.Leases, r.Lease)

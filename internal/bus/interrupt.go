@@ -1,0 +1,59 @@
+package bus
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"sync"
+)
+
+// ErrInterrupted ends a request whose answer may never come, long before its time-out would.
+var ErrInterrupted = errors.New("a connection broke or the leader changed")
+
+// line is the requests that are on their way to one role. Its zero value is ready.
+type line struct {
+	mu   sync.Mutex
+	open context.Context //nolint:containedctx // it is the unit of cancellation
+	cut  context.CancelFunc
+}
+
+// onCut calls f at the next interruption, unless stop is called first.
+func (l *line) onCut(f func()) (stop func() bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.open == nil {
+		l.open, l.cut = context.WithCancel(context.Background())
+	}
+	return context.AfterFunc(l.open, f)
+}
+
+func (l *line) interrupt() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.open != nil {
+		l.cut()
+		l.open = nil
+	}
+}
+
+func (c *Conn) lineTo(subject string) *line {
+	if strings.HasPrefix(subject, watcherPrefix) {
+		return &c.toWatcher
+	}
+	return &c.toDispatcher
+}
+
+// HearHello interrupts the requests to the dispatcher, which is new or has reconnected.
+func (c *Conn) HearHello() { c.toDispatcher.interrupt() }
+
+// HearPulse interrupts the requests to the watcher if it is new or has reconnected.
+func (c *Conn) HearPulse(pulse Pulse) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if now := (Stamp{pulse.Catalog.Epoch, pulse.Reconnects}); now.Compare(c.watcher) > 0 {
+		if c.watcher != (Stamp{}) {
+			c.toWatcher.interrupt()
+		}
+		c.watcher = now
+	}
+}
