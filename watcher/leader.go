@@ -17,8 +17,12 @@ import (
 	"github.com/crdbus/crdbus/internal/telemetry"
 )
 
-// streamPatience is how long the first events wait for their stream to exist.
-const streamPatience = time.Second
+const (
+	// streamPatience is how long the first events wait for their stream to exist. A successor's
+	// nearly always does, and edits are waiting.
+	streamPatience    = time.Second
+	successorPatience = 150 * time.Millisecond
+)
 
 // leader is the state of one term.
 type leader struct {
@@ -86,9 +90,13 @@ func (l *leader) run(ctx context.Context) error {
 	l.running.Go(func() { l.discover(ctx, sync.OnceFunc(func() { close(discoveryTried) })) })
 	l.running.Go(func() { l.conn.KeepStream(ctx, bus.StreamEvents, l.replicas, func() { signal(feedFound) }) })
 	l.running.Go(func() { l.conn.KeepStream(ctx, bus.StreamKinds, l.replicas, func() { signal(kindsFound) }) })
+	patience := streamPatience
+	if l.term.Previous != 0 {
+		patience = successorPatience
+	}
 	select {
 	case <-feedFound:
-	case <-time.After(streamPatience):
+	case <-time.After(patience):
 	}
 	for _, tried := range []chan struct{}{crdsTried, discoveryTried} {
 		select {

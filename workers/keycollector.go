@@ -16,7 +16,8 @@ type keyCollector struct {
 
 	mu    sync.Mutex
 	wakes []bus.Wake
-	seen  map[bus.Wake]struct{}
+	// seen has the index of each wake-up, whatever its version.
+	seen map[bus.Wake]int
 }
 
 func (k *keyCollector) collect(wake bus.Wake) {
@@ -25,13 +26,16 @@ func (k *keyCollector) collect(wake bus.Wake) {
 	}
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if _, seen := k.seen[wake]; seen {
+	id := wake
+	id.Version = 0
+	if i, seen := k.seen[id]; seen {
+		k.wakes[i].Version = max(k.wakes[i].Version, wake.Version)
 		return
 	}
 	if k.seen == nil {
-		k.seen = map[bus.Wake]struct{}{}
+		k.seen = map[bus.Wake]int{}
 	}
-	k.seen[wake], k.wakes = struct{}{}, append(k.wakes, wake)
+	k.seen[id], k.wakes = len(k.wakes), append(k.wakes, wake)
 }
 
 func (k *keyCollector) AddAfter(request reconcile.Request, after time.Duration) {

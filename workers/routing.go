@@ -111,8 +111,8 @@ func (r *router) run(ctx context.Context, trace string) (routed bus.Routed, err 
 	if r.Scan {
 		answer, docs, err := w.readWatcher(ctx, r.Kind, bus.Read{Filter: filter, After: r.AfterKey, Limit: objectsPerScan, Scan: true})
 		routed = bus.Routed{NextKey: answer.Next, Presented: err == nil}
-		r.keys.cause = bus.Wake{Resync: true, Trace: trace}
 		for _, doc := range docs {
+			r.keys.cause = bus.Wake{Resync: true, Version: doc.Summary().Version(), Trace: trace}
 			err = errors.Join(err, r.change(ctx, "", doc))
 		}
 		return routed, err

@@ -1,6 +1,10 @@
 package bus
 
-import "k8s.io/apimachinery/pkg/types"
+import (
+	"strconv"
+
+	"k8s.io/apimachinery/pkg/types"
+)
 
 // EventType is the last token of a feed subject.
 type EventType string
@@ -49,6 +53,12 @@ type Object struct {
 	Owner           Owner             `json:"owner,omitzero"`
 	// Fields holds the value at each path that a controller claims by.
 	Fields map[string]string `json:"fields,omitempty"`
+}
+
+// Version is the resourceVersion, or zero if that is not a number.
+func (o Object) Version() uint64 {
+	version, _ := strconv.ParseUint(o.ResourceVersion, 10, 64)
+	return version
 }
 
 // OwnerKey is the key of the object's controlling owner, if that is of the given kind.

@@ -28,6 +28,9 @@ type Handover struct {
 	Epoch      uint64            `json:"epoch"`
 	Leases     []HandedLease     `json:"leases,omitempty"`
 	Singletons map[string]string `json:"singletons,omitempty"`
+	// Sufficient says that work can start without HELD, because Retrying has every key in back-off.
+	Sufficient bool        `json:"sufficient,omitempty"`
+	Retrying   []KeyRecord `json:"retrying,omitempty"`
 }
 
 // HandedLease is a lease with its holder.

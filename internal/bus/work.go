@@ -149,7 +149,9 @@ type Wake struct {
 	Generation int64         `json:"generation,omitempty"`
 	Gone       bool          `json:"gone,omitempty"`
 	Resync     bool          `json:"resync,omitempty"`
-	Trace      string        `json:"traceparent,omitempty"`
+	// Version is the resourceVersion of the object that a resync presented.
+	Version uint64 `json:"version,omitempty"`
+	Trace   string `json:"traceparent,omitempty"`
 }
 
 // Wakes wakes keys of one controller from outside a report.

@@ -23,6 +23,7 @@ type controller struct {
 	follows map[bus.Ref]*follow
 	// deleting holds the objects that have a deletionTimestamp.
 	deleting keySet
+	recent   recent
 	picks    uint
 	tally    Tally
 
@@ -222,7 +223,7 @@ func (c *Core) clear(ctl *controller) bool {
 	return true
 }
 
-func (c *Core) awaitingHeld() bool { return !c.restored && c.now.Sub(c.started) < restorePatience }
+func (c *Core) awaitingHeld() bool { return !c.restored && c.now.Sub(c.started) < c.heldPatience }
 
 // doubt makes the controller's next reads prove that they include writes which were never flushed.
 func (c *Core) doubt(ctl *controller) {

@@ -22,6 +22,9 @@ const (
 	sweepInterval = 100 * time.Millisecond
 	// restorePatience is how long work waits for HELD. Without it, only back-off starts over.
 	restorePatience = 2 * time.Second
+	// handoverPatience replaces it after a handover that has the back-off, of at most maxHandedRetries keys.
+	handoverPatience = 200 * time.Millisecond
+	maxHandedRetries = 256
 )
 
 // Term says how a Core came to lead.
@@ -84,6 +87,7 @@ type Core struct {
 	lastScan       uint64
 	eventsSeen     uint64
 	restored       bool
+	heldPatience   time.Duration
 	unknownLeases  bool // the predecessor may have left leases that nobody told us of
 	fence          bus.Stamp
 	fenceIssuedAt  time.Time
@@ -111,7 +115,7 @@ type Core struct {
 // New starts a term.
 func New(term Term, now time.Time) *Core {
 	c := &Core{
-		epoch: term.Epoch, successor: term.Previous != 0, started: now, now: now, nextSweep: now,
+		epoch: term.Epoch, successor: term.Previous != 0, started: now, now: now, nextSweep: now, heldPatience: restorePatience,
 		fence:       bus.Stamp{Epoch: term.Epoch},
 		demand:      bus.Demand{Stamp: bus.Stamp{Epoch: term.Epoch}},
 		controllers: map[string]*controller{}, workers: map[string]*worker{}, singletons: map[string]string{},

@@ -93,6 +93,7 @@ func (c *Core) wake(ctl *controller, w bus.Wake) {
 		e.timerAt = earliest(e.timerAt, c.now.Add(w.After))
 	case !w.Resync || (e.retryAt.IsZero() && !ran):
 		c.markDirty(e, !w.Resync, w.Trace)
+		ctl.recent.add(e, w.Version)
 	}
 	c.settle(e)
 }
@@ -210,6 +211,9 @@ func (ctl *controller) next(deletionsOnly bool) *entry {
 	for _, class := range order {
 		if front := ctl.queues[class].Front(); front != nil {
 			ctl.picks++
+			if class == resyncs {
+				return ctl.recent.takeOr(front.Value.(*entry))
+			}
 			return front.Value.(*entry)
 		}
 	}

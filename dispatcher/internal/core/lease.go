@@ -231,12 +231,41 @@ func (c *Core) Handover() (handover bus.Handover, ok bool) {
 			handover.Leases = append(handover.Leases, bus.HandedLease{Lease: l.Lease, Worker: w.id, Length: l.length})
 		}
 	}
+	handover.Retrying, handover.Sufficient = c.retrying()
 	return handover, true
+}
+
+// retrying lists the keys in back-off, unless a successor must read HELD in any case: there are too
+// many, or the ages of overlapping claims are needed.
+func (c *Core) retrying() (records []bus.KeyRecord, ok bool) {
+	for _, ctl := range c.ordered {
+		if slices.ContainsFunc(ctl.variants, func(v *variant) bool { return v.refusal != "" }) {
+			return nil, false
+		}
+	}
+	for _, e := range c.timers {
+		if e.retryAt.IsZero() {
+			continue
+		}
+		if len(records) == maxHandedRetries {
+			return nil, false
+		}
+		record := e.record()
+		record.Error, record.Missing = "", nil // HELD brings these, and the message must stay small
+		records = append(records, record)
+	}
+	return records, c.restored
 }
 
 func (c *Core) takeOver(handover bus.Handover) {
 	for group, id := range handover.Singletons {
 		c.singletons[group] = c.worker(id).id
+	}
+	if handover.Sufficient {
+		c.heldPatience = handoverPatience
+	}
+	for i, record := range handover.Retrying {
+		c.restoreKey(c.controller(record.Controller).entry(record.Key), &handover.Retrying[i])
 	}
 	for _, handed := range handover.Leases {
 		w, ctl := c.worker(handed.Worker), c.controller(handed.Controller)

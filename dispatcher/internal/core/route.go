@@ -177,7 +177,7 @@ func (c *Core) Scanned(id uint64, page bus.KeysPage) {
 	}
 	for i := range page.Objects {
 		if _, stale := overtaken[page.Objects[i].Key]; !stale {
-			c.observe(r, &page.Objects[i], nil, bus.Wake{Resync: true, Trace: r.scanTrace})
+			c.observe(r, &page.Objects[i], nil, bus.Wake{Resync: true, Version: page.Objects[i].Version(), Trace: r.scanTrace})
 		}
 	}
 	if page.Next == "" && r.Role == bus.For {

@@ -154,7 +154,7 @@ func specOf(name string, opts options) bus.Controller {
 }
 
 func editObject(o *bus.Object, opts options) {
-	o.Deleting = opts.has("deleting")
+	o.Deleting, o.ResourceVersion = opts.has("deleting"), opts["version"]
 	if kind, name, ok := strings.Cut(opts["owner"], "/"); ok {
 		o.Owner = bus.Owner{Group: "example.com", Kind: kind, Name: name, UID: "owner"}
 	}

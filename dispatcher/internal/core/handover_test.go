@@ -1,0 +1,29 @@
+package core_test
+
+import (
+	"testing"
+
+	"github.com/crdbus/crdbus/dispatcher/internal/core"
+	"github.com/crdbus/crdbus/internal/bus"
+)
+
+func TestAHandoverKeepsBackOffWhileHeldIsSlow(t *testing.T) {
+	w := newWorld()
+	for _, words := range [][]string{{"kind", "Site", "Established"}, {"worker", "w1", "sites", "for=Site"}, {"edit", "Site", "a"}, {"failed", "w1", "a"}} {
+		w.command(t, words[0], words[1:])
+		w.settle()
+	}
+	handover, _ := w.core.Handover()
+	w.change("Site", "b", func(*bus.Object) {}, true)
+
+	w.core = core.New(core.Term{Epoch: w.epoch + 1, Previous: w.epoch, Handover: handover}, w.now)
+	w.core.Catalog(bus.Catalog{Pulse: w.pulse(), Kinds: []bus.Kind{w.kinds["Site"].record}})
+	w.greet()
+	w.pass(lease/4, func() {})
+	if runs := w.worker("w1").runs; len(runs) != 1 || runs[0].Key.Name != "b" {
+		t.Errorf("want only the edited key running, got %+v", runs)
+	}
+	if a := w.explain("a")[0]; a.State != bus.KeyRetrying || a.Attempts != 1 {
+		t.Errorf("the failed key is %+v", a)
+	}
+}
