@@ -43,6 +43,12 @@ dev: bin/demo $(DEVCLUSTER)
 bench: bin/bench $(DEVCLUSTER)
 	@bin/bench $(BENCH)
 
+# Plays the hook scenarios on Metacontroller too, and has each program take over from the other.
+.PHONY: compare-metacontroller
+compare-metacontroller: $(DEVCLUSTER)
+	@test -x "$$METACONTROLLER_BIN" || { echo 'Set METACONTROLLER_BIN to the path of a Metacontroller executable.' >&2; exit 1; }
+	METACONTROLLER_BIN='$(abspath $(METACONTROLLER_BIN))' go -C integration test -tags metacontroller -count 1 -parallel 6 -timeout 20m -run '^TestMetacontroller' ./hooks
+
 clean:
 	rm -rf bin
 

@@ -23,6 +23,7 @@ func builtins() []builtin {
 	var all []builtin
 	all = append(all, &hookFlags{})
 	all = append(all, &deferredFlags{})
+	all = append(all, &pprofFlags{})
 	return all
 }
 
