@@ -7,10 +7,15 @@ import (
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
+	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/util/yaml"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/crdbus/crdbus/integration/process"
 	"github.com/crdbus/crdbus/integration/testbed"
+	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/workers/hooks/crds"
 )
 
 func (f *fixture) finalizedParent() {
@@ -83,6 +88,61 @@ func TestAnInvalidControllerIsReportedUntilItIsFixed(t *testing.T) {
 		f.expectEvent(f.controller, "CreateError", cause)
 	}
 	f.finalizedParent()
+}
+
+// Not parallel: it takes a definition that every other test needs.
+func TestTheControllerKindMayLeaveAndReturn(t *testing.T) {
+	f := newFixture(t, crdbus)
+	f.finalizedParent()
+	definition := testbed.CRD{CustomResourceDefinition: &apiextensionsv1.CustomResourceDefinition{}}
+	text, err := crds.Files.ReadFile("compositecontrollers.yaml")
+	testbed.Must(t, err)
+	testbed.Must(t, yaml.Unmarshal(text, definition.CustomResourceDefinition))
+
+	cluster.Uninstall(t, definition)
+	f.expect(f.parent, `metadata: {finalizers: null}`)
+	cluster.Install(t, definition)
+	f.finalizedParent()
+	f.expect(f.parent, `metadata: {finalizers: "*"}`)
+}
+
+func TestReplicasWithTheDocumentedPermissionsShareAController(t *testing.T) {
+	t.Parallel()
+	pipeline := testbed.NewPipeline(t, cluster)
+	f := newFixture(t, &engine{name: pipeline.Namespace})
+	group := f.things.Spec.Group
+	watcher := cluster.User(t, testbed.Rule("apiextensions.k8s.io", "customresourcedefinitions"), testbed.Rule("apiregistration.k8s.io", "apiservices"),
+		testbed.Rule("coordination.k8s.io", "leases"), testbed.Rule(group, "things", "list", "watch"))
+	pipeline.As(watcher.Access).StartWatcher(t)
+	pipeline.StartDispatcher(t)
+	worker := cluster.User(t,
+		testbed.Rule("metacontroller.k8s.io", "compositecontrollers", "get", "list", "watch"),
+		testbed.Rule("metacontroller.k8s.io", "decoratorcontrollers", "get", "list", "watch"),
+		testbed.Rule("", "events", "create", "patch"), testbed.Rule("", "configmaps", "get", "list", "create", "update", "delete"),
+		testbed.Rule("example.com", "parts", "get", "list", "create", "update", "delete"), testbed.Rule(group, "things", "get", "list", "update"),
+		testbed.Rule(group, "things/status", "update"), testbed.Rule(group, "things/finalizers", "update"))
+	var replicas []*process.Process
+	for range 2 {
+		replicas = append(replicas, pipeline.As(worker.Access).Spawn(t, testbed.Crdbus(t), "worker", "--target-label-selector=engine="+f.engine.name))
+	}
+
+	f.composite(`hooks: {$SYNC, $FINALIZE}`)
+	f.expectEvent(f.controller, "WaitingForKind", "parts.example.com (")
+	f.setParent(`sync: {children: [{$PART, metadata: {name: a}}]}`)
+	f.expectNoCalls()
+	watcher.Grant(t, testbed.Rule("example.com", "parts", "list", "watch"))
+	name := f.expand("CompositeController/$ID/things.$ID.example.com")
+	pipeline.WaitController(t, name, func(c bus.ControllerStatus) bool { return c.Workers == 2 })
+	f.expect(f.part("a"), "")
+
+	replicas[0].Kill()
+	f.setParent(`sync: {children: [{$PART, metadata: {name: a}, spec: {v: 2}}]}`)
+	f.expect(f.part("a"), `spec: {v: 2}`)
+	f.remove(f.controller)
+	f.expect(f.parent, `metadata: {finalizers: null}`)
+	if _, err := pipeline.Controller(t.Context(), name); err == nil {
+		t.Error("the dispatcher still lists the deleted controller")
+	}
 }
 
 // Everything that happens here happens while crdbus is down, and its bus is empty when it returns.

@@ -32,7 +32,7 @@ func StartHookRunner(t T, access Access, namespace string, flags ...string) Hook
 	t.Helper()
 	address := FreeAddress(t)
 	args := []string{"run", "--kubeconfig", access.Kubeconfig, "--store-dir", t.TempDir(), "--system-namespace", namespace, "--http-listen", address}
-	return awaitRunner(t, HookRunner{Spawn(t, Command(Build(t, "cmd/crdbus"), nil, append(args, flags...)...)), address}, "/readyz")
+	return awaitRunner(t, HookRunner{Spawn(t, Command(Crdbus(t), nil, append(args, flags...)...)), address}, "/readyz")
 }
 
 // StartMetacontroller runs Metacontroller on loopback, with its rate limit lifted.

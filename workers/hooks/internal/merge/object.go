@@ -84,8 +84,25 @@ func Recorded(live, desired map[string]any) bool {
 // at each such path. The values are either someone's edit or the server's form of what is desired.
 func Differences(live, desired map[string]any) map[string]any {
 	found := map[string]any{}
-	collect(found, "", live, Maps(live, nil, Intent(desired)))
+	if intent := Intent(desired); !contains(live, intent) {
+		collect(found, "", live, Maps(live, nil, intent))
+	}
 	return found
+}
+
+// contains spares the merge in the usual case, where live has all of desired as it is.
+func contains(live, desired any) bool {
+	want, isMap := desired.(map[string]any)
+	have, ok := live.(map[string]any)
+	if !isMap || !ok {
+		return reflect.DeepEqual(live, desired)
+	}
+	for key, value := range want {
+		if !contains(have[key], value) {
+			return false
+		}
+	}
+	return true
 }
 
 func collect(found map[string]any, path string, live, merged any) {

@@ -197,30 +197,33 @@ func (p *pass) createChild(ctx context.Context, c *child) error {
 	written, err := p.create(ctx, c.desired.Object, nil)
 	if apierrors.IsAlreadyExists(err) {
 		p.taken.Put(c.id, struct{}{}, 0)
-		return p.wakeOnChange(ctx, c)
+		p.wakeOnChange(ctx, c)
+		return nil
 	}
 	p.stored(c, written)
 	return err
 }
 
 // exists looks for an object that the parent does not observe.
-func (p *pass) exists(ctx context.Context, c *child) (bool, error) {
-	if err := p.wakeOnChange(ctx, c); err != nil {
-		return false, err
+func (p *pass) exists(ctx context.Context, c *child) (exists bool, err error) {
+	if !p.observable(c) {
+		p.wakeOnChange(ctx, c) // first, so that the watcher answers for an undeclared kind
 	}
-	exists := false
-	_, err := p.get(ctx, c.kind.GroupVersionKind, c.id.ObjectKey, func(metav1.Object) bool {
+	_, err = p.get(ctx, c.kind.GroupVersionKind, c.id.ObjectKey, func(metav1.Object) bool {
 		exists = true
 		return false
 	})
+	if exists && p.observable(c) {
+		p.wakeOnChange(ctx, c)
+	}
 	return exists, err
 }
 
 // wakeOnChange lets the parent replace an object that it does not observe. The garbage collector
 // deletes those in other namespaces at once, so replacing them would never end.
-func (p *pass) wakeOnChange(ctx context.Context, c *child) error {
-	if c.kind.Namespaced && !p.withinReach(c) {
-		return nil
+func (p *pass) wakeOnChange(ctx context.Context, c *child) {
+	if !c.kind.Namespaced || p.withinReach(c) {
+		// This fails only past thousands of such children. The rest are replaced by the next sync.
+		_ = workers.WakeOn(ctx, blank(c.kind.GroupVersionKind), workers.Match{Namespace: c.id.Namespace, Names: []string{c.id.Name}})
 	}
-	return workers.WakeOn(ctx, blank(c.kind.GroupVersionKind), workers.Match{Namespace: c.id.Namespace, Names: []string{c.id.Name}})
 }

@@ -193,12 +193,9 @@ func (h *Hook) exchange(ctx context.Context, call Call, reply wire.Reply) error 
 	case code != http.StatusOK:
 		return statusError(response, call.Confidential)
 	}
-	body, err := io.ReadAll(io.LimitReader(response.Body, h.maxReplyBytes+1))
+	body, err := h.read(response, call.Confidential)
 	if err != nil {
-		return transportError(err, call.Confidential)
-	}
-	if int64(len(body)) > h.maxReplyBytes {
-		return fmt.Errorf("the reply is too large: the limit is %d bytes", h.maxReplyBytes)
+		return err
 	}
 	if err := h.decode(body, call.Confidential, reply); err != nil {
 		return err
@@ -211,6 +208,19 @@ func (h *Hook) exchange(ctx context.Context, call Call, reply wire.Reply) error 
 		h.etags.Put(call.Parent, latest, len(latest.etag)+cap(latest.body))
 	}
 	return nil
+}
+
+func (h *Hook) read(response *http.Response, confidential bool) ([]byte, error) {
+	if response.ContentLength <= h.maxReplyBytes {
+		body, err := io.ReadAll(io.LimitReader(response.Body, h.maxReplyBytes+1))
+		if err != nil {
+			return nil, transportError(err, confidential)
+		}
+		if int64(len(body)) <= h.maxReplyBytes {
+			return body, nil
+		}
+	}
+	return nil, fmt.Errorf("the reply is too large: the limit is %d bytes", h.maxReplyBytes)
 }
 
 func (h *Hook) taggedReply(parent client.ObjectKey) taggedReply {
