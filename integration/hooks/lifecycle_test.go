@@ -123,7 +123,7 @@ func TestReplicasWithTheDocumentedPermissionsShareAController(t *testing.T) {
 		testbed.Rule(group, "things/status", "update"), testbed.Rule(group, "things/finalizers", "update"))
 	var replicas []*process.Process
 	for range 2 {
-		replicas = append(replicas, pipeline.As(worker.Access).Spawn(t, testbed.Crdbus(t), "worker", "--target-label-selector=engine="+f.engine.name))
+		replicas = append(replicas, pipeline.As(worker.Access).Spawn(t, testbed.Crdbus(t), "worker", "--deferred=false", "--target-label-selector=engine="+f.engine.name))
 	}
 
 	f.composite(`hooks: {$SYNC, $FINALIZE}`)

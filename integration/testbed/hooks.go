@@ -31,7 +31,7 @@ type HookRunner struct {
 func StartHookRunner(t T, access Access, namespace string, flags ...string) HookRunner {
 	t.Helper()
 	address := FreeAddress(t)
-	args := []string{"run", "--kubeconfig", access.Kubeconfig, "--store-dir", t.TempDir(), "--system-namespace", namespace, "--http-listen", address}
+	args := []string{"run", "--kubeconfig", access.Kubeconfig, "--store-dir", t.TempDir(), "--system-namespace", namespace, "--http-listen", address, "--deferred=false"}
 	return awaitRunner(t, HookRunner{Spawn(t, Command(Crdbus(t), nil, append(args, flags...)...)), address}, "/readyz")
 }
 
