@@ -103,7 +103,11 @@ func TestRunOffersItsBusOnlyWithCredentials(t *testing.T) {
 	cluster := installed(t)
 	namespace, address, store := cluster.Namespace(t), testbed.FreeAddress(t), t.TempDir()
 	env := kubeconfigOnly(cluster.Access, namespace)
-	child := testbed.Spawn(t, testbed.Command(testbed.Crdbus(t), append([]string{"NATS_USER=me", "NATS_PASSWORD=s3cret"}, env...),
+	// A NATS_CA that is meant for some other server must not cut the roles off from the embedded one.
+	authority := filepath.Join(t.TempDir(), "ca.crt")
+	testbed.Must(t, os.WriteFile(authority, cluster.Config.CAData, 0o600))
+	credentials := []string{"NATS_USER=me", "NATS_PASSWORD=s3cret", "NATS_CA=" + authority}
+	child := testbed.Spawn(t, testbed.Command(testbed.Crdbus(t), append(credentials, env...),
 		"run", "--store-dir", store, "--nats-listen", address))
 	awaitReport(t, cluster.Access, namespace, func(report inspect.Report) bool { return report.Buses[0].State == inspect.BusUp })
 

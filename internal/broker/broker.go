@@ -98,7 +98,12 @@ func (b *Broker) URL() string {
 
 // ClientOptions connect a client in this process to the broker.
 func (b *Broker) ClientOptions() []nats.Option {
-	return []nats.Option{nats.InProcessServer(b.server), nats.UserInfo(b.options.User, b.options.Password)}
+	// The NATS_* variables may describe some other server that the program talks to.
+	withoutOtherCredentials := func(o *nats.Options) error {
+		o.Secure, o.TLSConfig, o.TLSCertCB, o.RootCAsCB, o.UserJWT, o.SignatureCB = false, nil, nil, nil, nil, nil
+		return nil
+	}
+	return []nats.Option{withoutOtherCredentials, nats.InProcessServer(b.server), nats.UserInfo(b.options.User, b.options.Password)}
 }
 
 // Close stops the server, after writing its streams to disk.

@@ -77,6 +77,8 @@ func Verify(ctx context.Context, config *rest.Config) error {
 	switch {
 	case apierrors.IsUnauthorized(err), apierrors.IsForbidden(err) && strings.Contains(err.Error(), "system:anonymous"):
 		return fmt.Errorf("%w; the kubeconfig's credentials are missing, wrong or expired: log in again or use another kubeconfig", err)
+	case err != nil && strings.Contains(err.Error(), "getting credentials: exec"):
+		return fmt.Errorf("%w; the kubeconfig's credential plugin must be installed, and logged in", err)
 	case errors.As(err, &untrusted):
 		return fmt.Errorf("%w; the kubeconfig's certificate-authority or server address does not match this cluster", err)
 	case errors.Is(err, http.ErrSchemeMismatch), apierrors.IsNotFound(err), apierrors.IsBadRequest(err):
