@@ -1,47 +1,43 @@
 package observe_test
 
 import (
-	"crypto/ed25519"
-	"crypto/rand"
-	"crypto/tls"
-	"crypto/x509"
-	"encoding/pem"
 	"io"
+	"log/slog"
 	"net"
 	"net/http"
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
-	"time"
 
-	"github.com/nats-io/nats-server/v2/server"
-	"github.com/nats-io/nats.go"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/tools/portforward"
 	"k8s.io/streaming/pkg/httpstream"
 	"k8s.io/streaming/pkg/httpstream/spdy"
 
-	"github.com/crdbus/crdbus/dispatcher"
 	"github.com/crdbus/crdbus/integration/testbed"
+	"github.com/crdbus/crdbus/internal/broker"
+	"github.com/crdbus/crdbus/internal/buscerts"
+	"github.com/crdbus/crdbus/internal/inspect"
 )
 
-// loopbackIdentity is one self-signed certificate that serves as authority, server and client.
-func loopbackIdentity(t *testing.T) (secretData map[string][]byte, config *tls.Config) {
+// closedBus starts the chart's NATS node, and returns its address and the files of each role.
+func closedBus(t *testing.T) (address string, files func(role string) map[string][]byte) {
 	t.Helper()
-	public, private, err := ed25519.GenerateKey(rand.Reader)
+	certificates, err := buscerts.Generate(nil)
 	testbed.Must(t, err)
-	template := &x509.Certificate{NotAfter: time.Now().Add(time.Hour), IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)}}
-	der, err := x509.CreateCertificate(rand.Reader, template, template, public, private)
+	options := broker.NodeOptions{Name: "only", StoreDir: t.TempDir(), Listen: testbed.FreeAddress(t), Logger: slog.New(slog.DiscardHandler)}
+	options.ClientTLS, options.RouteTLS, err = certificates.ServerTLS()
 	testbed.Must(t, err)
-	key, err := x509.MarshalPKCS8PrivateKey(private)
+	node, err := broker.StartNode(options)
 	testbed.Must(t, err)
-	certificate, pool := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der}), x509.NewCertPool()
-	pool.AppendCertsFromPEM(certificate)
-	return map[string][]byte{"ca.crt": certificate, "tls.crt": certificate, "tls.key": pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})},
-		&tls.Config{
-			Certificates: []tls.Certificate{{Certificate: [][]byte{der}, PrivateKey: private}},
-			RootCAs:      pool, ClientCAs: pool, ClientAuth: tls.RequireAndVerifyClientCert, MinVersion: tls.VersionTLS12,
-		}
+	t.Cleanup(node.Close)
+	return options.Listen, func(role string) map[string][]byte {
+		files, err := certificates.Client(role)
+		testbed.Must(t, err)
+		return files
+	}
 }
 
 // kubelet answers a pod's port-forward with connections to target, since the dev cluster has no nodes.
@@ -72,18 +68,19 @@ func kubelet(pod, target string) testbed.Interceptor {
 	}
 }
 
-func TestWhyFindsTheChartsBusWithOnlyAKubeconfig(t *testing.T) {
+func TestWhyAndEventsFindTheChartsBusWithOnlyAKubeconfig(t *testing.T) {
 	t.Parallel()
 	cluster := installed(t)
-	secretData, identity := loopbackIdentity(t)
-	bus := testbed.NewNATS(t, func(o *server.Options) { o.TLSConfig, o.TLSVerify, o.TLSTimeout = identity, true, 30 })
 	namespace := cluster.Namespace(t)
-	d, err := dispatcher.New(dispatcher.Options{
-		Config: cluster.Config, Namespace: namespace, NATSURL: bus.URL, NATSOptions: []nats.Option{nats.Secure(identity.Clone())},
-		Logger: new(testbed.Log).Logger(),
-	})
-	testbed.Must(t, err)
-	testbed.StartRole(t, d)
+	address, files := closedBus(t)
+	for _, role := range []string{"watcher", "dispatcher"} {
+		dir := t.TempDir()
+		for name, content := range files(role) {
+			testbed.Must(t, os.WriteFile(filepath.Join(dir, name), content, 0o600))
+		}
+		env := append(kubeconfigOnly(cluster.Access, namespace), "NATS_CA="+dir+"/ca.crt", "NATS_CERT="+dir+"/tls.crt", "NATS_KEY="+dir+"/tls.key")
+		testbed.Spawn(t, testbed.Command(testbed.Crdbus(t), env, role, "--nats-url", "tls://"+address))
+	}
 
 	labels := map[string]string{"app.kubernetes.io/component": "nats"}
 	named := func(name string) metav1.ObjectMeta {
@@ -93,7 +90,7 @@ func TestWhyFindsTheChartsBusWithOnlyAKubeconfig(t *testing.T) {
 	testbed.Eventually(t, func() error { return cluster.Client.Create(t.Context(), pod) })
 	cluster.Apply(t,
 		&corev1.Service{ObjectMeta: named("crdbus-nats"), Spec: corev1.ServiceSpec{Selector: labels, Ports: []corev1.ServicePort{{Port: 4222}}}},
-		&corev1.Secret{ObjectMeta: named("crdbus-bus-reader"), Data: secretData})
+		&corev1.Secret{ObjectMeta: named("crdbus-bus-reader"), Data: files("reader")})
 	proxy := testbed.NewAPIProxy(t, cluster.Access)
 	env, why := kubeconfigOnly(proxy.Access, namespace), []string{"why", "ns/default"}
 	mustFail(t, env, why, "has no ready pod", "--nats-url")
@@ -101,6 +98,16 @@ func TestWhyFindsTheChartsBusWithOnlyAKubeconfig(t *testing.T) {
 	pod.Status.Conditions = []corev1.PodCondition{{Type: corev1.PodReady, Status: corev1.ConditionTrue}}
 	testbed.Must(t, cluster.Client.Status().Update(t.Context(), pod))
 	mustFail(t, env, why, "port-forward", "--nats-url")
-	proxy.Intercept(kubelet(pod.Name, bus.Address))
+	proxy.Intercept(kubelet(pod.Name, address))
 	mustPrint(t, env, why, "no controller reconciles it")
+
+	awaitReport(t, cluster.Access, namespace, func(report inspect.Report) bool { return report.Buses[0].State == inspect.BusUp })
+	widgets := testbed.NewCRD("Widget")
+	events := testbed.Spawn(t, testbed.Command(testbed.Crdbus(t), env, "events", widgets.Name, "--since", "1h"))
+	cluster.Install(t, widgets)
+	testbed.Eventually(t, func() error { return contains(events.Log(), "Established") })
+	proxy.Cut()
+	if err := events.Wait(t.Context()); err == nil || !strings.Contains(events.Log(), "the port-forward to the bus ended") {
+		t.Errorf("without its port-forward, events ends with %v:\n%s", err, events.Log())
+	}
 }

@@ -15,6 +15,7 @@ import (
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/discovery"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/crdbus/crdbus/integration/testbed"
@@ -65,6 +66,18 @@ func troubledKinds(t *testing.T, cluster *testbed.Cluster, group, namespace stri
 	cluster.Apply(t, stuck)
 	testbed.Must(t, cluster.Client.Delete(t.Context(), kinds["doomed"].DeepCopy()))
 	return kinds
+}
+
+// kubectlRow returns the cells that `kubectl get controllers.crdbus.dev` shows for an object.
+func kubectlRow(t *testing.T, cluster *testbed.Cluster, name string) string {
+	t.Helper()
+	client, err := discovery.NewDiscoveryClientForConfig(cluster.Config)
+	testbed.Must(t, err)
+	data, err := client.RESTClient().Get().AbsPath("/apis/crdbus.dev/v1alpha1/controllers", name).
+		SetHeader("Accept", "application/json;as=Table;v=v1;g=meta.k8s.io").DoRaw(t.Context())
+	var table metav1.Table
+	testbed.Must(t, errors.Join(err, json.Unmarshal(data, &table)))
+	return fmt.Sprint(table.Rows[0].Cells)
 }
 
 func TestStatusTellsEveryWaitingReasonApart(t *testing.T) {
@@ -145,6 +158,9 @@ func TestStatusTellsEveryWaitingReasonApart(t *testing.T) {
 	}
 	mustPrint(t, env, []string{"status", "absent", "-o", "yaml"}, "held: 3")
 	mustPrint(t, env, []string{"__complete", "status", ""}, "unconverted\n")
+
+	row := kubectlRow(t, cluster, controllerstatus.Spec{Name: "absent", Lease: p.Namespace + "/crdbus-dispatcher"}.ObjectName())
+	testbed.Must(t, contains(row, `Waiting 1 3 NotInstalled ["absents.`+group+`"]`))
 
 	cluster.Install(t, kinds["absent"])
 	awaitController(t, p, "absent", func(controller inspect.Controller) bool {

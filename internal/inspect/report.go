@@ -18,6 +18,7 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/dynamic"
 	coordinationclient "k8s.io/client-go/kubernetes/typed/coordination/v1"
 	"k8s.io/client-go/rest"
@@ -27,7 +28,11 @@ import (
 	"github.com/crdbus/crdbus/internal/election"
 )
 
-const requestTimeout = 15 * time.Second
+const (
+	requestTimeout = 15 * time.Second
+	// startPatience is how long to wait for a new leader's first report.
+	startPatience = 4 * time.Second
+)
 
 // Report is the output of `crdbus status`.
 type Report struct {
@@ -102,23 +107,10 @@ func (c *Cluster) Status(ctx context.Context, query Query) (Report, error) {
 	if err != nil {
 		return Report{}, err
 	}
-	buses := map[string]*Bus{}
-	for _, object := range objects {
-		buses[object.Spec.Lease] = &Bus{Lease: object.Spec.Lease}
-	}
-	// An installation that has no controller yet is worth a line, and so is there being none at all.
-	own, alone := query.ownLease(), len(buses) == 0
-	if buses[own] == nil && len(query.Names) == 0 {
-		buses[own] = &Bus{Lease: own}
-	}
-	var checks sync.WaitGroup
-	for _, b := range buses {
-		checks.Go(func() { b.State, b.Message = c.check(ctx, b.Lease) })
-	}
-	checks.Wait()
-	if b := buses[own]; b != nil && !alone && (b.Message == neverRan || b.State == BusUnverified) &&
-		!slices.ContainsFunc(objects, func(o *controllerstatus.Object) bool { return o.Spec.Lease == own }) {
-		delete(buses, own)
+	buses := c.buses(ctx, query, objects)
+	// Read again: a new leader may have caught up while its Lease was being checked.
+	if objects, err = c.Controllers(ctx, query); err != nil {
+		return Report{}, err
 	}
 
 	report := Report{Buses: []Bus{}, Controllers: []Controller{}}
@@ -126,13 +118,39 @@ func (c *Cluster) Status(ctx context.Context, query Query) (Report, error) {
 		report.Buses = append(report.Buses, *buses[lease])
 	}
 	for _, object := range objects {
+		b := buses[object.Spec.Lease]
+		if b == nil {
+			continue // its bus has only just appeared
+		}
 		controller := Controller{Spec: object.Spec, State: controllerUnknown}
-		if state := buses[object.Spec.Lease].State; state == BusUp || state == BusNoWatcher {
+		if b.State == BusUp || b.State == BusNoWatcher {
 			controller.State, controller.Status, controller.Remedies = object.Status.State, &object.Status, remedies(object)
 		}
 		report.Controllers = append(report.Controllers, controller)
 	}
 	return report, nil
+}
+
+// buses checks the Lease of each object's bus, and crdbus's own.
+func (c *Cluster) buses(ctx context.Context, query Query, objects []*controllerstatus.Object) map[string]*Bus {
+	buses := map[string]*Bus{}
+	for _, object := range objects {
+		buses[object.Spec.Lease] = &Bus{Lease: object.Spec.Lease}
+	}
+	own := &Bus{Lease: query.ownLease()}
+	if buses[own.Lease] == nil && len(query.Names) == 0 {
+		buses[own.Lease] = own
+	}
+	var checks sync.WaitGroup
+	for _, b := range buses {
+		checks.Go(func() { b.State, b.Message = c.check(ctx, b.Lease) })
+	}
+	checks.Wait()
+	// Where only standalone operators run, crdbus's own bus is not expected to.
+	if len(buses) > 1 && (own.Message == neverRan || own.State == BusUnverified) {
+		delete(buses, own.Lease)
+	}
+	return buses
 }
 
 // StatusOrFault is Status for a watcher, to whom a failed request is one more state.
@@ -171,7 +189,12 @@ func (c *Cluster) Controllers(ctx context.Context, query Query) ([]*controllerst
 const neverRan = "crdbus is down: no dispatcher has taken this Lease; start `crdbus run` or `crdbus dispatcher`"
 
 func (c *Cluster) check(ctx context.Context, lease string) (BusState, string) {
-	leadership, err := election.Inspect(ctx, c.leases, leaseName(lease))
+	var leadership election.Leadership
+	giveUp := time.Now().Add(startPatience)
+	err := wait.PollUntilContextCancel(ctx, 200*time.Millisecond, true, func(ctx context.Context) (_ bool, err error) {
+		leadership, err = election.Inspect(ctx, c.leases, leaseName(lease))
+		return !leadership.Alive || leadership.Note != "" || time.Now().After(giveUp), err
+	})
 	switch {
 	case err != nil:
 		return BusUnverified, "cannot tell whether crdbus is up: " + err.Error()
