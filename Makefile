@@ -12,7 +12,7 @@ GO_BUILD := $(CURDIR)/scripts/go-build
 # The race detector needs a C compiler, except on macOS.
 RACE ?= $(if $(filter 1 darwin,$(shell go env CGO_ENABLED GOOS)),-race)
 
-.PHONY: build lint test test-unit test-integration demo dev bench clean
+.PHONY: build lint test test-unit test-integration demo dev bench clean chaos
 
 build:
 	@$(GO_BUILD) . build -o bin/crdbus ./cmd/crdbus
@@ -48,6 +48,10 @@ bench: bin/bench $(DEVCLUSTER)
 compare-metacontroller: $(DEVCLUSTER)
 	@test -x "$$METACONTROLLER_BIN" || { echo 'Set METACONTROLLER_BIN to the path of a Metacontroller executable.' >&2; exit 1; }
 	METACONTROLLER_BIN='$(abspath $(METACONTROLLER_BIN))' go -C integration test -tags metacontroller -count 1 -parallel 6 -timeout 20m -run '^TestMetacontroller' ./hooks
+
+# make chaos CHAOS='-seed 7 -faults 200'. See docs/faults.md.
+chaos: $(DEVCLUSTER)
+	go -C integration test ./chaos -run TestPromisesHoldUnderFaults -count 1 -timeout 0 -v -faults 1000 $(CHAOS)
 
 clean:
 	rm -rf bin

@@ -5,6 +5,7 @@ import (
 	"io"
 	"net"
 	"sync"
+	"sync/atomic"
 )
 
 // TCPProxy forwards connections to one address, and can cut or freeze them.
@@ -17,6 +18,7 @@ type TCPProxy struct {
 
 	mu  sync.Mutex
 	cut func() // nil while cut
+	tap atomic.Pointer[func() io.Writer]
 }
 
 // NewTCPProxy starts forwarding to target, a host and port.
@@ -40,6 +42,9 @@ func (p *TCPProxy) Cut() {
 
 // Freeze keeps connections open but passes nothing, as a network partition does.
 func (p *TCPProxy) Freeze() { p.frozen.shut() }
+
+// Tap copies each direction of each later connection to a writer from open. Nil ends that.
+func (p *TCPProxy) Tap(open func() io.Writer) { p.tap.Store(&open) }
 
 // Restore undoes Cut and Freeze.
 func (p *TCPProxy) Restore(t T) {
@@ -79,7 +84,10 @@ func (p *TCPProxy) forward(ctx context.Context, client net.Conn) {
 	defer server.Close()
 
 	ended := make(chan struct{}, 2)
-	pipe := func(to, from net.Conn) {
+	pipe := func(to io.Writer, from net.Conn) {
+		if open := p.tap.Load(); open != nil && *open != nil {
+			to = io.MultiWriter((*open)(), to)
+		}
 		_, _ = io.Copy(to, gatedReader{from, func() error { return p.frozen.pass(ctx) }})
 		ended <- struct{}{}
 	}

@@ -1,0 +1,110 @@
+// Package rig runs crdbus as separate processes on a three-node NATS cluster, and injects faults.
+//
+// Every link between two parts passes through a proxy on loopback. A fault heals what it broke
+// before it returns, and may overlap any fault that needs other parts.
+package rig
+
+import (
+	"io"
+	"os"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+
+	"github.com/crdbus/crdbus/integration/chaos/history"
+	"github.com/crdbus/crdbus/integration/testbed"
+)
+
+// Workload selects what the workers run.
+type Workload string
+
+// The workloads. Baseline is Observer on controller-runtime's manager, with no crdbus.
+const (
+	All      Workload = "all"
+	Observer Workload = "observer"
+	Baseline Workload = "baseline"
+)
+
+// Options configure a Rig.
+type Options struct {
+	Workload Workload
+	// Dir receives the history and the logs.
+	Dir string
+	// Env is added to each replica's environment.
+	Env []string
+	// Tap, if set, gives a writer for each direction of each replica's connections to NATS.
+	Tap func() io.Writer
+	// BeforeWipe, if set, is called while the stores that are about to be wiped are still there.
+	BeforeWipe func()
+}
+
+// Rig is a running system.
+type Rig struct {
+	History *history.File
+	Cluster *testbed.Cluster
+	NATS    *NATS
+	// Spare keeps each role's first replica from being replaced, so that a leak has time to show.
+	Spare atomic.Bool
+
+	t        testbed.T
+	options  Options
+	replicas []*replica
+	crashed  atomic.Bool
+	builds   atomic.Int32
+
+	// Each of these is held by one fault at a time.
+	apiServer, watches, rollout sync.Mutex
+}
+
+// New starts the system on a cluster that has the workload's kinds, and returns once it is ready.
+func New(t testbed.T, cluster *testbed.Cluster, options Options) *Rig {
+	t.Helper()
+	r := &Rig{t: t, Cluster: cluster, options: options}
+	testbed.Must(t, os.MkdirAll(r.LogDir(), 0o700))
+	var err error
+	r.History, err = history.Open(HistoryPath(options.Dir))
+	testbed.Must(t, err)
+	t.Cleanup(func() { testbed.Must(t, r.History.Close()) })
+
+	roles := []role{worker, worker}
+	if options.Workload != Baseline {
+		r.NATS = newNATS(t, r.LogDir())
+		roles = append(roles, worker, watcher, watcher, dispatcher, dispatcher)
+	}
+	for _, role := range roles {
+		r.addReplica(role, false)
+	}
+	if options.Workload == All {
+		r.addReplica(worker, true)
+	}
+	r.AwaitReady()
+	return r
+}
+
+// HistoryPath is where the history of a run is.
+func HistoryPath(dir string) string { return filepath.Join(dir, "history.jsonl") }
+
+// LogDir holds a log for each process that was ever started.
+func (r *Rig) LogDir() string { return filepath.Join(r.options.Dir, "logs") }
+
+// Crashed reports whether a replica has ended unasked.
+func (r *Rig) Crashed() bool { return r.crashed.Load() }
+
+// AwaitReady returns once every replica says that it is ready.
+func (r *Rig) AwaitReady() {
+	for _, replica := range r.replicas {
+		testbed.Eventually(r.t, replica.current.Load().ready)
+	}
+}
+
+// Sample reads every replica's metrics.
+func (r *Rig) Sample() (samples []history.Process, err error) {
+	for _, replica := range r.replicas {
+		sample, err := replica.sample(testbed.Patience)
+		if err != nil {
+			return nil, err
+		}
+		samples = append(samples, sample)
+	}
+	return samples, nil
+}
