@@ -1,0 +1,190 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strconv"
+	"sync"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/crdbus/crdbus/integration/chaos/history"
+	"github.com/crdbus/crdbus/integration/chaos/rig"
+	"github.com/crdbus/crdbus/integration/testbed"
+	"github.com/crdbus/crdbus/internal/install"
+	"github.com/crdbus/crdbus/internal/kube"
+)
+
+func init() {
+	register(row{name: "failover", about: "how long edits wait when a part is killed or everything is updated, under 40 edits/s of 50 ms each", run: failover})
+	register(row{name: "faults", about: "how long edits wait during each other kind of fault, under the same load", run: faultEffects})
+}
+
+const (
+	editedKeys = 200
+	editGap    = 25 * time.Millisecond
+	editWork   = 50 * time.Millisecond
+	// An edit counts as delayed past this, which is far above the usual wait and below any lease.
+	delayedAfter = 500 * time.Millisecond
+)
+
+var (
+	editedKind = testbed.NewCRDIn(history.Group, history.KindWidget)
+
+	failoverFaults = []history.Fault{rig.WorkerKill, rig.DispatcherKill, rig.WatcherKill, rig.RollingUpdate}
+	delayedEdits   = measure{"edits delayed over 0.5 s by a worker's kill -9", "edits"}
+)
+
+func longestWait(fault history.Fault) measure { return measure{"longest wait: " + string(fault), "ms"} }
+
+func failover(b *bench) {
+	const ours, baseline = "crdbus", "controller-runtime, default election"
+	cluster := clusterWithEditedKind(b)
+	side := func(name string, workload rig.Workload, faults ...history.Fault) func(testbed.T) {
+		return func(t testbed.T) {
+			e := startEditing(t, cluster, workload)
+			for _, fault := range rig.Faults {
+				if slices.Contains(faults, fault.Name) {
+					longest, delayed := e.during(t, fault)
+					b.record(longestWait(fault.Name), name, milliseconds(longest))
+					if fault.Name == rig.WorkerKill && name == ours {
+						b.record(delayedEdits, name, float64(delayed))
+					}
+				}
+			}
+		}
+	}
+	b.trials(side(ours, rig.Observer, failoverFaults...), side(baseline, rig.Baseline, rig.WorkerKill, rig.RollingUpdate))
+
+	for i, limit := range []float64{3000, 8000, 8000, 1000} {
+		worst := b.summary(longestWait(failoverFaults[i]), ours).Max
+		b.target(worst <= limit, "%s: the longest wait of any trial, %s ms, is at most %s ms", failoverFaults[i], figure(worst), figure(limit))
+	}
+	delayed := b.summary(delayedEdits, ours).Max
+	b.target(delayed <= history.Concurrency, "worker-kill: %s edits were delayed, no more than the worker's %d slots", figure(delayed), history.Concurrency)
+}
+
+// faultEffects also prints its results as the table of docs/faults.md.
+func faultEffects(b *bench) {
+	wait := measure{"longest wait of an edit", "ms"}
+	cluster := clusterWithEditedKind(b)
+	faults := slices.DeleteFunc(slices.Clone(rig.Faults), func(f rig.Fault) bool { return slices.Contains(failoverFaults, f.Name) })
+	faults = faults[:b.size(len(faults), 3)]
+	b.trials(func(t testbed.T) {
+		e := startEditing(t, cluster, rig.Observer)
+		for _, fault := range faults {
+			longest, _ := e.during(t, fault)
+			b.record(wait, string(fault.Name), milliseconds(longest))
+		}
+	})
+	fmt.Print("\n| Fault | Held for | Longest wait, median | Worst trial |\n|---|---|---|---|\n")
+	for _, fault := range faults {
+		s := b.summary(wait, string(fault.Name))
+		fmt.Printf("| `%s` | %.1f s | %.2f s | %.2f s |\n", fault.Name, fault.MaxHold.Seconds(), s.Median/1000, s.Max/1000)
+	}
+}
+
+func clusterWithEditedKind(b *bench) *testbed.Cluster {
+	_, err := install.Run(b.Context(), install.Options{Config: b.cluster().Config, Namespace: kube.DefaultNamespace})
+	testbed.Must(b, err)
+	b.cluster().Install(b, editedKind)
+	return b.cluster()
+}
+
+// editor edits objects in turn. An edit's value is the time at which it was sent.
+type editor struct {
+	*rig.Rig
+	next int
+}
+
+func startEditing(t testbed.T, cluster *testbed.Cluster, workload rig.Workload) *editor {
+	e := &editor{Rig: rig.New(t, cluster, rig.Options{Workload: workload, Dir: t.TempDir()})}
+	e.waitsDuring(t, func() {})
+	return e
+}
+
+// during aims a fault at the leader, and returns once all is well again.
+func (e *editor) during(t testbed.T, fault rig.Fault) (longest time.Duration, delayed int) {
+	waits := e.waitsDuring(t, func() {
+		e.Inject(rig.Shot{Fault: fault, Hold: fault.MaxHold, AtLeader: true})
+	})
+	for _, wait := range waits {
+		if wait > delayedAfter {
+			delayed++
+		}
+	}
+	return slices.Max(waits), delayed
+}
+
+// waitsDuring edits from a little before disturb until a little after, and gives each edit's wait.
+func (e *editor) waitsDuring(t testbed.T, disturb func()) (waits []time.Duration) {
+	const margin = 400 * time.Millisecond
+	ctx, stop := context.WithCancel(t.Context())
+	defer stop()
+	edits := map[string][]history.Time{}
+	var editing sync.WaitGroup
+	editing.Go(func() {
+		for tick := time.Tick(editGap); ctx.Err() == nil; <-tick {
+			name, sentAt := e.edit(t.Context())
+			edits[name] = append(edits[name], sentAt)
+		}
+	})
+	time.Sleep(margin)
+	disturb()
+	time.Sleep(margin)
+	stop()
+	editing.Wait()
+
+	testbed.Eventually(t, func() error {
+		events, err := e.History.Load()
+		if err == nil {
+			waits, err = waitsOf(edits, events)
+		}
+		return err
+	})
+	e.AwaitReady()
+	return waits
+}
+
+// edit retries while the API server is down, and that time counts as waiting.
+func (e *editor) edit(ctx context.Context) (name string, sentAt history.Time) {
+	e.next++
+	name, sentAt = fmt.Sprint("widget-", e.next%editedKeys), history.Now()
+	object := editedKind.Object(history.Namespace, name, map[string]any{
+		"value": strconv.FormatInt(int64(sentAt), 10), "workMillis": editWork.Milliseconds(),
+	})
+	for ctx.Err() == nil {
+		if _, err := e.Cluster.Objects(editedKind).Namespace(history.Namespace).Apply(ctx, name, object, metav1.ApplyOptions{FieldManager: "bench"}); err == nil {
+			break
+		}
+		time.Sleep(editGap)
+	}
+	return name, sentAt
+}
+
+// waitsOf runs from each edit to the first read of it, or of a later one, by a reconcile that ended.
+func waitsOf(edits map[string][]history.Time, events history.History) (waits []time.Duration, err error) {
+	ended, reads := map[string]bool{}, map[string][]history.Event{}
+	for _, event := range events {
+		if event.Type == history.Ended {
+			ended[event.Run.ID] = true
+		} else if event.Type == history.Read {
+			reads[event.Run.Key] = append(reads[event.Run.Key], event)
+		}
+	}
+	for name, times := range edits {
+		for _, sentAt := range times {
+			i := slices.IndexFunc(reads[name], func(read history.Event) bool {
+				value, _ := strconv.ParseInt(read.Objects[0].Value, 10, 64)
+				return ended[read.Run.ID] && history.Time(value) >= sentAt
+			})
+			if i < 0 {
+				return nil, fmt.Errorf("an edit of %s was never reconciled", name)
+			}
+			waits = append(waits, reads[name][i].At-sentAt)
+		}
+	}
+	return waits, nil
+}
