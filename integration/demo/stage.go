@@ -31,13 +31,13 @@ type actor struct {
 	*process.Process
 }
 
-func newStage(t testbed.T, out io.Writer) *stage {
+func newStage(t testbed.T, out io.Writer, apiServerFlags ...string) *stage {
 	s := &stage{T: t, out: out}
 	s.scene("Building crdbus")
 	crdbus := testbed.Crdbus(t)
 
 	s.scene("Starting etcd, kube-apiserver and NATS on loopback")
-	s.cluster = testbed.NewCluster(t, devcluster.Options{})
+	s.cluster = testbed.NewCluster(t, devcluster.Options{APIServerFlags: apiServerFlags})
 	bus := testbed.NewNATS(t, func(o *server.Options) { o.Username, o.Password = "dev", rand.Text() })
 	s.pipeline = testbed.NewPipelineOn(t, s.cluster, bus)
 	s.pipeline.Namespace = kube.DefaultNamespace
