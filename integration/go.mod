@@ -294,3 +294,5 @@ require (
 )
 
 replace github.com/crdbus/crdbus => ../
+
+tool helm.sh/helm/v4/cmd/helm

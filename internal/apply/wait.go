@@ -34,7 +34,7 @@ func (a *Applier) Wait(ctx context.Context, deferred []manifest.Object) error {
 	}
 	began, failures := time.Now(), 0
 	for {
-		round := waitRound{Applier: a, listed: map[string]map[string]*wrapper.Deferred{}, overdue: time.Since(began) > workerPatience}
+		round := &waitRound{Applier: a, listed: map[string]map[string]*wrapper.Deferred{}, overdue: time.Since(began) > workerPatience}
 		a.kinds.forget()
 		var trouble error
 		pending = slices.DeleteFunc(pending, func(object *awaited) bool {
@@ -78,9 +78,11 @@ type waitRound struct {
 	*Applier
 	listed  map[string]map[string]*wrapper.Deferred
 	overdue bool
+	// paused is true once the round has given discovery time to catch up.
+	paused bool
 }
 
-func (r waitRound) inspect(ctx context.Context, object manifest.Object) (_ Result, err error) {
+func (r *waitRound) inspect(ctx context.Context, object manifest.Object) (_ Result, err error) {
 	namespace := r.namespaceOf(object)
 	if r.listed[namespace] == nil {
 		if r.listed[namespace], err = r.wrappers.list(ctx, namespace); err != nil {
@@ -105,12 +107,14 @@ func (r waitRound) inspect(ctx context.Context, object manifest.Object) (_ Resul
 }
 
 // inspectUnwrapped tells a wrapper that has done its work from one that someone deleted.
-func (r waitRound) inspectUnwrapped(ctx context.Context, object manifest.Object) (Result, error) {
+func (r *waitRound) inspectUnwrapped(ctx context.Context, object manifest.Object) (Result, error) {
 	cancelled := Result{object, Failed, "its wrapper is gone, and the object does not exist"}
 	kind, err := r.kinds.find(object.GroupVersionKind())
 	if err == nil && !kind.served {
-		// Discovery lags behind a new kind.
-		time.Sleep(pollPeriod)
+		if !r.paused {
+			r.paused = true
+			time.Sleep(pollPeriod)
+		}
 		kind, err = r.kinds.recheck(object.GroupVersionKind())
 	}
 	if err != nil || !kind.served {

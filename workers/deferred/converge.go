@@ -22,6 +22,8 @@ const (
 	generationAnnotation = "crdbus.dev/deferred-generation"
 )
 
+var applying = waiting("Applying", "the object is being written")
+
 // converge brings the object into line with a wrapper that is not being deleted.
 func (p *pass) converge(ctx context.Context) outcome {
 	if p.d.Spec.Once == nil && controllerutil.AddFinalizer(p.stored, finalizer) {
@@ -58,7 +60,7 @@ func (p *pass) converge(ctx context.Context) outcome {
 		return p.applyOnce(ctx, t, object)
 	}
 	if !recorded {
-		if err := p.report(ctx, waiting("Applying", "the object is being written")); err != nil {
+		if err := p.report(ctx, applying); err != nil {
 			return outcome{retry: err}
 		}
 	}
@@ -72,7 +74,7 @@ func (p *pass) converge(ctx context.Context) outcome {
 }
 
 func sameObject(recorded, wanted wrapper.Reference, kind workers.Kind) bool {
-	if kind.State != workers.KindAbsent && !kind.Namespaced {
+	if kind.State != workers.KindAbsent && kind.State != workers.KindUnknown && !kind.Namespaced {
 		recorded.Namespace = wanted.Namespace
 	}
 	return recorded.Same(wanted)
@@ -99,7 +101,11 @@ func (p *pass) write(ctx context.Context, t target, object *unstructured.Unstruc
 	existing, err := t.get(ctx)
 	switch {
 	case apierrors.IsNotFound(err):
+		// Were the old UID to outlast a crash, the new object would pass for someone's copy.
 		ref.UID = ""
+		if err := p.report(ctx, applying); err != nil {
+			return err
+		}
 		return create()
 	case err != nil:
 		return err
