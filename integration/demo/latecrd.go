@@ -89,19 +89,24 @@ func absentKinds(c bus.ControllerStatus) (names []string) {
 
 func gatewayName(i int) string { return fmt.Sprintf("edge-%02d", i) }
 
+func exampleClass(name string, controller gatewayv1.GatewayController) *gatewayv1.GatewayClass {
+	return &gatewayv1.GatewayClass{ObjectMeta: metav1.ObjectMeta{Name: name}, Spec: gatewayv1.GatewayClassSpec{ControllerName: controller}}
+}
+
+func exampleGateway(namespace, name, class string) *gatewayv1.Gateway {
+	return &gatewayv1.Gateway{
+		ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: name},
+		Spec: gatewayv1.GatewaySpec{
+			GatewayClassName: gatewayv1.ObjectName(class),
+			Listeners:        []gatewayv1.Listener{{Name: "http", Port: 80, Protocol: gatewayv1.HTTPProtocolType}},
+		},
+	}
+}
+
 func (g *gatewayStory) createGateways() {
-	g.cluster.Apply(g, &gatewayv1.GatewayClass{
-		ObjectMeta: metav1.ObjectMeta{Name: "example"},
-		Spec:       gatewayv1.GatewayClassSpec{ControllerName: "crdbus.dev/example-gateway"},
-	})
+	g.cluster.Apply(g, exampleClass("example", "crdbus.dev/example-gateway"))
 	for i := range gatewayCount {
-		g.cluster.Apply(g, &gatewayv1.Gateway{
-			ObjectMeta: metav1.ObjectMeta{Namespace: g.namespace, Name: gatewayName(i)},
-			Spec: gatewayv1.GatewaySpec{
-				GatewayClassName: "example",
-				Listeners:        []gatewayv1.Listener{{Name: "http", Port: 80, Protocol: gatewayv1.HTTPProtocolType}},
-			},
-		})
+		g.cluster.Apply(g, exampleGateway(g.namespace, gatewayName(i), "example"))
 	}
 	g.say("created a GatewayClass and %d Gateways", gatewayCount)
 }
