@@ -61,7 +61,7 @@ func (l *leader) run(ctx context.Context) error {
 		return err
 	}
 	defer stopFeed()
-	stopRequests, err := l.conn.SubscribeAll(requests, bus.AllToDispatcher, bus.AllInspection)
+	stopRequests, err := l.conn.SubscribeAll(requests, bus.AllToDispatcher, bus.AllInspection, bus.AllUndelivered)
 	if err != nil {
 		return err
 	}
@@ -163,6 +163,10 @@ func (l *leader) handleRequest(msg *nats.Msg) {
 		answer(l, msg, func(bus.None) bus.Status { return l.core.Status() })
 	case bus.SubjectExplain:
 		answer(l, msg, l.core.Explain)
+	default:
+		if first, ok := bus.Undelivered(msg); ok {
+			l.core.Undelivered(first)
+		}
 	}
 }
 
@@ -187,7 +191,7 @@ func (l *leader) act(ctx context.Context) {
 			subject = bus.WorkSubject(delivery.Kind, delivery.Worker)
 		}
 		traceWaits(ctx, subject, delivery)
-		bus.Publish(l.conn, subject, delivery.Grants)
+		l.conn.Grant(subject, delivery.Grants)
 		l.metrics.recordWaits(ctx, delivery)
 	}
 	if actions.Demand != nil {

@@ -196,8 +196,10 @@ func (c *Conn) Drop(err error) {
 
 // Publish sends a message that may be lost. Every such message has a way of being noticed as
 // missing, so a failure is counted and not returned.
-func Publish[M any](c *Conn, subject string, message M) {
-	if err := c.nats.Publish(subject, Encode(message)); err != nil && c.Connected() {
+func Publish[M any](c *Conn, subject string, message M) { c.publish(subject, "", Encode(message)) }
+
+func (c *Conn) publish(subject, reply string, data []byte) {
+	if err := c.nats.PublishMsg(&nats.Msg{Subject: subject, Reply: reply, Data: data}); err != nil && c.Connected() {
 		c.Drop(fmt.Errorf("publish to %s: %w", subject, err))
 	}
 }

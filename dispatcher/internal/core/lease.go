@@ -17,6 +17,8 @@ type lease struct {
 	route   *route
 	length  time.Duration
 	expires time.Time
+	// sentWith is the first token of the message that granted it.
+	sentWith bus.Stamp
 	// listed says that the worker is known to have received the grant.
 	listed bool
 	// provisional leases come from an earlier leader. They are confirmed only when every other
@@ -140,6 +142,7 @@ func (c *Core) deliver(w *worker, kind bus.KindID, task bus.Task) *Delivery {
 		c.actions.Deliveries = append(c.actions.Deliveries, delivery)
 	}
 	delivery.Grants.Tasks = append(delivery.Grants.Tasks, task)
+	w.leases[task.Token].sentWith = delivery.Grants.Tasks[0].Token
 	return delivery
 }
 

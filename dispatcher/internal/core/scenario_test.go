@@ -114,6 +114,8 @@ func (w *world) command(t *testing.T, verb string, args []string) {
 	case "reconnect":
 		w.worker(args[0]).reconnected = true
 		w.beat(w.worker(args[0]), false)
+	case "kill":
+		w.worker(args[0]).silent, w.worker(args[0]).dead = true, true
 	case "leader":
 		var handover bus.Handover
 		if args[0] == "hands-over" {

@@ -18,6 +18,7 @@ type worker struct {
 	heardAt, keepUntil time.Time
 	revision           uint64
 	serving, draining  bool
+	unreachable        bool
 
 	seats  map[string]*seat
 	offers map[string]bus.KindID
@@ -57,6 +58,7 @@ func (c *Core) Beat(beat bus.Beat) bus.BeatAck {
 		return ack
 	}
 	w.beat, w.heardAt, w.keepUntil = beat.Sequence, c.now, c.now.Add(workerMemory)
+	w.unreachable = false
 	w.serving, w.draining, w.offers, w.extra = beat.Serving, beat.Draining, beat.Offers, beat.Extra
 	if beat.Leaving {
 		c.removeWorker(w, true)
@@ -95,6 +97,20 @@ func (c *Core) Beat(beat bus.Beat) bus.BeatAck {
 		}
 	}
 	return ack
+}
+
+// Undelivered takes back a message of grants that had no subscriber. Its worker gets no more until
+// it is heard from, so only the keys that it had before it died wait for their leases.
+func (c *Core) Undelivered(first bus.Stamp) {
+	for _, w := range c.workers {
+		if w.leases[first] == nil {
+			continue
+		}
+		w.unreachable = true
+		for _, l := range w.leasesWhere(func(l *lease) bool { return l.sentWith == first }) {
+			c.conclude(l, bus.Report{Outcome: bus.Returned})
+		}
+	}
 }
 
 // recallUnlisted takes back the grants that never reached a worker, and those that it gave up.
@@ -185,7 +201,7 @@ func (c *Core) retryNow(ctl *controller) {
 
 // responsive reports whether a grant that follows the worker's last heartbeat would have time to run.
 func (c *Core) responsive(s *seat) bool {
-	return !s.worker.draining && c.now.Sub(s.worker.heardAt) < s.variant.Lease/2
+	return !s.worker.draining && !s.worker.unreachable && c.now.Sub(s.worker.heardAt) < s.variant.Lease/2
 }
 
 func (c *Core) liveWorkers(ctl *controller) (count int) {

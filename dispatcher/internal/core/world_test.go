@@ -55,6 +55,7 @@ type simWorker struct {
 	id          string
 	spec        bus.Controller
 	silent      bool
+	dead        bool // it has no subscription either
 	sequence    uint64
 	sentAt      map[uint64]time.Time
 	runs        []*run
@@ -284,6 +285,8 @@ func (w *world) settle() {
 		for _, delivery := range actions.Deliveries {
 			if w.lossy {
 				w.transit = append(w.transit, delivery)
+			} else if w.worker(delivery.Worker).dead {
+				w.core.Undelivered(delivery.Grants.Tasks[0].Token)
 			} else if !w.worker(delivery.Worker).silent {
 				w.deliver(delivery)
 			}
