@@ -16,6 +16,7 @@ import (
 // stories are played in order, on one stage.
 var stories = []func(*stage){
 	lateCRDStory,
+	profileStory,
 }
 
 func main() {

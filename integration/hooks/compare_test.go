@@ -91,7 +91,11 @@ func flatten(facts sets.Set[string], path string, value any) {
 		parts = value
 	case []any:
 		for i, element := range value {
-			parts[fmt.Sprint(i)] = element
+			if strings.Contains(path, "ControllerRevision") && strings.HasSuffix(path, ".names") {
+				parts[fmt.Sprint(element)] = element // Metacontroller's order is arbitrary
+			} else {
+				parts[fmt.Sprint(i)] = element
+			}
 		}
 	}
 	for key, part := range parts {
