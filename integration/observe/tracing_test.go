@@ -20,13 +20,16 @@ import (
 	tracepb "go.opentelemetry.io/proto/otlp/trace/v1"
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/proto"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/log"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
+	"github.com/crdbus/crdbus/integration/devcluster"
 	"github.com/crdbus/crdbus/integration/process"
 	"github.com/crdbus/crdbus/integration/testbed"
 	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/inspect"
 	"github.com/crdbus/crdbus/workers"
 )
 
@@ -112,26 +115,24 @@ func (r *receiver) Export(_ context.Context, request *collector.ExportTraceServi
 	return &collector.ExportTraceServiceResponse{}, nil
 }
 
-// chain returns a line of spans from a trace's root down to a wanted leaf, whose names start with prefixes.
-func (r *receiver) chain(wanted func(leaf span) bool, prefixes ...string) ([]span, error) {
+// ancestry returns the spans from a trace's root down to a wanted one, or nil while any is missing.
+func (r *receiver) ancestry(wanted func(span) bool) []span {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	var seen []string
-	for _, leaf := range r.spans {
-		line := []span{leaf}
-		for line[0].Span != nil && len(line[0].GetParentSpanId()) > 0 {
-			line = slices.Insert(line, 0, r.spans[string(line[0].GetParentSpanId())])
-		}
-		if wanted(leaf) && slices.EqualFunc(line, prefixes, func(s span, prefix string) bool {
-			return strings.HasPrefix(s.GetName(), prefix) && slices.Equal(s.GetTraceId(), leaf.GetTraceId())
-		}) {
-			return line, nil
-		}
-		if !strings.HasSuffix(leaf.GetName(), ".kind") {
-			seen = append(seen, fmt.Sprint(len(line), " ", leaf.GetName()))
+	var line []span
+	for _, s := range r.spans {
+		if wanted(s) && (line == nil || s.GetStartTimeUnixNano() < line[0].GetStartTimeUnixNano()) {
+			line = []span{s}
 		}
 	}
-	return nil, fmt.Errorf("no trace runs through %q; there are, by depth: %q", prefixes, seen)
+	for line != nil && len(line[0].GetParentSpanId()) > 0 {
+		parent, received := r.spans[string(line[0].GetParentSpanId())]
+		if !received || !slices.Equal(parent.GetTraceId(), line[0].GetTraceId()) {
+			return nil
+		}
+		line = slices.Insert(line, 0, parent)
+	}
+	return line
 }
 
 func (r *receiver) linked(s span) (names []string) {
@@ -172,11 +173,11 @@ func TestOneTraceRunsThroughThreeProcesses(t *testing.T) {
 		return "publish " + bus.EventSubject(bus.KindID{Group: widgets.Spec.Group, Version: "v1", Resource: resource}, kind)
 	}
 	var line []span
-	testbed.Eventually(t, func() (err error) {
-		line, err = r.chain(func(leaf span) bool { return strings.HasSuffix(leaf.attribute("url.path"), "/edited/status") },
-			events("widgets", bus.Added), "hold traced", "queue traced", "reconcile traced", "PATCH")
-		if err != nil {
-			return err
+	want := []string{events("widgets", bus.Added), "hold traced", "queue traced", "reconcile traced", "PATCH"}
+	testbed.Eventually(t, func() error {
+		line = r.ancestry(func(s span) bool { return strings.HasSuffix(s.attribute("url.path"), "/edited/status") })
+		if !slices.EqualFunc(line, want, func(s span, name string) bool { return s.GetName() == name }) {
+			return fmt.Errorf("the write's ancestry is %v, want %q", line, want)
 		}
 		return errors.Join(
 			contains(strings.Join(r.linked(line[1]), "\n"), events("widgets", bus.Modified), events("lates", bus.Lifecycle)),
@@ -213,4 +214,44 @@ func TestADeadCollectorHoldsUpNeitherWorkNorShutdown(t *testing.T) {
 	ctx, cancel := context.WithTimeout(t.Context(), testbed.Patience)
 	defer cancel()
 	testbed.Must(t, errors.Join(dispatcher.Terminate(ctx), watcher.Terminate(ctx)))
+}
+
+func TestAHookCallContinuesTheTrace(t *testing.T) {
+	t.Parallel()
+	// Any worker with hooks on would serve the controller, so it gets a cluster of its own.
+	cluster := testbed.NewCluster(t, devcluster.Options{})
+	p, r, widgets := testbed.NewPipeline(t, cluster), newReceiver(t), testbed.NewCRD("Widget")
+	traceparents := make(chan string, 100)
+	hook := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
+		traceparents <- request.Header.Get("traceparent")
+		_, _ = io.WriteString(w, `{"status":{},"children":[]}`)
+	}))
+	t.Cleanup(hook.Close)
+	spawnTraced(t, p, r.overHTTP, testbed.Crdbus(t), "run")
+	awaitBus(t, p, inspect.BusUp)
+
+	cluster.Install(t, widgets)
+	controller := &unstructured.Unstructured{}
+	testbed.Must(t, controller.UnmarshalJSON(fmt.Appendf(nil, `{
+		"apiVersion": "metacontroller.k8s.io/v1alpha1", "kind": "CompositeController", "metadata": {"name": "traced"},
+		"spec": {
+			"generateSelector": true, "parentResource": {"apiVersion": %q, "resource": "widgets"},
+			"hooks": {"sync": {"webhook": {"url": %q}}}
+		}}`, widgets.GVK().GroupVersion(), hook.URL+"/sync?token=hidden")))
+	cluster.Apply(t, controller, widgets.Object(p.Namespace, "a", nil))
+
+	traceparent := receive(t, traceparents)
+	testbed.Eventually(t, func() error {
+		called := func(leaf span) bool {
+			return traceparent == fmt.Sprintf("00-%x-%x-01", leaf.GetTraceId(), leaf.GetSpanId())
+		}
+		line := r.ancestry(called)
+		if len(line) < 3 {
+			return fmt.Errorf("traceparent %q leads to %v", traceparent, line)
+		}
+		if call, parent := line[len(line)-1], line[len(line)-2]; !strings.HasPrefix(parent.GetName(), "reconcile ") || strings.Contains(call.String(), "hidden") {
+			return fmt.Errorf("the call is %v, under %q", call.Span, parent.GetName())
+		}
+		return nil
+	})
 }
