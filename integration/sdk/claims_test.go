@@ -13,7 +13,11 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/handler"
 	"sigs.k8s.io/controller-runtime/pkg/predicate"
 
+	"github.com/crdbus/crdbus/integration/devcluster"
+	"github.com/crdbus/crdbus/integration/testbed"
 	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/controllerstatus"
+	"github.com/crdbus/crdbus/internal/install"
 	"github.com/crdbus/crdbus/workers"
 )
 
@@ -120,33 +124,56 @@ func (r *rig) finalizing(class string, seen *journal, declares bool, predicates 
 	return r.run(w)
 }
 
+// changeClaimsDuringOutage moves widgets away from a claimant while nothing runs. It calls beforeStop
+// once that claimant has put its finalizer on them, and lets outage do its worst to the bus.
+func (r *rig) changeClaimsDuringOutage(predicates []predicate.Predicate, beforeStop func(), outage func(testbed.T)) {
+	t := r.t
+	r.cluster.Install(t, r.widgets)
+	var seen journal
+	start := func() []func() {
+		return []func(){
+			r.finalizing("a", &seen, false, predicates), r.finalizing("b", &seen, false, predicates),
+			r.StartDispatcher(t).Stop, r.StartWatcher(t).Stop,
+		}
+	}
+	stops := start()
+	moved, orphaned := r.put(r.widgets, "moved", "class", "a"), r.put(r.widgets, "orphaned", "class", "a")
+	for _, widget := range []*unstructured.Unstructured{moved, orphaned, r.put(r.widgets, "stays", "class", "a")} {
+		r.awaitField(widget, "metadata.finalizers", "[example.com/a]")
+	}
+	beforeStop()
+	for _, stop := range stops {
+		stop()
+	}
+	r.cluster.Patch(t, moved, `{"spec":{"class":"b"}}`)
+	r.cluster.Patch(t, orphaned, `{"spec":{"class":"nobody"}}`)
+	outage(t)
+	start()
+	r.awaitField(moved, "metadata.finalizers", "[example.com/b]")
+	r.awaitField(orphaned, "metadata.finalizers", "")
+	r.awaitOnly(&seen, "a saw moved", "a saw orphaned", "a saw stays", "b saw moved")
+}
+
 func TestValueChangedDuringAnOutageWakesTheClaimantWithAFinalizer(t *testing.T) {
 	withAndWithoutPredicates(t, func(t *testing.T, predicates ...predicate.Predicate) {
 		r := newIdleRig(t)
-		r.cluster.Install(t, r.widgets)
-		var seen journal
-		start := func() []func() {
-			return []func(){
-				r.finalizing("a", &seen, false, predicates), r.finalizing("b", &seen, false, predicates),
-				r.StartDispatcher(t).Stop, r.StartWatcher(t).Stop,
-			}
-		}
-		stops := start()
-		moved, orphaned := r.put(r.widgets, "moved", "class", "a"), r.put(r.widgets, "orphaned", "class", "a")
-		for _, widget := range []*unstructured.Unstructured{moved, orphaned, r.put(r.widgets, "stays", "class", "a")} {
-			r.awaitField(widget, "metadata.finalizers", "[example.com/a]")
-		}
-		for _, stop := range stops {
-			stop()
-		}
-		r.cluster.Patch(t, moved, `{"spec":{"class":"b"}}`)
-		r.cluster.Patch(t, orphaned, `{"spec":{"class":"nobody"}}`)
-		r.NATS.Restart(t)
-		start()
-		r.awaitField(moved, "metadata.finalizers", "[example.com/b]")
-		r.awaitField(orphaned, "metadata.finalizers", "")
-		r.awaitOnly(&seen, "a saw moved", "a saw orphaned", "a saw stays", "b saw moved")
+		r.changeClaimsDuringOutage(predicates, func() {}, r.NATS.Restart)
 	})
+}
+
+// The status objects keep the finalizers' names, so this test needs a cluster with crdbus installed.
+func TestValueChangedWhileTheBusIsWipedWakesTheClaimantWithAFinalizer(t *testing.T) {
+	t.Parallel()
+	r := idleRigOn(t, testbed.NewCluster(t, devcluster.Options{}))
+	_, err := install.Run(t.Context(), install.Options{Config: r.Config, Namespace: r.Namespace})
+	r.must(err)
+	r.changeClaimsDuringOutage(nil, func() {
+		r.eventually(func() error {
+			objects, err := controllerstatus.List(t.Context(), r.cluster.Dynamic)
+			r.must(err)
+			return same(true, slices.ContainsFunc(objects, func(o *controllerstatus.Object) bool { return len(o.Status.Finalizers) > 0 }))
+		})
+	}, r.NATS.Wipe)
 }
 
 func TestDeclaredFinalizerFindsObjectsFromBeforeTheMove(t *testing.T) {

@@ -37,7 +37,11 @@ type rig struct {
 func newIdleRig(t *testing.T) *rig {
 	t.Helper()
 	t.Parallel()
-	cluster := testbed.Shared(t)
+	return idleRigOn(t, testbed.Shared(t))
+}
+
+func idleRigOn(t *testing.T, cluster *testbed.Cluster) *rig {
+	t.Helper()
 	r := &rig{Pipeline: testbed.NewPipeline(t, cluster), t: t, cluster: cluster, namespace: cluster.Namespace(t)}
 	r.group = r.namespace + ".example.com"
 	r.widgets, r.gadgets = kindsIn(r.group)
