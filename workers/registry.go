@@ -124,7 +124,7 @@ func (w *Worker) Wake(ctx context.Context, controller string, key client.ObjectK
 	if key.Name == "" || len(key.Namespace)+len(key.Name) > bus.MaxKeyBytes {
 		return fmt.Errorf("wake controller %q: a key needs a name, and has at most %d bytes", controller, bus.MaxKeyBytes)
 	}
-	wakes := bus.Wakes{Controller: w.qualify(controller), Wakes: []bus.Wake{{Key: bus.Key(key), Trace: traceOf(ctx)}}}
+	wakes := bus.Wakes{Controller: w.qualify(controller), Wakes: []bus.Wake{{Key: bus.Key(key), Trace: traceOf(ctx)}}, Keep: true}
 	for {
 		acked := w.acked.next()
 		verdict, err := askDispatcher[bus.Verdict](ctx, w, bus.SubjectWake, wakes)

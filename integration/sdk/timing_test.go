@@ -162,9 +162,12 @@ func TestEditOvertakesTheResyncOfFiftyThousandObjects(t *testing.T) {
 			time.Sleep(50 * time.Millisecond) // the work
 			return nil
 		})))
-		return r.run(w, "widgets")
+		return r.run(w)
 	}
-	start()()
+	stop := start()
+	// The first list is slow under the race detector.
+	testbed.EventuallyWithin(t, 5*testbed.Patience, func() error { return same(true, len(runs.all()) > 0) })
+	stop()
 	start()
 	r.awaitStatus("widgets", "resyncing", func(s bus.ControllerStatus) bool { return s.Keys.Queued > count*9/10 })
 

@@ -33,6 +33,27 @@ func TestWakeQueuesAKeyFromAnyProcess(t *testing.T) {
 	r.mustMention(w.Wake(t.Context(), "widgets", client.ObjectKey{}), "needs a name")
 }
 
+func TestWokenKeySurvivesAChangeOfDispatcher(t *testing.T) {
+	r := newIdleRig(t)
+	r.cluster.Install(t, r.widgets)
+	r.StartWatcher(t)
+	dispatcher := r.StartDispatcher(t)
+	var keys journal
+	start := func() (stop func()) {
+		w := r.worker()
+		r.must(w.Controller("widgets").For(r.widgets.Empty()).Complete(&keys))
+		return r.run(w, "widgets")
+	}
+	start()()
+	outsider := r.worker()
+	r.run(outsider)
+	r.must(outsider.Wake(t.Context(), "widgets", r.key("no-such-object")))
+	dispatcher.Stop()
+	r.StartDispatcher(t)
+	start()
+	r.awaitOnly(&keys, "no-such-object")
+}
+
 func TestWakeOnFollowsWhatTheLastReconcileAskedFor(t *testing.T) {
 	r := newIdleRig(t)
 	r.cluster.Install(t, r.widgets)

@@ -158,6 +158,8 @@ type Wake struct {
 type Wakes struct {
 	Controller string `json:"controller"`
 	Wakes      []Wake `json:"wakes"`
+	// Keep has the keys stored until they have run, since no resync need bring them back.
+	Keep bool `json:"keep,omitempty"`
 }
 
 // Verdict answers a request that can be turned down.

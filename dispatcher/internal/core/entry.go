@@ -39,6 +39,9 @@ type entry struct {
 	since, releasedAt     time.Time
 	causes                []string
 
+	// kept says that the key needs a record in HELD for as long as it is queued or running.
+	kept bool
+
 	attempts  int
 	lastError string
 	terminal  bool
@@ -76,6 +79,8 @@ func (c *Core) Wake(wakes bus.Wakes) bus.Verdict {
 	}
 	for _, w := range wakes.Wakes {
 		if v := ctl.newest(); v.admits(w) {
+			e := ctl.entry(w.Key)
+			e.kept = e.kept || wakes.Keep
 			c.wake(ctl, w)
 		}
 	}
@@ -138,6 +143,7 @@ func (c *Core) fire(e *entry) {
 // settle puts an entry wherever its fields say that it belongs.
 func (c *Core) settle(e *entry) {
 	ctl := e.ctl
+	e.kept = e.kept && (e.dirty || e.lease != nil)
 	c.place(e)
 	c.timers.update(e)
 	if state := e.currentState(); state != e.state {

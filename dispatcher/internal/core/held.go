@@ -27,7 +27,7 @@ func (e *entry) toSave() savedState {
 		state = bus.KeyGated
 	case state == bus.KeyQueued || state == bus.KeyRunning:
 		// The old record stays until the run ends, so that a new leader would still make it.
-		if e.attempts <= e.saved.attempts && (e.timerAt.IsZero() || e.timerAt.UnixMilli() == e.saved.timerAt) {
+		if !e.kept && e.attempts <= e.saved.attempts && (e.timerAt.IsZero() || e.timerAt.UnixMilli() == e.saved.timerAt) {
 			return e.saved
 		}
 		state = bus.KeyQueued
@@ -142,6 +142,9 @@ func (c *Core) restoreKey(e *entry, record *bus.KeyRecord) {
 		e.uid, e.generation, e.gone = record.UID, record.Generation, record.Gone
 	}
 	e.attempts, e.timerAt = max(e.attempts, record.Attempts), earliest(e.timerAt, record.TimerAt)
+	if e.lease != nil && record.State == bus.KeyQueued && record.Attempts == 0 && record.TimerAt.IsZero() {
+		c.markDirty(e, false, "") // it may have been woken after this run began
+	}
 	if e.lease != nil || e.dirty {
 		return
 	}
