@@ -95,7 +95,7 @@ func (c *Cluster) lacks(ctx context.Context, kind bus.KindID, key bus.Key) bool 
 
 // Explanation draws an object and what each controller is doing with it.
 func (s Style) Explanation(explanation Explanation) string {
-	tree := treeprint.NewWithRoot(columns(explanation.Resource, explanation.Key.String()))
+	tree := treeprint.NewWithRoot(columns(explanation.Resource, explanation.String()))
 	for _, note := range explanation.Notes {
 		tree.AddNode(note)
 	}
