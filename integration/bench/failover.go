@@ -101,7 +101,11 @@ type editor struct {
 
 func startEditing(t testbed.T, cluster *testbed.Cluster, workload rig.Workload) *editor {
 	e := &editor{Rig: rig.New(t, cluster, rig.Options{Workload: workload, Dir: t.TempDir()})}
-	e.waitsDuring(t, func() {})
+	if e.NATS != nil {
+		e.NATS.AwaitStorage()
+	}
+	// Every object is edited once, so that each resync has all of them to go through.
+	e.waitsDuring(t, func() { time.Sleep(editedKeys * editGap) })
 	return e
 }
 
@@ -136,6 +140,7 @@ func (e *editor) waitsDuring(t testbed.T, disturb func()) (waits []time.Duration
 	time.Sleep(margin)
 	stop()
 	editing.Wait()
+	e.dropUndone(t, edits)
 
 	testbed.Eventually(t, func() error {
 		events, err := e.History.Load()
@@ -146,6 +151,24 @@ func (e *editor) waitsDuring(t testbed.T, disturb func()) (waits []time.Duration
 	})
 	e.AwaitReady()
 	return waits
+}
+
+// dropUndone removes the edits that an etcd restore took back.
+func (e *editor) dropUndone(t testbed.T, edits map[string][]history.Time) {
+	list, err := e.Cluster.Objects(editedKind).List(t.Context(), metav1.ListOptions{})
+	testbed.Must(t, err)
+	stored := map[string]history.Time{}
+	for i := range list.Items {
+		stored[list.Items[i].GetName()] = timeOf(history.Describe(&list.Items[i]))
+	}
+	for name, times := range edits {
+		edits[name] = slices.DeleteFunc(times, func(sentAt history.Time) bool { return sentAt > stored[name] })
+	}
+}
+
+func timeOf(object history.Object) history.Time {
+	value, _ := strconv.ParseInt(object.Value, 10, 64)
+	return history.Time(value)
 }
 
 // edit retries while the API server is down, and that time counts as waiting.
@@ -177,8 +200,7 @@ func waitsOf(edits map[string][]history.Time, events history.History) (waits []t
 	for name, times := range edits {
 		for _, sentAt := range times {
 			i := slices.IndexFunc(reads[name], func(read history.Event) bool {
-				value, _ := strconv.ParseInt(read.Objects[0].Value, 10, 64)
-				return ended[read.Run.ID] && history.Time(value) >= sentAt
+				return ended[read.Run.ID] && timeOf(read.Objects[0]) >= sentAt
 			})
 			if i < 0 {
 				return nil, fmt.Errorf("an edit of %s was never reconciled", name)
