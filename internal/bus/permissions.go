@@ -12,7 +12,7 @@ type Permissions struct {
 func UserName(role string) string { return "crdbus-" + role }
 
 // RolePermissions returns what each role may do on a closed bus, by the name in Options.Role.
-// Only the watcher writes the feed, only the dispatcher grants work and touches HELD, and a worker
+// Only the watcher writes the feed, only the dispatcher grants work and writes HELD, and a worker
 // has no JetStream API at all.
 func RolePermissions() map[string]Permissions {
 	const (
@@ -30,7 +30,7 @@ func RolePermissions() map[string]Permissions {
 		"dispatcher": {
 			Publish: slices.Concat(
 				[]string{AllWork, AllRouting, AllHeld, SubjectHello, SubjectDemand, SubjectCatalog, SubjectKeys, allChunks},
-				[]string{inbox("worker"), inbox("reader")},
+				[]string{inbox("worker"), inbox("observer"), inbox("reader")},
 				keepStream(StreamHeld), readStream(StreamHeld)),
 			Subscribe: []string{AllEvents, AllKinds, SubjectPulse, AllToDispatcher, AllInspection, allChunks, inbox("dispatcher")},
 		},
@@ -38,9 +38,17 @@ func RolePermissions() map[string]Permissions {
 			Publish:   []string{allToWatcher, AllToDispatcher, AllInspection, allChunks},
 			Subscribe: []string{AllWork, AllRouting, AllKinds, SubjectPulse, SubjectHello, inbox("worker")},
 		},
+		"observer": {
+			Publish:   []string{AllInspection, allChunks},
+			Subscribe: []string{AllEvents, AllKinds, SubjectPulse, inbox("observer")},
+		},
+		// JetStream delivers to whichever subject it is asked to, so reading history takes more trust
+		// than observing.
 		"reader": {
-			Publish:   slices.Concat([]string{AllInspection, allChunks}, readStream(StreamEvents), readStream(StreamKinds)),
-			Subscribe: []string{AllEvents, AllKinds, SubjectPulse, inbox("reader")},
+			Publish: slices.Concat(
+				[]string{AllInspection, allChunks, "$JS.API.INFO", "$JS.API.STREAM.NAMES"},
+				readStream(StreamEvents), readStream(StreamKinds), readStream(StreamHeld)),
+			Subscribe: []string{AllEvents, AllKinds, AllHeld, SubjectPulse, inbox("reader")},
 		},
 	}
 }
@@ -57,7 +65,7 @@ func readStream(name string) []string {
 		"$JS.API.STREAM.INFO." + name, "$JS.API.STREAM.MSG.GET." + name,
 		"$JS.API.CONSUMER.CREATE." + name + ".>", "$JS.API.CONSUMER.INFO." + name + ".*",
 		"$JS.API.CONSUMER.MSG.NEXT." + name + ".*", "$JS.API.CONSUMER.DELETE." + name + ".*",
-		// The second form of acknowledgement starts with a domain and an account.
-		"$JS.ACK." + name + ".>", "$JS.ACK.*.*." + name + ".>",
+		// The second form of each starts with a domain and an account.
+		"$JS.ACK." + name + ".>", "$JS.ACK.*.*." + name + ".>", "$JS.FC." + name + ".>", "$JS.FC.*.*." + name + ".>",
 	}
 }

@@ -100,7 +100,7 @@ func (s Set) ServerTLS() (clients, routes *tls.Config, err error) {
 // Client returns one role's files, named as in a Kubernetes TLS Secret.
 func (s Set) Client(role string) (map[string][]byte, error) {
 	if len(s[role+".crt"]) == 0 || len(s[role+".key"]) == 0 {
-		return nil, fmt.Errorf("there is no certificate for the role %q: use watcher, dispatcher, worker or reader", role)
+		return nil, fmt.Errorf("there is no certificate for the role %q: use watcher, dispatcher, worker, observer or reader", role)
 	}
 	return map[string][]byte{"ca.crt": s[serverAuthority], "tls.crt": s[role+".crt"], "tls.key": s[role+".key"]}, nil
 }
