@@ -1,0 +1,8 @@
+apiVersion: v2
+name: crdbus
+description: Kubernetes controllers that do not care in which order things are installed
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+kubeVersion: ">=1.28.0-0"
+home: https://github.com/crdbus/crdbus
