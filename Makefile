@@ -1,7 +1,12 @@
-# Every target needs only Go and make. See docs/development.md.
+# Every target needs only Go and make, and test-deploy Docker. See docs/development.md.
 
 GOLANGCI_LINT_VERSION := v2.15.0
 GOLANGCI_LINT ?= $(CURDIR)/bin/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
+
+GOVULNCHECK_VERSION := v1.10.0
+GOVULNCHECK ?= $(CURDIR)/bin/govulncheck-$(GOVULNCHECK_VERSION)/govulncheck
+# Go's vulnerability database, as a module. It is pinned so that a commit that passed goes on passing.
+VULNDB_VERSION := v0.0.0-20261105234957-e22db6528018
 
 # Set CRDBUS_DEVCLUSTER to a built dev cluster to share it between checkouts.
 DEVCLUSTER := $(if $(CRDBUS_DEVCLUSTER),,bin/devcluster)
@@ -17,9 +22,14 @@ RACE ?= $(if $(filter 1 darwin,$(shell go env CGO_ENABLED GOOS)),-race)
 build:
 	@$(GO_BUILD) . build -o bin/crdbus ./cmd/crdbus
 
-lint: $(GOLANGCI_LINT)
+lint: $(GOLANGCI_LINT) vulncheck
 	$(GOLANGCI_LINT) run --allow-serial-runners ./...
-	cd integration && $(GOLANGCI_LINT) run --allow-serial-runners ./...
+	cd integration && $(GOLANGCI_LINT) run --allow-serial-runners --build-tags deploy ./...
+
+# make vulncheck VULNDB_VERSION=latest STRICT=1
+.PHONY: vulncheck
+vulncheck: $(GOVULNCHECK)
+	scripts/vulncheck $(GOVULNCHECK) $(VULNDB_VERSION)
 
 test: test-unit test-integration
 
@@ -32,6 +42,16 @@ test-unit:
 test-integration: $(DEVCLUSTER)
 	@$(GO_BUILD) integration build $(RACE) ./...
 	go -C integration test $(RACE) -p 2 -parallel 6 -timeout 20m ./...
+
+.PHONY: test-deploy manifests
+test-deploy: $(DEVCLUSTER) bin/helm
+	go -C integration test -tags deploy -count 1 -v -timeout 30m ./deploy
+
+manifests: bin/helm
+	scripts/render-manifests bin/helm > deploy/manifests/crdbus.yaml
+
+bin/helm: FORCE
+	@$(GO_BUILD) integration build -o ../$@ helm.sh/helm/v4/cmd/helm
 
 demo: bin/demo $(DEVCLUSTER)
 	@bin/demo
@@ -69,6 +89,9 @@ bin/devcluster: integration/go.mod $(wildcard integration/cmd/devcluster/*.go)
 $(GOLANGCI_LINT):
 	@echo 'Installing golangci-lint $(GOLANGCI_LINT_VERSION) into bin/.'
 	@GOBIN=$(@D) $(GO_BUILD) . install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)
+
+$(GOVULNCHECK):
+	@GOBIN=$(@D) $(GO_BUILD) . install golang.org/x/vuln/cmd/govulncheck@$(GOVULNCHECK_VERSION)
 
 .PHONY: FORCE
 FORCE:
