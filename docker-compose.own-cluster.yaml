@@ -10,8 +10,8 @@ x-role: &role
   environment:
     NATS_URL: tls://127.0.0.1:${CRDBUS_NATS_PORT:-4222}
     OTEL_EXPORTER_OTLP_ENDPOINT: http://127.0.0.1:${CRDBUS_OTLP_PORT:-4318}
-  # Replicas on one network cannot share a health port, so they open none.
-  healthcheck: {test: [NONE]}
+  # Replicas on one network cannot share a health port, so they ask through the cluster.
+  healthcheck: {test: [CMD, /crdbus, status], interval: 15s}
 
 services:
   cluster:

@@ -205,4 +205,5 @@ func TestComposeOnAnotherCluster(t *testing.T) {
 		t.Fatalf("the host's kubeconfig names %s, not %s", s.Config.Host, cluster.Config.Host)
 	}
 	p.playOwnWorker(s)
+	p.awaitHealthy("watcher", "dispatcher", "worker")
 }
