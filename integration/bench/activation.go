@@ -127,7 +127,7 @@ func startBehindCRDWatch(t testbed.T, cluster *testbed.Cluster, crd testbed.CRD,
 	// The CRDs of earlier trials show when the watch is at work.
 	select {
 	case <-watching:
-		t.Cleanup(func() { <-stopped })
+		t.Cleanup(func() { testbed.Must(t, <-stopped) })
 	case err := <-stopped:
 		t.Fatalf("the manager stopped: %v", err)
 	}
