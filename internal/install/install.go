@@ -12,6 +12,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"slices"
 
 	corev1 "k8s.io/api/core/v1"
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
@@ -84,7 +85,7 @@ func Run(ctx context.Context, options Options) (Report, error) {
 	if err != nil {
 		return Report{}, err
 	}
-	report.Served = append(own, borrowed...)
+	report.Served = slices.Concat(own, borrowed)
 	for _, name := range report.Served {
 		if err := await.Served(ctx, in.extensions, name); err != nil {
 			return Report{}, err

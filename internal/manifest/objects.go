@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"strings"
 
-	"k8s.io/apimachinery/pkg/api/validation/path"
+	"k8s.io/apimachinery/pkg/api/validate/content"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -20,23 +20,23 @@ type value struct {
 }
 
 func (v value) objects() ([]Object, error) {
-	var content any
-	repeated, err := kjson.UnmarshalStrict(v.data, &content, kjson.DisallowDuplicateFields)
+	var decoded any
+	repeated, err := kjson.UnmarshalStrict(v.data, &decoded, kjson.DisallowDuplicateFields)
 	if err = errors.Join(append(repeated, err)...); err != nil {
 		return nil, fmt.Errorf("%s: %w", v.position, err)
 	}
-	if content == nil {
+	if decoded == nil {
 		return nil, nil
 	}
-	objects, err := flatten(content, v.position)
+	objects, err := flatten(decoded, v.position)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", v.position, err)
 	}
 	return objects, nil
 }
 
-func flatten(content any, position Position) ([]Object, error) {
-	fields, ok := content.(map[string]any)
+func flatten(decoded any, position Position) ([]Object, error) {
+	fields, ok := decoded.(map[string]any)
 	if !ok {
 		return nil, errors.New("not a Kubernetes object: want a mapping with apiVersion, kind and metadata")
 	}
@@ -80,7 +80,7 @@ func check(object *unstructured.Unstructured) error {
 	if typed.Name == "" {
 		return fmt.Errorf("%s has no metadata.name", object.GetKind())
 	}
-	if problems := path.IsValidPathSegmentName(typed.Name); len(problems) > 0 {
+	if problems := content.IsPathSegmentName(typed.Name); len(problems) > 0 {
 		return fmt.Errorf("name %q %s", typed.Name, strings.Join(problems, " and "))
 	}
 	return nil
