@@ -58,7 +58,7 @@ func Plan(latestName string, stored [][]Claim, children []Child) Step {
 		step.Condition = condition("False", "RolloutWaiting", obstacle)
 	default:
 		on[next.Claim] = Latest
-		step.Condition = condition("False", "RolloutProgressing", "updating "+next.Claim.String())
+		step.Condition = condition("False", "RolloutProgressing", "updating "+next.String())
 	}
 	for _, child := range children {
 		revision := on[child.Claim]
