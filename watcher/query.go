@@ -121,9 +121,7 @@ func (s *store) keys(after string) (page bus.KeysPage) {
 			page.Next = page.Objects[keysPerPage-1].String()
 			break
 		}
-		summary := o.doc.Summary(paths...)
-		summary.ResourceVersion = ""
-		page.Objects = append(page.Objects, summary)
+		page.Objects = append(page.Objects, o.doc.Summary(paths...))
 	}
 	return page
 }

@@ -108,3 +108,13 @@ func TestASecretKeepsNothingThatCanHoldItsData(t *testing.T) {
 		t.Errorf("got %s", got)
 	}
 }
+
+// The dispatcher orders a resync by these versions.
+func TestKeysCarryTheirVersions(t *testing.T) {
+	s := newStore(bus.KindID{Resource: "things"}, nil)
+	s.apply(`{"metadata":{"name":"a","uid":"1","resourceVersion":"7"}}`, false)
+	s.setPhase(serving)
+	if page := s.keys(""); len(page.Objects) != 1 || page.Objects[0].Version() != 7 {
+		t.Errorf("got %+v", page)
+	}
+}
