@@ -146,7 +146,7 @@ func (a *apiServer) watch(ctx context.Context, kind bus.KindID, from uint64, len
 		line, err := lines.ReadString('\n')
 		if err != nil {
 			// The next request tells a broken connection from a server that is gone.
-			return nil //nolint:nilerr // see above
+			return nil
 		}
 		typ, object := apiwatch.EventType(gjson.Get(line, "type").Str), gjson.Get(line, "object").Raw
 		if typ == apiwatch.Error {

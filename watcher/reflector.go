@@ -154,7 +154,7 @@ func (r *reflector) cycle(ctx context.Context, opened func()) error {
 		case <-watchCtx.Done():
 		}
 	}()
-	length := watchLength + rand.N(watchLength) //nolint:gosec // spreads reconnects
+	length := watchLength + rand.N(watchLength) // spreads reconnects
 	if r.hurry.Swap(false) {
 		length = bookmarkWatchLength
 	}
@@ -163,7 +163,7 @@ func (r *reflector) cycle(ctx context.Context, opened func()) error {
 		opened()
 	}, r.handle)
 	if watchCtx.Err() != nil {
-		return nil //nolint:nilerr // an interrupted watch has not failed
+		return nil // an interrupted watch has not failed
 	}
 	if age := time.Since(*r.schemaChangedAt.Load()); age > schemaSettling && age < schemaMemory {
 		r.relist.Store(true)

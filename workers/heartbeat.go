@@ -35,7 +35,7 @@ type heartbeat struct {
 	waiting map[string]string
 }
 
-func newHeartbeat(w *Worker, life context.Context) *heartbeat { //nolint:revive // life is that of the tasks, not of this call
+func newHeartbeat(life context.Context, w *Worker) *heartbeat {
 	return &heartbeat{
 		Worker: w, subscriptions: map[bus.KindID]*nats.Subscription{},
 		handle: func(grants bus.Grants, _ *nats.Msg) { w.accept(life, grants) },

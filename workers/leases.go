@@ -19,7 +19,7 @@ type task struct {
 	catalog    bus.Stamp
 	arrivedAt  time.Time
 	ahead      *readAhead
-	ctx        context.Context //nolint:containedctx // a task is a unit of cancellation
+	ctx        context.Context // a task is a unit of cancellation
 	cancel     context.CancelCauseFunc
 
 	// These are guarded by the leases' mu.

@@ -164,7 +164,7 @@ func (w *Worker) readWatcher(ctx context.Context, kind bus.Kind, read bus.Read) 
 
 // asDocument takes over a buffer that nothing will write to again, to spare a copy of every body.
 func asDocument(data []byte) document.Document {
-	return document.Document(unsafe.String(unsafe.SliceData(data), len(data))) //nolint:gosec // see above
+	return document.Document(unsafe.String(unsafe.SliceData(data), len(data)))
 }
 
 // decode replaces all that is in object, and sets its kind as controller-runtime's cache does.

@@ -48,12 +48,12 @@ func (w *Worker) Run(ctx context.Context) error {
 		err = w.conn.Verify(ctx)
 	}
 	if ctx.Err() != nil {
-		return nil //nolint:nilerr // being stopped is no failure
+		return nil // being stopped is no failure
 	} else if err != nil {
 		return err
 	}
 
-	heart := newHeartbeat(w, life)
+	heart := newHeartbeat(life, w)
 	_, routeErr := bus.Subscribe(w.conn, bus.RouteSubject(w.id), func(grants bus.Grants, _ *nats.Msg) { w.accept(life, grants) })
 	_, helloErr := bus.Subscribe(w.conn, bus.SubjectHello, func(bus.None, *nats.Msg) {
 		w.conn.HearHello()

@@ -71,7 +71,7 @@ func runAll(ctx context.Context, g *globals, flags *workerFlags, options standal
 	defer operator.Close()
 	if err := install.Persist(ctx, install.Options{Config: options.Worker.Config, Namespace: g.namespace}, g.logger); err != nil {
 		if ctx.Err() != nil {
-			return nil //nolint:nilerr // being stopped is no failure
+			return nil // being stopped is no failure
 		}
 		return err
 	}

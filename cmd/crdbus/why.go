@@ -60,7 +60,7 @@ func newEventsCommand(g *globals) *cobra.Command {
 			return session.Follow(ctx, feed, cmd.OutOrStdout())
 		})
 		if cmd.Context().Err() != nil {
-			return nil //nolint:nilerr // a signal is how following ends
+			return nil // a signal is how following ends
 		}
 		return err
 	}

@@ -107,7 +107,7 @@ func TestChunksJoinIntoTheSameBodies(t *testing.T) {
 		}
 		return true
 	}
-	if err := quick.Check(roundTrip, &quick.Config{Rand: rand.New(rand.NewSource(1))}); err != nil { //nolint:gosec // seeded on purpose
+	if err := quick.Check(roundTrip, &quick.Config{Rand: rand.New(rand.NewSource(1))}); err != nil { // seeded on purpose
 		t.Error(err)
 	}
 }

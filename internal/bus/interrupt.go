@@ -13,7 +13,7 @@ var ErrInterrupted = errors.New("a connection broke or the leader changed")
 // line is the requests that are on their way to one role. Its zero value is ready.
 type line struct {
 	mu   sync.Mutex
-	open context.Context //nolint:containedctx // it is the unit of cancellation
+	open context.Context // it is the unit of cancellation
 	cut  context.CancelFunc
 }
 

@@ -24,7 +24,7 @@ import (
 // What the Helm chart creates for readers of its bus.
 const (
 	busService   = "crdbus-nats"
-	readerSecret = "crdbus-bus-reader" //nolint:gosec // a name
+	readerSecret = "crdbus-bus-reader" // a name
 	loopback     = "127.0.0.1"
 )
 

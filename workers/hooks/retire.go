@@ -26,7 +26,7 @@ func (r *runner) retire(ctx context.Context) error {
 	object, err := r.dynamic.Resource(api.ResourceOf(r.id.Kind).GroupVersionResource()).Get(ctx, r.id.Name, metav1.GetOptions{})
 	if err == nil {
 		if definition, err = api.Parse(object); err != nil || r.controller == nil {
-			return nil //nolint:nilerr // the informer brings the object, and its fault is reported then
+			return nil // the informer brings the object, and its fault is reported then
 		}
 	} else if !apierrors.IsNotFound(err) {
 		return err

@@ -151,7 +151,7 @@ func (c *Core) Ready() Actions {
 		c.sweepWorkers()
 		c.sweepControllers()
 	}
-	for i := 0; i < len(c.active); i++ {
+	for i := 0; i < len(c.active); i++ { //nolint:intrange // dispatching can add to the list
 		ctl := c.active[i]
 		ctl.active = false
 		c.dispatch(ctl)

@@ -283,11 +283,12 @@ func (w *world) settle() {
 	for {
 		actions := w.core.Ready()
 		for _, delivery := range actions.Deliveries {
-			if w.lossy {
+			switch {
+			case w.lossy:
 				w.transit = append(w.transit, delivery)
-			} else if w.worker(delivery.Worker).dead {
+			case w.worker(delivery.Worker).dead:
 				w.core.Undelivered(delivery.Grants.Tasks[0].Token)
-			} else if !w.worker(delivery.Worker).silent {
+			case !w.worker(delivery.Worker).silent:
 				w.deliver(delivery)
 			}
 		}

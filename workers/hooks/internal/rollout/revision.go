@@ -5,7 +5,7 @@ package rollout
 
 import (
 	"cmp"
-	"crypto/sha1" //nolint:gosec // part of the name format; it protects nothing
+	"crypto/sha1" // part of the name format; it protects nothing
 	"fmt"
 	"slices"
 	"strings"
@@ -51,7 +51,7 @@ func Overlay(target, source map[string]any, paths []string) error {
 // Name is the name of the revision that holds patch.
 func Name(parentType schema.GroupResource, parent types.UID, patch map[string]any) string {
 	prefix := parentType.Resource + "." + cmp.Or(parentType.Group, "core")
-	hash := sha1.Sum(append([]byte(parent), merge.Encode(patch)...)) //nolint:gosec // see the import
+	hash := sha1.Sum(append([]byte(parent), merge.Encode(patch)...)) // see the import
 	return fmt.Sprintf("%s-%x", prefix[:min(len(prefix), longestPrefix)], hash)
 }
 
