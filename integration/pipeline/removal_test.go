@@ -70,18 +70,21 @@ func TestRecreatedObjectInheritsNoBackoff(t *testing.T) {
 	old := f.applyWidgets("one")
 	proxy := f.throughProxy()
 	f.Start(t)
-	f.run(controller{declare: func(b *workers.Builder) { b.Backoff(time.Hour, time.Hour) }, step: alwaysFail})
-	waitAttempts := func(object client.Object, attempts int) {
+	r := f.run(controller{declare: func(b *workers.Builder) { b.Backoff(time.Hour, time.Hour) }, step: alwaysFail})
+	// An event and a resync may each cause a run, so attempts are compared with the object's own runs.
+	waitAttempts := func(object client.Object, least int) {
 		t.Helper()
 		f.WaitController(t, "widgets", func(c bus.ControllerStatus) bool {
-			return c.Keys.Retrying == 1 && c.Failures[0].UID == object.GetUID() && c.Failures[0].Attempts == attempts
+			runs := slices.DeleteFunc(r.all(), func(made call) bool { return made.object == nil || made.object.GetUID() != object.GetUID() })
+			return c.Keys.Retrying == 1 && c.Failures[0].UID == object.GetUID() &&
+				c.Failures[0].Attempts >= least && c.Failures[0].Attempts <= len(runs)
 		})
 	}
 	waitAttempts(old, 1)
 	f.cluster.Patch(t, old, `{"spec":{"size":2}}`)
 	waitAttempts(old, 2)
 
-	// With the deletion held back, no reconcile of the gone object can clear the back-off.
+	// The watcher learns of the deletion only when the replacement exists.
 	release := proxy.HoldWatches("/apis/")
 	f.cluster.Uninstall(t, f.widgets)
 	f.cluster.Install(t, f.widgets)
