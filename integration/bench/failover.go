@@ -66,7 +66,6 @@ func failover(b *bench) {
 	b.target(delayed <= history.Concurrency, "worker-kill: %s edits were delayed, no more than the worker's %d slots", figure(delayed), history.Concurrency)
 }
 
-// faultEffects also prints its results as the table of docs/faults.md.
 func faultEffects(b *bench) {
 	wait := measure{"longest wait of an edit", "ms"}
 	cluster := clusterWithEditedKind(b)
@@ -76,14 +75,9 @@ func faultEffects(b *bench) {
 		e := startEditing(t, cluster, rig.Observer)
 		for _, fault := range faults {
 			longest, _ := e.during(t, fault)
-			b.record(wait, string(fault.Name), milliseconds(longest))
+			b.record(wait, fmt.Sprintf("%s, held %.1f s", fault.Name, fault.MaxHold.Seconds()), milliseconds(longest))
 		}
 	})
-	fmt.Print("\n| Fault | Held for | Longest wait, median | Worst trial |\n|---|---|---|---|\n")
-	for _, fault := range faults {
-		s := b.summary(wait, string(fault.Name))
-		fmt.Printf("| `%s` | %.1f s | %.2f s | %.2f s |\n", fault.Name, fault.MaxHold.Seconds(), s.Median/1000, s.Max/1000)
-	}
 }
 
 func clusterWithEditedKind(b *bench) *testbed.Cluster {
@@ -191,9 +185,10 @@ func (e *editor) edit(ctx context.Context) (name string, sentAt history.Time) {
 func waitsOf(edits map[string][]history.Time, events history.History) (waits []time.Duration, err error) {
 	ended, reads := map[string]bool{}, map[string][]history.Event{}
 	for _, event := range events {
-		if event.Type == history.Ended {
+		switch event.Type {
+		case history.Ended:
 			ended[event.Run.ID] = true
-		} else if event.Type == history.Read {
+		case history.Read:
 			reads[event.Run.Key] = append(reads[event.Run.Key], event)
 		}
 	}

@@ -38,7 +38,7 @@ func composeUp(t *testing.T, env []string, files ...string) *project {
 	}
 	tracesPort := strconv.Itoa(testbed.FreePort(t))
 	p.traces = "http://127.0.0.1:" + tracesPort
-	p.env = append(env, "CRDBUS_GO_IMAGE="+goImage, "CRDBUS_DEV_BASE_IMAGE="+goImage, "CRDBUS_TRACES_IMAGE="+tracesImage,
+	p.env = append(slices.Clone(env), "CRDBUS_GO_IMAGE="+goImage, "CRDBUS_DEV_BASE_IMAGE="+goImage, "CRDBUS_TRACES_IMAGE="+tracesImage,
 		"CRDBUS_HOST_DIR="+p.hostDir, "CRDBUS_TRACES_PORT="+tracesPort, "COMPOSE_HTTP_TIMEOUT=300")
 	for _, name := range []string{"API", "NATS", "OTLP"} {
 		p.env = append(p.env, fmt.Sprintf("CRDBUS_%s_PORT=%d", name, testbed.FreePort(t)))
