@@ -180,7 +180,7 @@ func (l *leader) pulse() bus.Pulse {
 		Sequences: make(map[uint64]uint64, len(l.stores)),
 	}
 	for number, s := range l.stores {
-		pulse.Sequences[number] = s.lastSequence()
+		pulse.Sequences[number] = s.announced.Load()
 	}
 	return pulse
 }

@@ -17,7 +17,7 @@ func (l *leader) observe() (stop func(), err error) {
 		defer l.mu.RUnlock()
 		for id, w := range l.watches {
 			kind := metric.WithAttributes(attribute.Stringer("resource", id.GroupResource()), attribute.String("version", id.Version))
-			count, bytes := w.store.size()
+			count, bytes := w.store.count.Load(), w.store.stored.Load()
 			o.ObserveFloat64(objects, float64(count), kind)
 			o.ObserveFloat64(size, float64(bytes), kind)
 		}

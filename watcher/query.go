@@ -24,10 +24,24 @@ func (s *store) vouchesFor(read *bus.Read) bool {
 	return s.serves(read) && s.hasSeen(read.Mark) && s.proven.Compare(read.Fence) >= 0
 }
 
-// get answers a read of some keys, if it can without waiting.
+// get answers a read of some keys.
 func (s *store) get(read *bus.Read, matcher document.Matcher) (bus.Answer, []string) {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
+	return s.lookUp(read, matcher)
+}
+
+// tryGet is get, but refuses rather than wait for the lock.
+func (s *store) tryGet(read *bus.Read, matcher document.Matcher) (bus.Answer, []string) {
+	if !s.mu.TryRLock() {
+		return bus.Answer{Refused: true}, nil
+	}
+	defer s.mu.RUnlock()
+	return s.lookUp(read, matcher)
+}
+
+// lookUp needs the lock.
+func (s *store) lookUp(read *bus.Read, matcher document.Matcher) (bus.Answer, []string) {
 	if !s.vouchesFor(read) {
 		return bus.Answer{Refused: true}, nil
 	}

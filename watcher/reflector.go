@@ -44,6 +44,8 @@ type reflector struct {
 	interrupt, doubt chan struct{}
 	relist, hurry    atomic.Bool
 	schemaChangedAt  atomic.Pointer[time.Time]
+	// watchRefused is touched only by run.
+	watchRefused bool
 }
 
 func (l *leader) newReflector(s *store, report func(bus.Condition)) *reflector {
@@ -104,7 +106,12 @@ func (r *reflector) recoverFrom(err error, early bool) (bus.Condition, bool) {
 	if early && apierrors.IsTooManyRequests(err) {
 		return bus.Condition{}, false
 	}
-	r.relist.Store(true)
+	// A list is of no use until the server accepts a watch again.
+	failed, _ := errors.AsType[verbError](err)
+	r.watchRefused = (r.watchRefused || failed.verb == "watch") && (apierrors.IsForbidden(err) || apierrors.IsTooManyRequests(err))
+	if !r.watchRefused {
+		r.relist.Store(true)
+	}
 	r.store.setPhase(outdated)
 	if apierrors.IsResourceExpired(err) || apierrors.IsGone(err) || (early && apierrors.IsNotFound(err)) {
 		return bus.Condition{}, false
@@ -159,6 +166,12 @@ func (r *reflector) cycle(ctx context.Context, opened func()) error {
 		length = bookmarkWatchLength
 	}
 	err := r.api.watch(watchCtx, r.kind, r.store.lastVersion(), length, func() {
+		if r.watchRefused {
+			r.watchRefused = false
+			r.relist.Store(true)
+			cancel()
+			return
+		}
 		r.store.setPhase(serving)
 		opened()
 	}, r.handle)

@@ -12,8 +12,9 @@ import (
 	"github.com/crdbus/crdbus/internal/document"
 )
 
-// getPatience is how long a Get waits for a proof. The API server answers one cheaply, unlike a List.
-const getPatience = 500 * time.Millisecond
+// proofPatience is how long a read waits for a proof, unless the API server would have to list the
+// whole kind to answer it.
+const proofPatience = 25 * time.Millisecond
 
 // serve answers requests until stop is called. Whatever may wait or take long leaves the
 // subscription's goroutine.
@@ -96,21 +97,21 @@ func (l *leader) read(ctx context.Context, read *bus.Read, msg *nats.Msg) {
 		respond(l, msg, bus.Answer{Refused: true})
 		return
 	}
-	s, query, patience := w.store, w.store.list, bus.MaxWatcherWait
+	s, query := w.store, w.store.list
 	if len(read.Keys) > 0 {
-		if answer, bodies := s.get(read, matcher); !answer.Refused {
+		if answer, bodies := s.tryGet(read, matcher); !answer.Refused {
 			respond(l, msg, answer, bodies...)
 			return
 		}
 		query = s.get
 	}
-	if !s.provenThrough(read.Fence) {
-		signal(w.doubt)
-		if len(read.Keys) > 0 {
-			patience = getPatience
-		}
-	}
 	go func() {
+		patience := bus.MaxWatcherWait
+		if !s.provenThrough(read.Fence) {
+			if signal(w.doubt); read.Index == "" && read.Owner == nil {
+				patience = proofPatience
+			}
+		}
 		s.await(ctx, patience, func() bool { return !s.serves(read) || s.vouchesFor(read) })
 		answer, bodies := query(read, matcher)
 		answer.Watch = bus.Stamp{Epoch: l.term.Epoch, Count: w.number}

@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/crdbus/crdbus/internal/bus"
@@ -32,6 +33,10 @@ type store struct {
 	kind bus.KindID
 	// announce is called under the lock, so events leave in order. It returns the trace context.
 	announce func(bus.Event, document.Document) string
+
+	// These follow sequence, the number of objects and bytes, for those who must not wait for the lock.
+	announced     atomic.Uint64
+	count, stored atomic.Int64
 
 	mu    sync.RWMutex
 	phase phase
@@ -68,6 +73,9 @@ func (s *store) update(change func()) {
 		return
 	}
 	change()
+	s.announced.Store(s.sequence)
+	s.count.Store(int64(s.objects.tree.Len()))
+	s.stored.Store(s.bytes)
 	if s.changed != nil {
 		close(s.changed)
 		s.changed = nil
@@ -232,9 +240,12 @@ func (s *store) clear() {
 	s.objects, s.terms, s.indexes, s.bytes, s.announcing = newPostings(), newPostings(), nil, 0, false
 }
 
-// tidy drops what has aged, and reports whether the store itself can go.
+// tidy drops what has aged, and reports whether the store itself can go. It leaves a busy store
+// for the next time, since taking in a long list must hold up no other kind.
 func (s *store) tidy(now time.Time) bool {
-	s.mu.Lock()
+	if !s.mu.TryLock() {
+		return false
+	}
 	defer s.mu.Unlock()
 	s.history.expire(now)
 	maps.DeleteFunc(s.indexes, func(_ string, index *fieldIndex) bool { return now.Sub(index.usedAt) > indexLifetime })
@@ -246,11 +257,7 @@ func (s *store) setPaths(paths []string) { s.update(func() { s.paths = paths }) 
 func (s *store) advance(version uint64)  { s.update(func() { s.version = max(s.version, version) }) }
 
 func (s *store) setProven(fence bus.Stamp) {
-	s.update(func() {
-		if fence.Compare(s.proven) > 0 {
-			s.proven = fence
-		}
-	})
+	s.update(func() { s.proven = s.proven.Later(fence) })
 }
 
 func (s *store) distrustBodies(since *time.Time) { s.update(func() { s.distrustedSince = since }) }
@@ -274,18 +281,6 @@ func (s *store) lastVersion() uint64 {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	return s.version
-}
-
-func (s *store) lastSequence() uint64 {
-	s.mu.RLock()
-	defer s.mu.RUnlock()
-	return s.sequence
-}
-
-func (s *store) size() (objects int, bytes int64) {
-	s.mu.RLock()
-	defer s.mu.RUnlock()
-	return s.objects.tree.Len(), s.bytes
 }
 
 // holdsExactly needs the lock. versions maps each key to its resourceVersion.

@@ -40,8 +40,8 @@ func TestASecondListGivesItsDifferencesAfterAGap(t *testing.T) {
 		"replaced by another":             {[]document.Document{doc("b", "2", 11, "x")}, []string{"2 added b", "3 deleted a"}},
 	} {
 		s, events := listedStore()
-		if s.replace(test.list, 12, bus.Stamp{}); !slices.Equal(*events, test.want) || s.lastSequence() == 0 {
-			t.Errorf("%s: got %q at sequence %d, want %q", name, *events, s.lastSequence(), test.want)
+		if s.replace(test.list, 12, bus.Stamp{}); !slices.Equal(*events, test.want) || s.announced.Load() == 0 {
+			t.Errorf("%s: got %q at sequence %d, want %q", name, *events, s.announced.Load(), test.want)
 		}
 	}
 }

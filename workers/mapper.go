@@ -76,11 +76,27 @@ func (m recordMapper) ResourcesFor(partial schema.GroupVersionResource) ([]schem
 }
 
 func (m recordMapper) RESTMapping(kind schema.GroupKind, versions ...string) (*meta.RESTMapping, error) {
-	return mapped(m, kind.Group, func(r meta.RESTMapper) (*meta.RESTMapping, error) { return r.RESTMapping(kind, versions...) })
+	mapping, err := mapped(m, kind.Group, func(r meta.RESTMapper) (*meta.RESTMapping, error) { return r.RESTMapping(kind, versions...) })
+	m.noteMiss(err, kind, versions)
+	return mapping, err
 }
 
 func (m recordMapper) RESTMappings(kind schema.GroupKind, versions ...string) ([]*meta.RESTMapping, error) {
-	return mapped(m, kind.Group, func(r meta.RESTMapper) ([]*meta.RESTMapping, error) { return r.RESTMappings(kind, versions...) })
+	mappings, err := mapped(m, kind.Group, func(r meta.RESTMapper) ([]*meta.RESTMapping, error) { return r.RESTMappings(kind, versions...) })
+	m.noteMiss(err, kind, versions)
+	return mappings, err
+}
+
+func (m recordMapper) noteMiss(err error, kind schema.GroupKind, versions []string) {
+	if !meta.IsNoMatchError(err) {
+		return
+	}
+	if len(versions) == 0 {
+		versions = []string{""}
+	}
+	for _, version := range versions {
+		m.worker.ambient.noteUnmapped(bus.RefOf(kind.WithVersion(version)))
+	}
 }
 
 func (m recordMapper) ResourceSingularizer(resource string) (string, error) {

@@ -20,8 +20,7 @@ type readAhead struct {
 func (c *controller) readAhead(ctx context.Context, tasks []*task) {
 	ahead, read := &readAhead{done: make(chan struct{})}, bus.Read{}
 	for _, t := range tasks {
-		// A later grant of one controller never has an earlier fence.
-		t.ahead, read.Keys, read.Fence = ahead, append(read.Keys, t.Key), t.Fence
+		t.ahead, read.Keys, read.Fence = ahead, append(read.Keys, t.Key), read.Fence.Later(t.Fence)
 	}
 	go func() {
 		defer close(ahead.done)

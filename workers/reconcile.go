@@ -20,8 +20,13 @@ import (
 	"github.com/crdbus/crdbus/internal/telemetry"
 )
 
-// RetryAfter makes a failed reconcile retry after d, instead of after its back-off.
-func RetryAfter(err error, d time.Duration) error { return &delayedError{err, d} }
+// RetryAfter makes a failed reconcile retry after d, instead of after its back-off. A nil error stays nil.
+func RetryAfter(err error, d time.Duration) error {
+	if err == nil {
+		return nil
+	}
+	return &delayedError{err, d}
+}
 
 type delayedError struct {
 	error
@@ -49,7 +54,7 @@ func guarded(f func() error) (err error) {
 
 // begin waits until a task may start, and gives the context for the user's code.
 func (c *controller) begin(t *task) (context.Context, *session, bool) {
-	s := &session{task: t}
+	s := &session{task: t, began: time.Now()}
 	c.worker.kinds.reach(t.ctx, t.catalog)
 	return context.WithValue(t.ctx, sessionKey{}, s), s, c.worker.leases.confirm(t.ctx, t) == nil
 }
@@ -82,8 +87,12 @@ func (c *controller) reconcile(t *task) (*session, bus.Report) {
 	var result reconcile.Result
 	err := guarded(func() (err error) {
 		result, err = c.reconciler.Reconcile(ctx, reconcile.Request{NamespacedName: types.NamespacedName(t.Key)})
+		if err != nil {
+			_ = err.Error() // a nil pointer in an error panics here, where that is caught
+		}
 		return err
 	})
+	s.absorb(c.worker.ambient)
 	// A reconciler that was cancelled may have stopped short and still returned nil.
 	if lost := c.worker.leases.lost(t); lost != nil {
 		err = lost

@@ -62,6 +62,7 @@ func (c *controller) route(t *task) bus.Report {
 	ambient.locked(func() { ambientFailures = ambient.failedReads })
 
 	routed, err := r.run(logr.NewContextWithSlogLogger(ctx, c.log), t.Trace)
+	s.absorb(ambient)
 	s.locked(func() { err = errors.Join(err, s.readError) })
 	ambient.locked(func() {
 		if ambient.failedReads != ambientFailures && r.source.hasUserCode() {

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/tidwall/gjson"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -16,7 +17,8 @@ import (
 const (
 	maxErrorBytes = 1024
 	// Replacing anything shorter would garble a message and protect nothing.
-	shortestSecret = 4
+	shortestSecret    = 4
+	maxAmbientSecrets = 16
 )
 
 // SecretOutlines lets the watcher answer a metadata-only Get or List of Secrets, which otherwise
@@ -32,8 +34,11 @@ func (SecretOutlines) ApplyToList(*client.ListOptions) {}
 
 // noteSecret remembers a Secret that the task's errors might quote.
 func (s *session) noteSecret(doc document.Document) {
-	if s.task != nil {
-		s.locked(func() { s.touchedSecret, s.secrets = true, append(s.secrets, doc) })
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.touchedSecret, s.secretAt, s.secrets = true, time.Now(), append(s.secrets, doc)
+	if s.task == nil && len(s.secrets) > maxAmbientSecrets {
+		s.secrets = slices.Delete(s.secrets, 0, 1)
 	}
 }
 

@@ -26,7 +26,8 @@ type sessionKey struct{}
 
 // session is what the client has done for one task, or outside any.
 type session struct {
-	task *task // nil outside any task
+	task  *task // nil outside any task
+	began time.Time
 	// requests counts the client's reads, and all that goes to the API server.
 	requests atomic.Int64
 
@@ -52,6 +53,10 @@ type session struct {
 
 	touchedSecret bool
 	secrets       []document.Document
+
+	// Outside any task, these say when a Secret was last touched, and when the mapper last missed each kind.
+	secretAt   time.Time
+	unmappedAt map[bus.Ref]time.Time
 }
 
 func (w *Worker) sessionOf(ctx context.Context) *session {
@@ -163,6 +168,31 @@ func (s *session) noteMissing(ref bus.Ref) {
 	defer s.mu.Unlock()
 	if s.task != nil && len(s.missing) < maxMissing && !slices.Contains(s.missing, ref) {
 		s.missing = append(s.missing, ref)
+	}
+}
+
+// noteUnmapped is noteMissing for the RESTMapper, whose calls have no context.
+func (s *session) noteUnmapped(ref bus.Ref) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.unmappedAt == nil || (len(s.unmappedAt) == maxMissing && s.unmappedAt[ref].IsZero()) {
+		s.unmappedAt = map[bus.Ref]time.Time{}
+	}
+	s.unmappedAt[ref] = time.Now()
+}
+
+// absorb takes as the task's own what was done without a context while it ran, since it may have
+// been. A wake-up too many, or an error's text withheld, does less harm than the opposite.
+func (s *session) absorb(ambient *session) {
+	ambient.mu.Lock()
+	defer ambient.mu.Unlock()
+	if ambient.secretAt.After(s.began) {
+		s.locked(func() { s.touchedSecret, s.secrets = true, append(s.secrets, ambient.secrets...) })
+	}
+	for ref, at := range ambient.unmappedAt {
+		if at.After(s.began) {
+			s.noteMissing(ref)
+		}
 	}
 }
 

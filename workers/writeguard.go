@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/tidwall/gjson"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -50,8 +51,8 @@ func (g *writeGuard) RoundTrip(request *http.Request) (*http.Response, error) {
 	ctx := request.Context()
 	s, to := g.worker.sessionOf(ctx), targetOf(request.URL.Path)
 	s.requests.Add(1)
-	if s.task != nil && to.resource == secretsResource {
-		s.locked(func() { s.touchedSecret = true })
+	if to.resource == secretsResource {
+		s.locked(func() { s.touchedSecret, s.secretAt = true, time.Now() })
 	}
 	if request.Method == http.MethodGet || request.Method == http.MethodHead {
 		return g.next.RoundTrip(request)

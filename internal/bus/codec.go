@@ -31,6 +31,14 @@ func (s Stamp) Compare(other Stamp) int {
 	return cmp.Or(cmp.Compare(s.Epoch, other.Epoch), cmp.Compare(s.Count, other.Count))
 }
 
+// Later gives the later of two stamps.
+func (s Stamp) Later(other Stamp) Stamp {
+	if other.Compare(s) > 0 {
+		return other
+	}
+	return s
+}
+
 // None is the body of a request or reply that has nothing to say.
 type None struct{}
 

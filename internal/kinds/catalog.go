@@ -27,9 +27,7 @@ func (c *Catalog) Behind() bool { return c.position.Compare(c.newest) < 0 }
 
 // Hear notes that the watcher has reached a position.
 func (c *Catalog) Hear(position bus.Stamp) {
-	if position.Compare(c.newest) > 0 {
-		c.newest = position
-	}
+	c.newest = c.newest.Later(position)
 }
 
 // Replace takes a whole catalog, unless it is no newer, and reports whether it did.
@@ -98,6 +96,7 @@ func (c *Catalog) doubt(ref bus.Ref) (bus.Kind, bool) {
 }
 
 // Find looks for ref among the records of its group. Without one, it describes what is missing.
+// A ref with no version matches any that is served.
 func Find(group []bus.Kind, ref bus.Ref) (kind bus.Kind, found bool) {
 	var served []string
 	var sibling *bus.Kind
@@ -107,7 +106,7 @@ func Find(group []bus.Kind, ref bus.Ref) (kind bus.Kind, found bool) {
 			continue
 		}
 		switch {
-		case k.Version != ref.Version:
+		case k.Version != ref.Version && (ref.Version != "" || k.Reason == bus.ReasonVersionNotServed):
 			sibling = k
 			if k.Reason != bus.ReasonVersionNotServed {
 				served = append(served, k.Version)

@@ -20,7 +20,9 @@ type controller struct {
 	counts  map[bus.KeyState]int
 	failing map[*entry]struct{}
 	parked  map[bus.Ref]map[*entry]struct{}
-	follows map[bus.Ref]*follow
+	// parkedAs is why each of those kinds was of no use when a key last parked on it.
+	parkedAs map[bus.Ref]bus.Reason
+	follows  map[bus.Ref]*follow
 	// deleting holds the objects that have a deletionTimestamp.
 	deleting keySet
 	recent   recent
@@ -35,6 +37,7 @@ type controller struct {
 	cleared      bool
 	longestLease time.Duration
 	fence        bus.Stamp
+	keyFences    map[bus.Key]bus.Stamp
 	resyncedAt   time.Time
 	// ranSinceResync is kept while scans go on. A key in it has had the run that they ask for.
 	ranSinceResync map[bus.Key]struct{}
@@ -69,6 +72,7 @@ func (c *Core) controller(name string) *controller {
 		ctl = &controller{
 			name: name, entries: map[bus.Key]*entry{}, counts: map[bus.KeyState]int{}, failing: map[*entry]struct{}{},
 			parked: map[bus.Ref]map[*entry]struct{}{}, follows: map[bus.Ref]*follow{}, deleting: keySet{}, resyncedAt: c.now,
+			keyFences: map[bus.Key]bus.Stamp{}, parkedAs: map[bus.Ref]bus.Reason{},
 		}
 		c.controllers[name], c.ordered = ctl, append(c.ordered, ctl)
 	}
@@ -225,13 +229,20 @@ func (c *Core) clear(ctl *controller) bool {
 
 func (c *Core) awaitingHeld() bool { return !c.restored && c.now.Sub(c.started) < c.heldPatience }
 
-// doubt makes the controller's next reads prove that they include writes which were never flushed.
-func (c *Core) doubt(ctl *controller) {
-	ctl.fence = c.fenceAfter(c.now)
-	for _, rival := range ctl.rivals() {
-		rival.fence = ctl.fence
+// maxKeyFences bounds the keys that have a fence of their own. Past it, all keys share one.
+const maxKeyFences = 4096
+
+// doubt makes a key's next reads prove that they include writes which were never flushed.
+func (c *Core) doubt(ctl *controller, key bus.Key) {
+	fence := c.fenceAfter(c.now)
+	for _, ctl := range append(ctl.rivals(), ctl) {
+		if ctl.keyFences[key] = fence; len(ctl.keyFences) > maxKeyFences {
+			ctl.fence, ctl.keyFences = fence, map[bus.Key]bus.Stamp{}
+		}
 	}
 }
+
+func (ctl *controller) fenceOf(key bus.Key) bus.Stamp { return ctl.fence.Later(ctl.keyFences[key]) }
 
 // Remember adds to the finalizers that a controller is known to put on its objects.
 func (c *Core) Remember(name string, finalizers []string) {

@@ -26,7 +26,7 @@ func (c *Core) Reports(reports bus.Reports) bool {
 		if l := w.leases[report.Token]; l != nil {
 			c.conclude(l, report)
 		} else if ctl := c.controllers[report.Controller]; ctl != nil && report.Unsure {
-			c.doubt(ctl)
+			c.doubt(ctl, report.Key)
 		}
 	}
 	return true
@@ -40,7 +40,7 @@ func (c *Core) conclude(l *lease, report bus.Report) {
 	}
 	e := l.entry
 	if report.Unsure {
-		c.doubt(l.ctl)
+		c.doubt(l.ctl, l.Key)
 	}
 	c.learn(l.ctl, report.Finalizers)
 	switch {
@@ -113,17 +113,18 @@ func (c *Core) park(e *entry, missing []bus.Ref) (arrived bool) {
 	for _, ref := range e.missing {
 		if delete(parked[ref], e); len(parked[ref]) == 0 {
 			delete(parked, ref)
+			delete(e.ctl.parkedAs, ref)
 		}
 	}
 	e.missing = nil
 	for _, ref := range missing {
-		if c.catalog.Lookup(ref).Served() {
+		if kind := c.catalog.Lookup(ref); kind.State.Usable() {
 			arrived = true
 		} else if !e.gone || e.lastError != "" {
 			if parked[ref] == nil {
 				parked[ref] = map[*entry]struct{}{}
 			}
-			parked[ref][e], e.missing = struct{}{}, append(e.missing, ref)
+			parked[ref][e], e.ctl.parkedAs[ref], e.missing = struct{}{}, kind.Reason, append(e.missing, ref)
 		}
 	}
 	return arrived
@@ -131,7 +132,8 @@ func (c *Core) park(e *entry, missing []bus.Ref) (arrived bool) {
 
 func (c *Core) unpark(ctl *controller, trace string) {
 	for ref, entries := range ctl.parked {
-		if !c.catalog.Lookup(ref).Served() {
+		// A kind that the watcher may not read can still be of use to a worker.
+		if kind := c.catalog.Lookup(ref); !kind.State.Usable() && (!kind.Served() || kind.Reason == ctl.parkedAs[ref]) {
 			continue
 		}
 		for _, e := range inKeyOrder(entries) {

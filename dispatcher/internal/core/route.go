@@ -69,7 +69,7 @@ func (r *route) interrupted() bool {
 func (c *Core) bind(r *route, f *feed) bool {
 	resumed := f != nil && r.wanted != f
 	r.wanted = f
-	if slices.ContainsFunc(r.missing, func(ref bus.Ref) bool { return c.catalog.Lookup(ref).Served() }) {
+	if slices.ContainsFunc(r.missing, func(ref bus.Ref) bool { return c.catalog.Lookup(ref).State.Usable() }) {
 		r.missing = nil
 		c.resync(r.variant.ctl, "")
 	}
