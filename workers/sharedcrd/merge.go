@@ -71,7 +71,8 @@ func merge(installed *definition, o offer) (*definition, Result, error) {
 	} else if age < 0 {
 		result.Detail = "the installed copy is newer"
 	}
-	if unconvertible := serveOwners(merged, installed, o.crd, r, age); len(unconvertible) > 0 {
+	unconvertible := serveOwners(merged, installed, o.crd, r, age)
+	if unconvertible = append(unconvertible, conversionLosses(merged, installed, o.crd)...); len(unconvertible) > 0 {
 		return nil, Result{}, &IncompatibleError{Owners: owners, Differences: unconvertible}
 	}
 	if !equality.Semantic.DeepEqual(merged.Spec, installed.Spec) {
@@ -166,7 +167,7 @@ func webhookOf(conversion *apiextensionsv1.CustomResourceConversion) *apiextensi
 }
 
 // serveOwners gives merged every version that is stored or that an owner uses, from the copy that
-// has it. It returns those that merged's conversion would not handle as that copy's does.
+// has it. It returns those that merged's conversion webhook would not know.
 func serveOwners(merged, installed, offered *definition, r *record, age int) (unconvertible []string) {
 	for _, source := range []*definition{installed, offered} {
 		for _, v := range source.Spec.Versions {
@@ -175,12 +176,11 @@ func serveOwners(merged, installed, offered *definition, r *record, age int) (un
 				kept.Served = kept.Served || used
 				continue
 			}
-			stored := source == installed && (v.Storage || slices.Contains(installed.Status.StoredVersions, v.Name))
+			stored := source == installed && isStored(installed, v.Name)
 			if !used && !stored {
 				continue
 			}
-			hadWebhook, hasWebhook := webhookOf(source.Spec.Conversion) != nil, webhookOf(merged.Spec.Conversion) != nil
-			if (hadWebhook && !hasWebhook) || (hasWebhook && age <= 0) {
+			if webhookOf(merged.Spec.Conversion) != nil && age <= 0 {
 				unconvertible = append(unconvertible, v.Name+": still needed, but no conversion webhook would know it")
 			}
 			kept := *v.DeepCopy()
@@ -189,6 +189,45 @@ func serveOwners(merged, installed, offered *definition, r *record, age int) (un
 		}
 	}
 	return unconvertible
+}
+
+// conversionLosses returns the ways in which merged would lose data for want of a conversion webhook.
+func conversionLosses(merged, installed, offered *definition) []string {
+	if webhookOf(merged.Spec.Conversion) != nil || len(merged.Spec.Versions) == 1 {
+		return nil
+	}
+	if webhookOf(installed.Spec.Conversion) != nil || webhookOf(offered.Spec.Conversion) != nil {
+		return []string{"spec.conversion: several API versions remain, but the copy that would be in force has no conversion webhook"}
+	}
+	// What the installed CRD loses already is no reason to refuse this copy.
+	already := lostInStorage(installed, installed)
+	return slices.DeleteFunc(lostInStorage(merged, installed), func(loss string) bool { return slices.Contains(already, loss) })
+}
+
+// lostInStorage returns what crd's storage version cannot hold of the versions that are served or
+// stored. With no webhook, the API server only relabels an object, and prunes what does not fit.
+func lostInStorage(crd, installed *definition) (losses []string) {
+	name, _ := apihelpers.GetCRDStorageVersion(crd)
+	storage := versionOf(crd, name)
+	if storage == nil || storage.Schema == nil {
+		return nil // The API server refuses such a CRD.
+	}
+	for _, v := range crd.Spec.Versions {
+		if v.Schema == nil || (!v.Served && !isStored(installed, v.Name)) {
+			continue
+		}
+		var found differences
+		found.compareSchema(v.Name+" ", v.Schema.OpenAPIV3Schema, storage.Schema.OpenAPIV3Schema)
+		for _, text := range found.texts(conflicting, removed) {
+			losses = append(losses, fmt.Sprintf("%s in the storage version %s, with no conversion webhook", text, name))
+		}
+	}
+	return losses
+}
+
+func isStored(installed *definition, name string) bool {
+	v := versionOf(installed, name)
+	return v != nil && (v.Storage || slices.Contains(installed.Status.StoredVersions, name))
 }
 
 func versionOf(crd *definition, name string) *apiextensionsv1.CustomResourceDefinitionVersion {

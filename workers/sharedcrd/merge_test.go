@@ -87,6 +87,26 @@ func TestConversionWebhookKeepsWorking(t *testing.T) {
 			t.Errorf("%s without a webhook gave %v", version, err)
 		}
 	}
+
+	both := offerOf(t, "second", "2.0.0", "v2", "")
+	both.crd.Spec.Versions = append(both.crd.Spec.Versions, *versionOf(merged, "v1"))
+	if _, _, err := merge(merged, both); err == nil || !strings.Contains(err.Error(), "no conversion webhook") {
+		t.Errorf("a newer copy with both versions and no webhook gave %v", err)
+	}
+}
+
+func TestVersionsWithNoWebhookMustFitTheStorageVersion(t *testing.T) {
+	for schema, want := range map[string]string{
+		"properties: {replicas: {type: integer}}": "v1alpha1 .size: lacks the field in the storage version v1",
+		"properties: {size: {type: string}}":      "v1alpha1 .size: changes from integer to string in the storage version v1",
+	} {
+		a, b := offerOf(t, "a", "", "v1alpha1", "properties: {size: {type: integer}}"), offerOf(t, "b", "", "v1", schema)
+		for _, pair := range [][2]offer{{a, b}, {b, a}} {
+			if _, _, err := merge(pair[0].first(), pair[1]); err == nil || !strings.Contains(err.Error(), want) {
+				t.Errorf("with %s second, got %v, want %q", pair[1].owner, err, want)
+			}
+		}
+	}
 }
 
 func TestOrderOfInstallersDoesNotMatter(t *testing.T) {
