@@ -26,7 +26,7 @@ func (c Children) prune(ctx context.Context, parent client.Object, kinds []schem
 			return nil, 0, fmt.Errorf("listing children of kind %s: %w", kind.Kind, err)
 		}
 		for _, child := range children {
-			if wanted[child.UID] {
+			if wanted[child.UID] || !c.tracks(parent, &child) {
 				continue
 			}
 			found++
@@ -107,6 +107,7 @@ func (c Children) findUser(ctx context.Context, parent client.Object, crdName st
 			return nil, err
 		}
 		for _, object := range page.Items {
+			object.SetGroupVersionKind(kind)
 			if !c.tracks(parent, &object) && !slices.ContainsFunc(object.OwnerReferences, ownedByParent) {
 				return new(client.ObjectKeyFromObject(&object)), nil
 			}

@@ -27,8 +27,10 @@ import (
 )
 
 const (
-	// parentAnnotation is for people; the label decides.
+	// parentAnnotation is only for people.
 	parentAnnotation = "crdbus.dev/parent"
+	// childAnnotation holds the child's own identity, which tells it from a copy that kept the label.
+	childAnnotation = "crdbus.dev/child"
 	// neverCurrent makes an apply fail on an object that exists: etcd's first write is revision 2.
 	neverCurrent = "1"
 )
@@ -116,7 +118,17 @@ func (c Children) selector(parent client.Object) labels.Selector {
 }
 
 func (c Children) tracks(parent, child client.Object) bool {
-	return child.GetLabels()[c.Name] == string(parent.GetUID())
+	recorded := child.GetAnnotations()[childAnnotation]
+	if child.GetNamespace() == "" {
+		// The API server drops a namespace that was given to a cluster-scoped child.
+		recorded = recorded[:strings.LastIndex(recorded, "/")+1]
+	}
+	return child.GetLabels()[c.Name] == string(parent.GetUID()) && recorded == identity(child)
+}
+
+// identity is Kind.group/name/namespace.
+func identity(child client.Object) string {
+	return child.GetObjectKind().GroupVersionKind().GroupKind().String() + "/" + child.GetName() + "/" + child.GetNamespace()
 }
 
 // prepare returns marked copies of the children, with the CRDs first.
@@ -135,7 +147,9 @@ func (c Children) prepare(parent client.Object, desired []client.Object) ([]*uns
 		child := &unstructured.Unstructured{Object: fields}
 		child.SetGroupVersionKind(kind)
 		child.SetLabels(labels.Merge(child.GetLabels(), labels.Set{c.Name: string(parent.GetUID())}))
-		child.SetAnnotations(labels.Merge(child.GetAnnotations(), labels.Set{parentAnnotation: client.ObjectKeyFromObject(parent).String()}))
+		child.SetAnnotations(labels.Merge(child.GetAnnotations(), labels.Set{
+			parentAnnotation: client.ObjectKeyFromObject(parent).String(), childAnnotation: identity(child),
+		}))
 		if kind.GroupKind() == crdKind {
 			crds = append(crds, child)
 		} else {
