@@ -146,6 +146,8 @@ func policyMissing(s *scene, p *testbed.Pipeline) {
 	serveDeferred(t, p)
 	s.Install(t, s.crd)
 	user := s.User(t, mayWrap)
+	testbed.Eventually(t, func() error { return s.submitAs(user.Access, s.wrap("tenant", s.widget("tenant", 1))) })
+	s.waitFor("tenant", wrapper.Rejected, "Forbidden")
 
 	testbed.Must(t, s.Client.Delete(t.Context(), &admissionv1.ValidatingAdmissionPolicyBinding{ObjectMeta: metav1.ObjectMeta{Name: submitter.PolicyName}}))
 	testbed.Eventually(t, func() error {
@@ -159,16 +161,19 @@ func policyMissing(s *scene, p *testbed.Pipeline) {
 	s.waitFor("forged", wrapper.Rejected, "Unverified")
 	s.mustLack("honest")
 
-	// Whoever confirms a wrapper lends it their own rights, not the ones that it named.
-	confirm := func(access testbed.Access, name string) {
+	// Confirming keeps the submitter, so only someone who could have named that submitter may do it.
+	s.waitFor("tenant", wrapper.Rejected, "Unverified")
+	confirm := func(access testbed.Access, name string) error {
 		patch := fmt.Appendf(nil, `{"metadata":{"annotations":{%q:null}}}`, submitter.UnverifiedAnnotation)
 		_, err := dynamic.NewForConfigOrDie(access.Config).Resource(wrapper.Resource).Namespace(s.namespace).
 			Patch(t.Context(), name, types.MergePatchType, patch, metav1.PatchOptions{})
-		testbed.Must(t, err)
+		return err
 	}
-	confirm(user.Access, "forged")
-	confirm(s.Access, "honest")
-	testbed.Mentions(t, s.waitFor("forged", wrapper.Rejected, "Forbidden"), user.Name)
+	mustRefuse(t, confirm(user.Access, "forged"), "must be you")
+	testbed.Must(t, confirm(s.Access, "honest"))
+	testbed.Must(t, confirm(s.Access, "tenant"))
+	testbed.Mentions(t, s.waitFor("tenant", wrapper.Rejected, "Forbidden"), user.Name)
+	s.mustLack("tenant")
 	s.waitSize("honest", 1)
 	s.mustLack("forged")
 }

@@ -15,11 +15,9 @@ spec:
   matchConditions:
     - name: no-service-account
       expression: has(object.spec) && !has(object.spec.serviceAccountName)
-    - name: edited-or-confirmed
-      expression: >-
-        oldObject == null || object.?spec != oldObject.?spec ||
-        (oldObject.metadata.?annotations[?'crdbus.dev/unverified'].hasValue() &&
-        !object.metadata.?annotations[?'crdbus.dev/unverified'].hasValue())
+    # Confirming is not editing: it must not lend the confirmer's rights to someone else's object.
+    - name: edited
+      expression: oldObject == null || object.?spec != oldObject.?spec
     - name: submitter-missing-or-left-over
       expression: >-
         !object.?spec.submitter.hasValue() ||
