@@ -52,7 +52,8 @@ func Add(w *workers.Worker) error {
 func edited(e event.UpdateEvent) bool {
 	_, was := e.ObjectOld.GetAnnotations()[submitter.UnverifiedAnnotation]
 	_, is := e.ObjectNew.GetAnnotations()[submitter.UnverifiedAnnotation]
-	return was != is || e.ObjectOld.GetUID() != e.ObjectNew.GetUID() || e.ObjectOld.GetGeneration() != e.ObjectNew.GetGeneration()
+	keepChanged := e.ObjectOld.GetAnnotations()[keepAnnotation] != e.ObjectNew.GetAnnotations()[keepAnnotation]
+	return was != is || keepChanged || e.ObjectOld.GetUID() != e.ObjectNew.GetUID() || e.ObjectOld.GetGeneration() != e.ObjectNew.GetGeneration()
 }
 
 type reconciler struct {

@@ -14,16 +14,27 @@ import (
 	"github.com/crdbus/crdbus/workers"
 )
 
-const finalizer = "crdbus.dev/remove-object"
+const (
+	finalizer = "crdbus.dev/remove-object"
+	// keepAnnotation on a wrapper leaves its object behind. --cascade=orphan cannot be relied on for
+	// that: the garbage collector may drop its finalizer before any worker has seen it.
+	keepAnnotation = "crdbus.dev/keep-object"
+)
 
 // finalize removes what a deleted wrapper created, and lets the wrapper go.
 func (p *pass) finalize(ctx context.Context) outcome {
 	if !controllerutil.ContainsFinalizer(p.stored, finalizer) {
 		return outcome{}
 	}
-	if !controllerutil.ContainsFinalizer(p.stored, metav1.FinalizerOrphanDependents) {
+	switch {
+	case controllerutil.ContainsFinalizer(p.stored, metav1.FinalizerOrphanDependents):
+	case p.stored.GetAnnotations()[keepAnnotation] == "true":
+		if err := p.orphanDependents(ctx); err != nil {
+			return outcome{retry: client.IgnoreNotFound(err)}
+		}
+	default:
 		if err := p.removeRecorded(ctx); err != nil {
-			o := explain(fmt.Errorf("removing the object (to leave it instead, remove the finalizer %s): %w", finalizer, err))
+			o := explain(fmt.Errorf("removing the object (to leave it instead, annotate the wrapper with %s=true): %w", keepAnnotation, err))
 			if o.reason == reasonRetrying || !p.canAbandon(ctx) {
 				return o
 			}
@@ -31,6 +42,16 @@ func (p *pass) finalize(ctx context.Context) outcome {
 	}
 	controllerutil.RemoveFinalizer(p.stored, finalizer)
 	return outcome{retry: client.IgnoreNotFound(p.worker.Client().Update(ctx, p.stored))}
+}
+
+// orphanDependents has the garbage collector remove the object's owner reference instead of the
+// object. That needs none of the submitter's rights, which may have gone already.
+func (p *pass) orphanDependents(ctx context.Context) error {
+	err := p.worker.Client().Delete(ctx, p.stored, client.Preconditions{UID: &p.d.UID}, client.PropagationPolicy(metav1.DeletePropagationOrphan))
+	if err != nil {
+		return err
+	}
+	return p.worker.APIReader().Get(ctx, client.ObjectKeyFromObject(p.stored), p.stored)
 }
 
 // canAbandon reports whether a wrapper that cannot reach its object may go all the same: it is not
