@@ -123,6 +123,46 @@ func TestWaitFailsOnARejection(t *testing.T) {
 	s.waitNoWrappers()
 }
 
+func TestWaitSaysWhenTheWrapperYielded(t *testing.T) {
+	s := newScene(t)
+	s.Install(t, s.crd)
+	s.Apply(t, s.widget("one", 1))
+	later := s.widget("one", 2)
+	later.SetAPIVersion(s.crd.Spec.Group + "/v2")
+	objects, err := manifest.Parse("later", strings.NewReader(manifests(t, later)))
+	testbed.Must(t, err)
+	var last apply.Result
+	applier, err := apply.New(apply.Options{Config: s.Config, DryRun: apply.DryRunNone, Report: func(r apply.Result) { last = r }})
+	testbed.Must(t, err)
+	deferred, err := applier.Apply(t.Context(), objects)
+	testbed.Must(t, err)
+
+	s.Apply(t, s.widget("one", 3))
+	s.Install(t, s.crd.WithVersion("v2"))
+	testbed.Must(t, applier.Wait(t.Context(), deferred))
+	if last.Action != apply.Superseded {
+		t.Fatalf("got %s: %s", last.Action, last.Detail)
+	}
+	s.waitSize("one", 3)
+}
+
+func TestBindingFollowsItsRoleAndIsNeverDeferred(t *testing.T) {
+	s := newScene(t)
+	const (
+		head    = "apiVersion: rbac.authorization.k8s.io/v1\nmetadata: {name: reader}\n"
+		binding = head + "kind: RoleBinding\nroleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: reader}\n"
+		both    = binding + "---\n" + head + "kind: Role\n"
+	)
+	// Only someone who may not bind every role has the role looked up.
+	const group = "rbac.authorization.k8s.io"
+	user := s.User(t, mayWrap, testbed.Rule(group, "rolebindings"), testbed.Rule(group, "roles", "create", "patch"))
+	crdbus := testbed.CrdbusCLI(t, user.Access)
+	testbed.Mentions(t, crdbus.With(binding).Fails(t, "apply", "-n", s.namespace, "-f", "-"), "not found")
+	s.mustBeUntouched()
+	testbed.Mentions(t, crdbus.With(both).Succeeds(t, "apply", "-n", s.namespace, "-f", "-", "--dry-run"), "its role is part of this dry run")
+	testbed.Mentions(t, crdbus.With(both).Succeeds(t, "apply", "-n", s.namespace, "-f", "-"), "rolebinding."+group+"/reader applied")
+}
+
 func TestApplyReplacesWhatItSawUnderAnotherVersion(t *testing.T) {
 	s := newScene(t)
 	s.Install(t, s.crd)

@@ -11,14 +11,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 	"time"
 
+	rbacv1 "k8s.io/api/rbac/v1"
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	apiextensionsclient "k8s.io/apiextensions-apiserver/pkg/client/clientset/clientset"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/kubernetes"
@@ -33,8 +34,10 @@ import (
 const establishPatience = 10 * time.Second
 
 var (
-	namespaceKind = schema.GroupKind{Kind: "Namespace"}
-	crdKind       = apiextensionsv1.Kind("CustomResourceDefinition")
+	namespaceKind   = schema.GroupKind{Kind: "Namespace"}
+	crdKind         = apiextensionsv1.Kind("CustomResourceDefinition")
+	roleKind        = schema.GroupKind{Group: rbacv1.GroupName, Kind: "Role"}
+	clusterRoleKind = schema.GroupKind{Group: rbacv1.GroupName, Kind: "ClusterRole"}
 )
 
 // DryRun is the value of kubectl's flag of that name.
@@ -66,6 +69,8 @@ const (
 	Applied  Action = "applied"
 	Deferred Action = "deferred"
 	Failed   Action = "failed"
+	// Superseded is a deferred object that exists as someone else wrote it.
+	Superseded Action = "superseded"
 )
 
 // Result is the fate of one object.
@@ -89,8 +94,13 @@ type Applier struct {
 	dynamic    dynamic.Interface
 	kinds      *kinds
 	wrappers   *wrappers
-	// planned holds the namespaces that a dry run has only pretended to create.
-	planned map[string]bool
+	// planned holds the objects that a dry run has only pretended to create.
+	planned map[objectID]bool
+}
+
+type objectID struct {
+	kind            schema.GroupKind
+	namespace, name string
 }
 
 // New returns an Applier.
@@ -109,7 +119,7 @@ func New(options Options) (*Applier, error) {
 	}
 	return &Applier{
 		options: options, kube: kube, extensions: extensions, dynamic: dynamicClient,
-		kinds: newKinds(kube.Discovery()), wrappers: newWrappers(kube, dynamicClient), planned: map[string]bool{},
+		kinds: newKinds(kube.Discovery()), wrappers: newWrappers(kube, dynamicClient), planned: map[objectID]bool{},
 	}, nil
 }
 
@@ -169,16 +179,20 @@ func (a *Applier) check(objects []manifest.Object) error {
 	return errors.Join(problems...)
 }
 
-// partition separates the namespaces and CRDs, which others may need, from the rest.
+// partition separates the namespaces, CRDs and roles, which others may need, from the rest.
 func partition(objects []manifest.Object) (definitions, others []manifest.Object) {
+	var roles []manifest.Object // They follow the namespaces that they are in.
 	for _, object := range objects {
-		if slices.Contains([]schema.GroupKind{namespaceKind, crdKind}, object.GroupVersionKind().GroupKind()) {
+		switch object.GroupVersionKind().GroupKind() {
+		case namespaceKind, crdKind:
 			definitions = append(definitions, object)
-		} else {
+		case roleKind, clusterRoleKind:
+			roles = append(roles, object)
+		default:
 			others = append(others, object)
 		}
 	}
-	return definitions, others
+	return append(definitions, roles...), others
 }
 
 func (a *Applier) awaitKinds(ctx context.Context, crds []manifest.Object) {
@@ -203,7 +217,7 @@ func (a *Applier) applyOrDefer(ctx context.Context, object manifest.Object) Resu
 	result := Result{Object: object, Action: Applied}
 	kind, err := a.kinds.find(object.GroupVersionKind())
 	if err == nil && kind.served {
-		if err = a.applyNow(ctx, object, kind); isKindMissing(err) {
+		if err = a.applyNow(ctx, object, kind); isKindMissing(kind, err) {
 			// Discovery can be ahead of the server that took the request, or behind a deletion.
 			kind.served, err = false, nil
 		}
@@ -221,8 +235,10 @@ func (a *Applier) applyOrDefer(ctx context.Context, object manifest.Object) Resu
 			result.Action, result.Detail = Deferred, "waits for "+kind.String()
 		}
 	}
-	if a.options.DryRun == DryRunServer && apierrors.IsNotFound(err) && a.planned[a.namespaceOf(object)] {
-		result.Detail, err = cmp.Or(result.Detail, "not validated, because its namespace is part of this dry run"), nil
+	if a.options.DryRun == DryRunServer && apierrors.IsNotFound(err) {
+		if needed := a.plannedNeed(object); needed != "" {
+			result.Detail, err = cmp.Or(result.Detail, "not validated, because its "+needed+" is part of this dry run"), nil
+		}
 	}
 	if err != nil {
 		result.Action, result.Detail = Failed, err.Error()
@@ -230,10 +246,26 @@ func (a *Applier) applyOrDefer(ctx context.Context, object manifest.Object) Resu
 	return result
 }
 
-// isKindMissing tells a 404 for the kind from one for the object's namespace.
-func isKindMissing(err error) bool {
+// plannedNeed names what the object needs and a dry run has only pretended to create, if anything.
+func (a *Applier) plannedNeed(object manifest.Object) string {
+	namespace := a.namespaceOf(object)
+	role, _, _ := unstructured.NestedStringMap(object.Object, "roleRef")
+	switch {
+	case a.planned[objectID{namespaceKind, "", namespace}]:
+		return "namespace"
+	case role["kind"] == roleKind.Kind && a.planned[objectID{roleKind, namespace, role["name"]}],
+		role["kind"] == clusterRoleKind.Kind && a.planned[objectID{clusterRoleKind, "", role["name"]}]:
+		return "role"
+	}
+	return ""
+}
+
+// isKindMissing tells a 404 for the kind from one for something that the object needs, such as its
+// namespace or a binding's role. A built-in kind that discovery lists is never missing.
+func isKindMissing(kind kind, err error) bool {
 	status, ok := errors.AsType[*apierrors.StatusError](err)
-	return ok && apierrors.IsNotFound(err) && (status.ErrStatus.Details == nil || status.ErrStatus.Details.Kind != "namespaces")
+	return ok && !isBuiltIn(kind.Group) && apierrors.IsNotFound(err) &&
+		(status.ErrStatus.Details == nil || status.ErrStatus.Details.Kind != "namespaces")
 }
 
 func (a *Applier) applyOptions() metav1.ApplyOptions {
@@ -263,9 +295,7 @@ func (a *Applier) applyNow(ctx context.Context, object manifest.Object, kind kin
 		return err
 	}
 	if a.options.DryRun != DryRunNone {
-		if kind.GroupKind() == namespaceKind {
-			a.planned[body.GetName()] = true
-		}
+		a.planned[objectID{kind.GroupKind(), namespace, body.GetName()}] = true
 		return nil
 	}
 	if isBuiltIn(kind.Group) {
@@ -301,7 +331,7 @@ func (a *Applier) overtake(ctx context.Context, object manifest.Object) (applied
 	if err != nil || !kind.served {
 		return false, err
 	}
-	if err := a.applyNow(ctx, object, kind); !isKindMissing(err) {
+	if err := a.applyNow(ctx, object, kind); !isKindMissing(kind, err) {
 		return err == nil, err
 	}
 	return false, nil

@@ -41,7 +41,7 @@ func (k kind) String() string {
 
 // isBuiltIn reports whether no CRD can add to the group.
 func isBuiltIn(group string) bool {
-	return !strings.Contains(group, ".") || group == crdKind.Group || scheme.Scheme.IsGroupRegistered(group)
+	return !strings.Contains(group, ".") || group == crdKind.Group || group == "apiregistration.k8s.io" || scheme.Scheme.IsGroupRegistered(group)
 }
 
 // kinds reads discovery one group version at a time, so a broken API elsewhere does not matter.

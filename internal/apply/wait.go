@@ -25,7 +25,7 @@ type awaited struct {
 	reported string
 }
 
-// Wait follows deferred objects until each is applied or has failed, and reports every change.
+// Wait follows deferred objects until each is applied, superseded or failed, and reports every change.
 // It outlasts an API server that is away for a while.
 func (a *Applier) Wait(ctx context.Context, deferred []manifest.Object) error {
 	var pending []*awaited
@@ -106,7 +106,7 @@ func (r *waitRound) inspect(ctx context.Context, object manifest.Object) (_ Resu
 	}
 }
 
-// inspectUnwrapped tells a wrapper that has done its work from one that someone deleted.
+// inspectUnwrapped tells a wrapper that has done its work from one that yielded or was deleted.
 func (r *waitRound) inspectUnwrapped(ctx context.Context, object manifest.Object) (Result, error) {
 	cancelled := Result{object, Failed, "its wrapper is gone, and the object does not exist"}
 	kind, err := r.kinds.find(object.GroupVersionKind())
@@ -121,8 +121,13 @@ func (r *waitRound) inspectUnwrapped(ctx context.Context, object manifest.Object
 		return cancelled, err
 	}
 	api, _ := r.client(object, kind)
-	if _, err = api.Get(ctx, object.GetName(), metav1.GetOptions{}); apierrors.IsNotFound(err) {
+	switch existing, err := api.Get(ctx, object.GetName(), metav1.GetOptions{}); {
+	case apierrors.IsNotFound(err):
 		return cancelled, nil
+	case err != nil:
+		return Result{}, err
+	case !r.wrappers.wrote(r.namespaceOf(object), object, existing):
+		return Result{object, Superseded, "another submission wrote the object, and that copy stays"}, nil
 	}
-	return Result{Object: object, Action: Applied}, err
+	return Result{Object: object, Action: Applied}, nil
 }

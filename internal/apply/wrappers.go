@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"regexp"
 	"strings"
+	"time"
 
 	authenticationv1 "k8s.io/api/authentication/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -36,10 +37,15 @@ type wrappers struct {
 	caller *authenticationv1.UserInfo
 	// known holds the names of the wrappers in each namespace that has been listed.
 	known map[string]map[string]bool
+	// submitted dates each wrapper that this submission stored.
+	submitted map[types.NamespacedName]time.Time
 }
 
 func newWrappers(kube kubernetes.Interface, api dynamic.Interface) *wrappers {
-	return &wrappers{kube: kube, api: api.Resource(wrapper.Resource), known: map[string]map[string]bool{}}
+	return &wrappers{
+		kube: kube, api: api.Resource(wrapper.Resource),
+		known: map[string]map[string]bool{}, submitted: map[types.NamespacedName]time.Time{},
+	}
 }
 
 // wrapperName is the same for every submission of an object, so a later one replaces an earlier.
@@ -83,6 +89,7 @@ func (w *wrappers) submit(ctx context.Context, namespace string, object manifest
 	if err != nil {
 		return fmt.Errorf("deferring it: %w", err)
 	}
+	w.submitted[types.NamespacedName{Namespace: namespace, Name: d.Name}] = once.SubmittedAt.Truncate(time.Microsecond)
 	if names := w.known[namespace]; names != nil {
 		names[d.Name] = true
 	}
@@ -95,6 +102,12 @@ func (w *wrappers) submit(ctx context.Context, namespace string, object manifest
 		}
 	}
 	return err
+}
+
+// wrote reports whether existing is what this submission's wrapper of the object wrote.
+func (w *wrappers) wrote(namespace string, object manifest.Object, existing metav1.Object) bool {
+	written, err := time.Parse(time.RFC3339Nano, existing.GetAnnotations()[wrapper.SubmittedAnnotation])
+	return err == nil && written.Equal(w.submitted[types.NamespacedName{Namespace: namespace, Name: wrapperName(object)}])
 }
 
 // list returns the wrappers of `crdbus apply` in a namespace, by name.
