@@ -61,7 +61,10 @@ func LacksStatus(definition *api.Definition, parent workers.Kind) bool {
 	return definition.Kind == api.Composite && parent.Usable() && !parent.HasStatus && !builtIn(parent)
 }
 
-func builtIn(kind workers.Kind) bool { return scheme.Scheme.Recognizes(kind.GroupVersionKind) }
+// builtIn names the two groups that the API server has and client-go's scheme lacks.
+func builtIn(kind workers.Kind) bool {
+	return kind.Group == "apiextensions.k8s.io" || kind.Group == "apiregistration.k8s.io" || scheme.Scheme.Recognizes(kind.GroupVersionKind)
+}
 
 func (p *pass) announceWait(cause error) {
 	if wait, ok := errors.AsType[*waitError](cause); !ok || !Unsettled(wait.kind) {

@@ -158,7 +158,8 @@ func (p *pass) confidential() bool {
 }
 
 func (p *pass) call(ctx context.Context, hook *webhook.Hook, request any, reply wire.Reply) error {
-	return hook.Call(ctx, webhook.Call{Parent: client.ObjectKeyFromObject(p.parent), Request: request, Confidential: p.confidential()}, reply)
+	parent := webhook.Parent{Kind: p.parentKind.GroupVersionKind, Key: client.ObjectKeyFromObject(p.parent)}
+	return hook.Call(ctx, webhook.Call{Parent: parent, Request: request, Confidential: p.confidential()}, reply)
 }
 
 // failure describes a failed write, or is nil.

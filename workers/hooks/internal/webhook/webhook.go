@@ -19,6 +19,7 @@ import (
 	"strconv"
 	"time"
 
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/crdbus/crdbus/internal/telemetry"
@@ -54,8 +55,8 @@ type Hook struct {
 	maxReplyBytes int64
 	client        *http.Client
 	transport     *http.Transport
-	etags         *memo.Cache[client.ObjectKey, taggedReply] // nil when ETags are off
-	etagLifetime  time.Duration                              // zero is for ever
+	etags         *memo.Cache[Parent, taggedReply] // nil when ETags are off
+	etagLifetime  time.Duration                    // zero is for ever
 }
 
 type taggedReply struct {
@@ -64,9 +65,15 @@ type taggedReply struct {
 	stored time.Time
 }
 
+// Parent identifies whom a call is about. One decorator's parents can be of several kinds.
+type Parent struct {
+	Kind schema.GroupVersionKind
+	Key  client.ObjectKey
+}
+
 // Call is one request.
 type Call struct {
-	Parent       client.ObjectKey
+	Parent       Parent
 	Request      any
 	Confidential bool // the hook may have seen a Secret
 }
@@ -112,7 +119,7 @@ func New(ctx context.Context, name string, spec *api.Hook, options Options) (*Ho
 	}
 	hook.client = &http.Client{Transport: telemetry.Transport(instrument(hook.transport, name, address, options))}
 	if webhook.ETag.Enabled {
-		hook.etags = memo.New[client.ObjectKey, taggedReply](etagBudget)
+		hook.etags = memo.New[Parent, taggedReply](etagBudget)
 		hook.etagLifetime = time.Duration(max(webhook.ETag.CacheTimeoutSeconds, 0)) * time.Second
 	}
 	return hook, nil
@@ -223,7 +230,7 @@ func (h *Hook) read(response *http.Response, confidential bool) ([]byte, error) 
 	return nil, fmt.Errorf("the reply is too large: the limit is %d bytes", h.maxReplyBytes)
 }
 
-func (h *Hook) taggedReply(parent client.ObjectKey) taggedReply {
+func (h *Hook) taggedReply(parent Parent) taggedReply {
 	if h.etags == nil {
 		return taggedReply{}
 	}

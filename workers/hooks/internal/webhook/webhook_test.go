@@ -11,6 +11,7 @@ import (
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/metrics"
 
@@ -103,18 +104,20 @@ func TestAStoredReplyIsReusedPerParentUntilItExpires(t *testing.T) {
 		w.Header().Set("ETag", `"v"`)
 		_, _ = fmt.Fprintf(w, `{"status":{"n":%d}}`, full)
 	})
-	expect := func(parent string, want int64) {
+	expect := func(kind, name string, want int64) {
 		t.Helper()
+		parent := Parent{schema.GroupVersionKind{Kind: kind}, client.ObjectKey{Name: name}}
 		var reply wire.CompositeReply
-		if err := hook.Call(t.Context(), Call{Parent: client.ObjectKey{Name: parent}}, &reply); err != nil || reply.Status["n"] != want {
-			t.Errorf("%s: got %v, %v; want %d", parent, reply.Status, err, want)
+		if err := hook.Call(t.Context(), Call{Parent: parent}, &reply); err != nil || reply.Status["n"] != want {
+			t.Errorf("%v: got %v, %v; want %d", parent, reply.Status, err, want)
 		}
 	}
-	expect("a", 1)
-	expect("b", 2)
-	expect("a", 1)
+	expect("Pod", "a", 1)
+	expect("Pod", "b", 2)
+	expect("Service", "a", 3)
+	expect("Pod", "a", 1)
 	hook.etagLifetime = time.Nanosecond
-	expect("a", 3)
+	expect("Pod", "a", 4)
 }
 
 func TestRedirectsAreFollowedWithThePayload(t *testing.T) {
