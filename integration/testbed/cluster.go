@@ -83,9 +83,11 @@ func NewCluster(t T, options devcluster.Options) *Cluster {
 	return c
 }
 
+// Left unset, controller-runtime prints a stack trace after 30 s. Only the first call counts.
+var setLogger = sync.OnceFunc(func() { ctrllog.SetLogger(logr.Discard()) })
+
 func startCluster(ctx context.Context, options devcluster.Options) (*Cluster, error) {
-	// Left unset, controller-runtime prints a stack trace after 30 s. Only the first call counts.
-	ctrllog.SetLogger(logr.Discard())
+	setLogger()
 
 	if _, err := devcluster.Binary(); err != nil {
 		return nil, err
