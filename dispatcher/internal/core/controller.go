@@ -125,6 +125,7 @@ func (c *Core) pruneVariants(ctl *controller) bool {
 // refresh binds a controller to its kinds as they are now, and sets its gate.
 func (c *Core) refresh(ctl *controller, trace string) {
 	open, waiting, attached := false, false, false
+	existed := slices.ContainsFunc(ctl.variants, func(v *variant) bool { return v.kind.State.Usable() })
 	for _, v := range ctl.variants {
 		v.open, v.settling, v.waitsFor = v.refusal == "", false, nil
 		for _, r := range v.routes {
@@ -151,12 +152,27 @@ func (c *Core) refresh(ctl *controller, trace string) {
 	if attached {
 		c.resync(ctl, trace)
 	}
+	if existed && ctl.kindAbsent() {
+		c.dropLeftovers(ctl)
+	}
 	c.setGate(ctl, open, !open && waiting, trace)
 	c.unpark(ctl, trace)
 	for _, f := range ctl.follows {
 		c.bindFollow(f, trace)
 	}
 	c.activate(ctl)
+}
+
+// dropLeftovers ends the keys that were woken after their objects had gone, as by a child's
+// deletion. They would count as held until the kind came back.
+func (c *Core) dropLeftovers(ctl *controller) {
+	for _, e := range ctl.entries {
+		if !e.gone && e.lease == nil {
+			e.dirty, e.retryAt, e.attempts = false, time.Time{}, 0
+			c.letGo(e)
+			c.settle(e)
+		}
+	}
 }
 
 func (c *Core) setGate(ctl *controller, open, gated bool, trace string) {
