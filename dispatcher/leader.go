@@ -216,6 +216,7 @@ func (l *leader) fetchCatalog(ctx context.Context) {
 		l.call(ctx, func() {
 			if l.catalogPending = false; err == nil && len(catalog.Kinds) > 0 {
 				l.catalogAsked = false
+				l.conn.HearPulse(catalog.Pulse)
 				l.core.Catalog(catalog)
 			}
 		})

@@ -77,6 +77,7 @@ func (k *kindCache) follow(ctx context.Context) {
 	for {
 		catalog, err := bus.Request[bus.Catalog](ctx, k.conn, bus.SubjectCatalog, bus.None{}, bus.PulseSilence)
 		if err == nil && len(catalog.Kinds) > 0 {
+			k.conn.HearPulse(catalog.Pulse)
 			k.update(func() bool { return k.catalog.Replace(catalog) })
 		}
 		for behind := false; !behind; {

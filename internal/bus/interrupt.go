@@ -46,14 +46,13 @@ func (c *Conn) lineTo(subject string) *line {
 // HearHello interrupts the requests to the dispatcher, which is new or has reconnected.
 func (c *Conn) HearHello() { c.toDispatcher.interrupt() }
 
-// HearPulse interrupts the requests to the watcher if it is new or has reconnected.
+// HearPulse interrupts the requests to the watcher if it is new or has reconnected. Pass it a
+// catalog's pulse too: until one has been heard, any watcher counts as new.
 func (c *Conn) HearPulse(pulse Pulse) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if now := (Stamp{pulse.Catalog.Epoch, pulse.Reconnects}); now.Compare(c.watcher) > 0 {
-		if c.watcher != (Stamp{}) {
-			c.toWatcher.interrupt()
-		}
+		c.toWatcher.interrupt()
 		c.watcher = now
 	}
 }
