@@ -12,9 +12,8 @@ import (
 	"github.com/crdbus/crdbus/internal/document"
 )
 
-// proofPatience is how long a read waits for a proof, unless the API server would have to list the
-// whole kind to answer it.
-const proofPatience = 25 * time.Millisecond
+// proofPatience is how long a Get waits for a proof. The API server answers one cheaply, unlike a List.
+const proofPatience = 500 * time.Millisecond
 
 // serve answers requests until stop is called. Whatever may wait or take long leaves the
 // subscription's goroutine.
@@ -108,7 +107,7 @@ func (l *leader) read(ctx context.Context, read *bus.Read, msg *nats.Msg) {
 	go func() {
 		patience := bus.MaxWatcherWait
 		if !s.provenThrough(read.Fence) {
-			if signal(w.doubt); read.Index == "" && read.Owner == nil {
+			if signal(w.doubt); len(read.Keys) > 0 {
 				patience = proofPatience
 			}
 		}
