@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"strings"
 	"testing"
 	"time"
 
@@ -35,7 +36,7 @@ func waitExists(t *testing.T, cluster *testbed.Cluster, crd testbed.CRD, namespa
 	return uid
 }
 
-func waitReady(t *testing.T, cluster *testbed.Cluster, parent *unstructured.Unstructured, reason string) (message string) {
+func waitReady(t *testing.T, cluster *testbed.Cluster, parent *unstructured.Unstructured, reason string, mentions ...string) {
 	t.Helper()
 	testbed.Eventually(t, func() error {
 		if err := cluster.Client.Get(t.Context(), client.ObjectKeyFromObject(parent), parent); err != nil {
@@ -45,10 +46,14 @@ func waitReady(t *testing.T, cluster *testbed.Cluster, parent *unstructured.Unst
 		if len(conditions) != 1 || conditions[0].(map[string]any)["reason"] != reason {
 			return fmt.Errorf("want reason %s, got %v", reason, conditions)
 		}
-		message, _ = conditions[0].(map[string]any)["message"].(string)
+		message, _ := conditions[0].(map[string]any)["message"].(string)
+		for _, text := range mentions {
+			if !strings.Contains(message, text) {
+				return fmt.Errorf("want %q in %q", text, message)
+			}
+		}
 		return nil
 	})
-	return message
 }
 
 func TestFrameworkOwnsCRDsAndKeepsThoseInUse(t *testing.T) {
@@ -96,7 +101,7 @@ func TestFrameworkOwnsCRDsAndKeepsThoseInUse(t *testing.T) {
 	t.Log("someone else's CRD is neither taken nor removed")
 	cluster.Install(t, jobs)
 	cluster.Patch(t, parent, `{"spec":{"kinds":["Model","Dataset","Job"]}}`)
-	testbed.Mentions(t, waitReady(t, cluster, parent, "SyncFailed"), jobs.Name, "did not create it")
+	waitReady(t, cluster, parent, "SyncFailed", jobs.Name, "did not create it")
 
 	t.Log("a kind that leaves the list goes")
 	cluster.Patch(t, parent, `{"spec":{"kinds":["Model"]}}`)
@@ -110,7 +115,7 @@ func TestFrameworkOwnsCRDsAndKeepsThoseInUse(t *testing.T) {
 	theirs.SetAnnotations(original.GetAnnotations())
 	cluster.Apply(t, theirs)
 	testbed.Must(t, cluster.Client.Delete(t.Context(), parent))
-	testbed.Mentions(t, waitReady(t, cluster, parent, "KindInUse"), models.Name, theirs.GetNamespace()+"/theirs")
+	waitReady(t, cluster, parent, "KindInUse", models.Name, theirs.GetNamespace()+"/theirs")
 	cluster.WaitGone(t, models.Object(namespace, "default", nil))
 	testbed.Must(t, cluster.Client.Delete(t.Context(), theirs))
 	cluster.WaitGone(t, parent)
