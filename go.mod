@@ -24,6 +24,7 @@ require (
 require (
 	github.com/gorilla/websocket v1.5.4-0.20250319132907-e064f32e3674 // indirect
 	github.com/moby/spdystream v0.5.1 // indirect
+	go.uber.org/goleak v1.3.0
 )
 
 require (

@@ -8,6 +8,7 @@ import (
 	"github.com/cenkalti/backoff/v4"
 
 	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 const (
@@ -21,7 +22,7 @@ const (
 type heldWriter struct {
 	loaded bool
 	// pending was taken from the core, but may not have been written.
-	pending bus.Stored
+	pending protocol.Stored
 }
 
 // keepHeld loads HELD, and then keeps it equal to the core until ctx ends.
@@ -40,7 +41,7 @@ func (l *leader) keepHeld(ctx context.Context) {
 	case <-ctx.Done():
 		return
 	}
-	var stored bus.Stored
+	var stored protocol.Stored
 	load := func() (err error) {
 		stored, err = l.conn.LoadHeld(ctx)
 		return err
@@ -48,7 +49,7 @@ func (l *leader) keepHeld(ctx context.Context) {
 	if !l.persist(ctx, load) || !l.call(ctx, func() { l.core.Restore(stored) }) {
 		return
 	}
-	stored, l.held.loaded = bus.Stored{}, true
+	stored, l.held.loaded = protocol.Stored{}, true
 
 	for streamsFilled := int32(1); ; {
 		taken := l.call(ctx, func() {
@@ -62,7 +63,7 @@ func (l *leader) keepHeld(ctx context.Context) {
 			return
 		}
 		full := len(l.held.pending.Keys) == heldBatch
-		if l.held.pending = (bus.Stored{}); !full {
+		if l.held.pending = (protocol.Stored{}); !full {
 			select {
 			case <-time.After(heldInterval):
 			case <-ctx.Done():
@@ -89,9 +90,9 @@ func (l *leader) persist(ctx context.Context, operation func() error) bool {
 	}) == nil
 }
 
-func (l *leader) readHandover(ctx context.Context) bus.Handover {
+func (l *leader) readHandover(ctx context.Context) protocol.Handover {
 	if l.term.Previous == 0 {
-		return bus.Handover{}
+		return protocol.Handover{}
 	}
 	ctx, cancel := context.WithTimeout(ctx, handoverTimeout)
 	defer cancel()

@@ -12,6 +12,7 @@ import (
 	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/controllerstatus"
 	"github.com/crdbus/crdbus/internal/election"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/internal/telemetry"
 )
 
@@ -73,7 +74,7 @@ func (l *leader) run(ctx context.Context) error {
 	defer unobserve()
 	l.running.Go(func() { l.keepHeld(ctx) })
 	l.running.Go(func() { l.status.Run(ctx) })
-	bus.Publish(l.conn, bus.SubjectHello, bus.None{})
+	bus.Publish(l.conn, bus.SubjectHello, protocol.None{})
 	l.fetchCatalog(ctx)
 
 	l.loop(ctx, feed, requests)
@@ -136,7 +137,7 @@ func (l *leader) handleFeed(msg *nats.Msg) {
 		bus.Handle(l.conn, msg, l.core.KindChanged)
 	case msg.Subject == bus.SubjectPulse:
 		l.catalogAsked = false
-		bus.Handle(l.conn, msg, func(pulse bus.Pulse) {
+		bus.Handle(l.conn, msg, func(pulse protocol.Pulse) {
 			l.conn.HearPulse(pulse)
 			l.core.Pulse(pulse)
 		})
@@ -147,20 +148,20 @@ func (l *leader) handleRequest(msg *nats.Msg) {
 	l.core.SetTime(time.Now())
 	switch msg.Subject {
 	case bus.SubjectReports:
-		answer(l, msg, func(reports bus.Reports) (verdict bus.Verdict) {
+		answer(l, msg, func(reports protocol.Reports) (verdict protocol.Verdict) {
 			if !l.core.Reports(reports) {
 				verdict.Error = "the dispatcher has had no heartbeat from this worker"
 			}
 			return verdict
 		})
-	case bus.SubjectBeat:
+	case bus.SubjectHeartbeat:
 		answer(l, msg, l.core.Beat)
 	case bus.SubjectWake:
 		answer(l, msg, l.core.Wake)
 	case bus.SubjectForget:
 		answer(l, msg, l.forget)
 	case bus.SubjectStatus:
-		answer(l, msg, func(bus.None) bus.Status { return l.core.Status() })
+		answer(l, msg, func(protocol.None) protocol.Status { return l.core.Status() })
 	case bus.SubjectExplain:
 		answer(l, msg, l.core.Explain)
 	default:
@@ -182,12 +183,12 @@ func (l *leader) act(ctx context.Context) {
 	if reconnects := l.conn.Reconnects(); reconnects != l.reconnects {
 		l.reconnects = reconnects
 		l.core.Reconnected()
-		bus.Publish(l.conn, bus.SubjectHello, bus.None{})
+		bus.Publish(l.conn, bus.SubjectHello, protocol.None{})
 	}
 	actions := l.core.Ready()
 	for _, delivery := range actions.Deliveries {
 		subject := bus.RouteSubject(delivery.Worker)
-		if delivery.Kind != (bus.KindID{}) {
+		if delivery.Kind != (protocol.KindID{}) {
 			subject = bus.WorkSubject(delivery.Kind, delivery.Worker)
 		}
 		traceWaits(ctx, subject, delivery)
@@ -199,7 +200,7 @@ func (l *leader) act(ctx context.Context) {
 	}
 	for _, scan := range actions.Scans {
 		l.running.Go(func() {
-			page, err := bus.Request[bus.KeysPage](ctx, l.conn, bus.SubjectKeys, scan.Request, watcherTimeout)
+			page, err := bus.Request[protocol.KeysPage](ctx, l.conn, bus.SubjectKeys, scan.Request, watcherTimeout)
 			page.Refused = page.Refused || err != nil
 			l.call(ctx, func() { l.core.Scanned(scan.ID, page) })
 		})
@@ -212,7 +213,7 @@ func (l *leader) act(ctx context.Context) {
 func (l *leader) fetchCatalog(ctx context.Context) {
 	l.catalogAsked, l.catalogPending = true, true
 	l.running.Go(func() {
-		catalog, err := bus.Request[bus.Catalog](ctx, l.conn, bus.SubjectCatalog, bus.None{}, bus.PulseSilence)
+		catalog, err := bus.Request[protocol.Catalog](ctx, l.conn, bus.SubjectCatalog, protocol.None{}, protocol.PulseSilence)
 		l.call(ctx, func() {
 			if l.catalogPending = false; err == nil && len(catalog.Kinds) > 0 {
 				l.catalogAsked = false

@@ -8,7 +8,7 @@ import (
 	"go.opentelemetry.io/otel/metric"
 
 	"github.com/crdbus/crdbus/dispatcher/internal/core"
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/internal/telemetry"
 )
 
@@ -40,7 +40,7 @@ func (l *leader) observe(term context.Context) (stop func(), err error) {
 		defer cancel()
 		var measures []core.Measure
 		l.call(ctx, func() { measures = l.core.Measures() })
-		kinds := map[bus.KindID]bus.Condition{}
+		kinds := map[protocol.KindID]protocol.Condition{}
 		for _, measure := range measures {
 			l.metrics.observeController(o, measure)
 			for _, kind := range measure.Kinds {

@@ -18,7 +18,7 @@ import (
 	"k8s.io/client-go/kubernetes/scheme"
 	"k8s.io/client-go/rest"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 const (
@@ -58,7 +58,7 @@ func newAPIServer(config *rest.Config) (*apiServer, error) {
 }
 
 // request does not retry: a Retry-After of one second is most of a new kind's delay.
-func (a *apiServer) request(kind bus.KindID, as string) *rest.Request {
+func (a *apiServer) request(kind protocol.KindID, as string) *rest.Request {
 	accept, root := "application/json", "/apis"
 	if as != "" {
 		accept += ";as=" + as + ";g=meta.k8s.io;v=v1"
@@ -83,7 +83,7 @@ type page struct {
 }
 
 // list reads one page of a consistent list.
-func (a *apiServer) list(ctx context.Context, kind bus.KindID, opts listOptions) (page, error) {
+func (a *apiServer) list(ctx context.Context, kind protocol.KindID, opts listOptions) (page, error) {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 	as := ""
@@ -116,7 +116,7 @@ func (a *apiServer) list(ctx context.Context, kind bus.KindID, opts listOptions)
 		case "items":
 			result.items = value.Array()
 		case "metadata":
-			result.version, result.next = parseVersion(value.Get("resourceVersion").Str), value.Get("continue").Str
+			result.version, result.next = protocol.ParseVersion(value.Get("resourceVersion").Str), value.Get("continue").Str
 		}
 		return true
 	})
@@ -125,7 +125,7 @@ func (a *apiServer) list(ctx context.Context, kind bus.KindID, opts listOptions)
 
 // watch calls opened once the server has accepted the watch, and then handle for each event. It
 // returns nil when the server ends the watch.
-func (a *apiServer) watch(ctx context.Context, kind bus.KindID, from uint64, length time.Duration,
+func (a *apiServer) watch(ctx context.Context, kind protocol.KindID, from uint64, length time.Duration,
 	opened func(), handle func(apiwatch.EventType, string) error,
 ) error {
 	ctx, cancel := context.WithTimeout(ctx, length+requestTimeout)
@@ -160,12 +160,6 @@ func (a *apiServer) watch(ctx context.Context, kind bus.KindID, from uint64, len
 			return err
 		}
 	}
-}
-
-// parseVersion gives zero for a resourceVersion that is not a number, which no write ever matches.
-func parseVersion(version string) uint64 {
-	number, _ := strconv.ParseUint(version, 10, 64)
-	return number
 }
 
 type verbError struct {

@@ -10,12 +10,12 @@ import (
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
-	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/document"
 	"github.com/crdbus/crdbus/internal/kinds"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
-var crdKind = bus.KindID{Group: apiextensionsv1.GroupName, Version: "v1", Resource: "customresourcedefinitions"}
+var crdKind = protocol.KindID{Group: apiextensionsv1.GroupName, Version: "v1", Resource: "customresourcedefinitions"}
 
 // crdOutline leaves out the schemas, which are nearly all of a CRD.
 const crdOutline = `{"metadata":metadata.{name,uid,resourceVersion,generation,deletionTimestamp},` +
@@ -23,24 +23,24 @@ const crdOutline = `{"metadata":metadata.{name,uid,resourceVersion,generation,de
 
 // watchCRDs calls tried once the CRDs have been listed, or could not be.
 func (l *leader) watchCRDs(ctx context.Context, tried func()) {
-	s := newStore(crdKind, func(event bus.Event, doc document.Document) string {
+	s := newStore(crdKind, func(event protocol.Event, doc document.Document) string {
 		crd := &apiextensionsv1.CustomResourceDefinition{}
 		if err := json.Unmarshal([]byte(doc), crd); err != nil {
 			l.log.Error("cannot read a CRD", "name", event.Object.Name, "error", err)
 			return ""
 		}
-		l.setCRD(ctx, crd, event.Type == bus.Deleted)
+		l.setCRD(ctx, crd, event.Type == protocol.Deleted)
 		return ""
 	})
 	s.announcing = true
-	r := l.newReflector(s, func(condition bus.Condition) {
+	r := l.newReflector(s, func(condition protocol.Condition) {
 		if condition == listing {
 			return
 		}
 		defer tried()
-		trouble := bus.Condition{}
+		trouble := protocol.Condition{}
 		if condition != healthy {
-			trouble = bus.Condition{State: bus.Unknown, Reason: condition.Reason, Message: "CRDs: " + condition.Message}
+			trouble = protocol.Condition{State: protocol.Unknown, Reason: condition.Reason, Message: "CRDs: " + condition.Message}
 			if l.throttle.Allow("crds") {
 				l.log.Warn("cannot watch CRDs; retrying", "error", condition.Message)
 			}
@@ -71,21 +71,21 @@ func (l *leader) setCRD(ctx context.Context, crd *apiextensionsv1.CustomResource
 	l.refresh(ctx, group)
 }
 
-func (l *leader) crdOf(kind bus.KindID) *apiextensionsv1.CustomResourceDefinition {
+func (l *leader) crdOf(kind protocol.KindID) *apiextensionsv1.CustomResourceDefinition {
 	return l.crds[kind.Group][kind.GroupResource().String()]
 }
 
 // kindsOf gives a record for each version of a CRD.
-func kindsOf(crd *apiextensionsv1.CustomResourceDefinition) []bus.Kind {
+func kindsOf(crd *apiextensionsv1.CustomResourceDefinition) []protocol.Kind {
 	condition := healthy
 	switch {
 	case !apihelpers.IsCRDConditionTrue(crd, apiextensionsv1.Established):
-		condition = bus.Condition{State: bus.Pending, Reason: bus.ReasonNotEstablished, Message: "its CRD is not established yet"}
+		condition = protocol.Condition{State: protocol.Pending, Reason: protocol.ReasonNotEstablished, Message: "its CRD is not established yet"}
 		if apihelpers.IsCRDConditionFalse(crd, apiextensionsv1.NamesAccepted) {
 			condition.Message = "its CRD's names were refused: " + apihelpers.FindCRDCondition(crd, apiextensionsv1.NamesAccepted).Message
 		}
 	case crd.DeletionTimestamp != nil:
-		condition = bus.Condition{State: bus.Terminating, Message: "its CRD is being deleted, and stays until its objects' finalizers are gone"}
+		condition = protocol.Condition{State: protocol.Terminating, Message: "its CRD is being deleted, and stays until its objects' finalizers are gone"}
 	}
 	var served []string
 	for _, version := range crd.Spec.Versions {
@@ -93,10 +93,10 @@ func kindsOf(crd *apiextensionsv1.CustomResourceDefinition) []bus.Kind {
 			served = append(served, version.Name)
 		}
 	}
-	records := make([]bus.Kind, 0, len(crd.Spec.Versions))
+	records := make([]protocol.Kind, 0, len(crd.Spec.Versions))
 	for _, version := range crd.Spec.Versions {
-		kind := bus.Kind{
-			KindID: bus.KindID{Group: crd.Spec.Group, Version: version.Name, Resource: crd.Spec.Names.Plural},
+		kind := protocol.Kind{
+			KindID: protocol.KindID{Group: crd.Spec.Group, Version: version.Name, Resource: crd.Spec.Names.Plural},
 			Kind:   crd.Spec.Names.Kind, UID: crd.UID, Generation: crd.Generation, Condition: condition,
 			Namespaced: crd.Spec.Scope == apiextensionsv1.NamespaceScoped,
 			HasStatus:  version.Subresources != nil && version.Subresources.Status != nil,

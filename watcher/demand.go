@@ -14,6 +14,7 @@ import (
 	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/document"
 	"github.com/crdbus/crdbus/internal/kinds"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/internal/telemetry"
 )
 
@@ -30,19 +31,19 @@ type watch struct {
 	generation int64
 	paths      []string
 	// condition is zero until the first list succeeds, fails or turns out slow.
-	condition     bus.Condition
+	condition     protocol.Condition
 	unwantedSince time.Time
 }
 
-func (l *leader) setDemand(ctx context.Context, demand bus.Demand) {
+func (l *leader) setDemand(ctx context.Context, demand protocol.Demand) {
 	l.hearFence(demand.Fence)
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if !l.public || demand.Stamp.Compare(l.demand) <= 0 {
+	if !l.public || demand.ID.Compare(l.demand) <= 0 {
 		return
 	}
 	before := l.wants
-	l.demand, l.wants = demand.Stamp, map[string][]bus.Want{}
+	l.demand, l.wants = demand.ID, map[string][]protocol.Want{}
 	for _, want := range demand.Wants {
 		l.wants[want.Ref.Group] = append(l.wants[want.Ref.Group], want)
 	}
@@ -52,8 +53,8 @@ func (l *leader) setDemand(ctx context.Context, demand bus.Demand) {
 }
 
 // adjustWatches needs mu. It returns the wanted kinds, each with the paths that its events carry.
-func (l *leader) adjustWatches(ctx context.Context, group string, records, published []bus.Kind) map[bus.KindID][]string {
-	wanted := map[bus.KindID][]string{}
+func (l *leader) adjustWatches(ctx context.Context, group string, records, published []protocol.Kind) map[protocol.KindID][]string {
+	wanted := map[protocol.KindID][]string{}
 	for _, want := range l.wants[group] {
 		if kind, found := kinds.Find(records, want.Ref); found && kind.State.Usable() {
 			wanted[kind.KindID] = append(wanted[kind.KindID], want.Paths...)
@@ -72,7 +73,7 @@ func (l *leader) adjustWatches(ctx context.Context, group string, records, publi
 				continue
 			}
 			old := recordOf(published, id)
-			l.startWatch(ctx, record, old.UID != record.UID || old.Reason == bus.ReasonNotEstablished)
+			l.startWatch(ctx, record, old.UID != record.UID || old.Reason == protocol.ReasonNotEstablished)
 		}
 		if w, paths := l.watches[id], sets.List(sets.New(paths...)); !slices.Equal(w.paths, paths) {
 			w.paths = paths
@@ -82,7 +83,7 @@ func (l *leader) adjustWatches(ctx context.Context, group string, records, publi
 	return wanted
 }
 
-func (l *leader) keepOrStop(w *watch, record bus.Kind, wanted bool) {
+func (l *leader) keepOrStop(w *watch, record protocol.Kind, wanted bool) {
 	if wanted {
 		w.unwantedSince = time.Time{}
 	} else if w.unwantedSince.IsZero() {
@@ -106,17 +107,17 @@ func (w *watch) lingered() bool {
 }
 
 // startWatch needs mu. The first objects of a kind that has only now arrived are events.
-func (l *leader) startWatch(ctx context.Context, record bus.Kind, arrived bool) {
+func (l *leader) startWatch(ctx context.Context, record protocol.Kind, arrived bool) {
 	l.lastWatch++
 	w := &watch{uid: record.UID, number: l.lastWatch}
 	if crd := l.crdOf(record.KindID); crd != nil {
 		w.generation = crd.Generation
 	}
-	subjects := map[bus.EventType]string{}
-	for _, typ := range []bus.EventType{bus.Added, bus.Modified, bus.Deleted} {
+	subjects := map[protocol.EventType]string{}
+	for _, typ := range []protocol.EventType{protocol.Added, protocol.Modified, protocol.Deleted} {
 		subjects[typ] = bus.EventSubject(record.KindID, typ)
 	}
-	s := newStore(record.KindID, func(event bus.Event, _ document.Document) string {
+	s := newStore(record.KindID, func(event protocol.Event, _ document.Document) string {
 		event.Epoch, event.Watch = l.term.Epoch, w.number
 		event.Trace = traceEvent(ctx, subjects[event.Type],
 			attribute.String("k8s.namespace.name", event.Object.Namespace), attribute.String("crdbus.object.name", event.Object.Name))
@@ -124,7 +125,7 @@ func (l *leader) startWatch(ctx context.Context, record bus.Kind, arrived bool) 
 		return event.Trace
 	})
 	s.announcing, s.custom = arrived, record.UID != ""
-	w.reflector = l.newReflector(s, func(condition bus.Condition) {
+	w.reflector = l.newReflector(s, func(condition protocol.Condition) {
 		l.mu.Lock()
 		defer l.mu.Unlock()
 		if w.condition != condition && (condition != listing || w.condition.State == "") {

@@ -11,7 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/discovery"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 const (
@@ -21,8 +21,8 @@ const (
 
 // discovered is what discovery last said. It is believed only of kinds that have no CRD.
 type discovered struct {
-	groups      map[string][]bus.Kind
-	unwatchable sets.Set[bus.KindID]
+	groups      map[string][]protocol.Kind
+	unwatchable sets.Set[protocol.KindID]
 }
 
 // discover polls for built-in and aggregated kinds, and calls tried after its first answer.
@@ -56,14 +56,14 @@ func (l *leader) discoverOnce(ctx context.Context) error {
 	if err != nil && !partial {
 		return err
 	}
-	found := discovered{groups: map[string][]bus.Kind{}, unwatchable: sets.New[bus.KindID]()}
+	found := discovered{groups: map[string][]protocol.Kind{}, unwatchable: sets.New[protocol.KindID]()}
 	for _, list := range lists {
 		found.add(list)
 	}
 	for gv, cause := range failed {
-		found.groups[gv.Group] = append(found.groups[gv.Group], bus.Kind{
-			KindID:    bus.KindID{Group: gv.Group, Version: gv.Version},
-			Condition: bus.Condition{State: bus.Unknown, Reason: bus.ReasonUnreachable, Message: "discovery failed: " + cause.Error()},
+		found.groups[gv.Group] = append(found.groups[gv.Group], protocol.Kind{
+			KindID:    protocol.KindID{Group: gv.Group, Version: gv.Version},
+			Condition: protocol.Condition{State: protocol.Unknown, Reason: protocol.ReasonUnreachable, Message: "discovery failed: " + cause.Error()},
 		})
 	}
 	l.mu.Lock()
@@ -82,8 +82,8 @@ func (d discovered) add(list *metav1.APIResourceList) {
 		if strings.Contains(resource.Name, "/") {
 			continue
 		}
-		kind := bus.Kind{
-			KindID: bus.KindID{Group: gv.Group, Version: gv.Version, Resource: resource.Name},
+		kind := protocol.Kind{
+			KindID: protocol.KindID{Group: gv.Group, Version: gv.Version, Resource: resource.Name},
 			Kind:   resource.Kind, Namespaced: resource.Namespaced, Condition: healthy,
 			HasStatus: slices.ContainsFunc(list.APIResources, func(r metav1.APIResource) bool { return r.Name == resource.Name+"/status" }),
 		}

@@ -3,7 +3,7 @@ package watcher
 import (
 	"time"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 const (
@@ -59,7 +59,7 @@ func (s *store) dropLeastUsedIndex() {
 }
 
 // post takes the values of those objects that have not changed since the worker read them.
-func (s *store) post(values bus.IndexValues) {
+func (s *store) post(values protocol.IndexValues) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	index := s.indexes[values.Index]
@@ -68,7 +68,7 @@ func (s *store) post(values bus.IndexValues) {
 	}
 	for _, entry := range values.Entries {
 		o := s.objects.get(entry.Key.String())
-		if _, waiting := index.unindexed[o]; !waiting || o.revision != entry.Revision {
+		if _, waiting := index.unindexed[o]; !waiting || o.revision != entry.Serial {
 			continue
 		}
 		delete(index.unindexed, o)

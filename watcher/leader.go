@@ -14,6 +14,7 @@ import (
 	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/election"
 	"github.com/crdbus/crdbus/internal/kinds"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/internal/telemetry"
 )
 
@@ -33,7 +34,7 @@ type leader struct {
 	term     *election.Term
 	running  sync.WaitGroup
 	// fence is the highest one heard of. A list that starts now includes every write before it.
-	fence      atomic.Pointer[bus.Stamp]
+	fence      atomic.Pointer[protocol.Fence]
 	rediscover chan struct{}
 
 	// mu is taken before any store's lock, except that of the CRDs' own store.
@@ -42,17 +43,17 @@ type leader struct {
 	public  bool
 	catalog kinds.Catalog
 	// implied is what was last published for wanted kinds that have no record.
-	implied map[bus.KindID]bus.Kind
+	implied map[protocol.KindID]protocol.Kind
 
 	crds       map[string]map[string]*apiextensionsv1.CustomResourceDefinition // by group and name
-	crdTrouble bus.Condition
+	crdTrouble protocol.Condition
 	// custom remembers deleted CRDs too, because discovery lags behind them.
 	custom     sets.Set[schema.GroupResource]
 	discovered discovered
 
-	demand  bus.Stamp
-	wants   map[string][]bus.Want // by group
-	watches map[bus.KindID]*watch
+	demand  protocol.DemandID
+	wants   map[string][]protocol.Want // by group
+	watches map[protocol.KindID]*watch
 	// stores also holds stopped ones, until their last changes have had time to be routed.
 	stores    map[uint64]*store
 	lastWatch uint64
@@ -62,14 +63,14 @@ func newLeader(w *Watcher, term *election.Term) *leader {
 	l := &leader{
 		Watcher: w, conn: w.role.Conn, log: w.role.Log, term: term,
 		rediscover: make(chan struct{}, 1),
-		implied:    map[bus.KindID]bus.Kind{},
+		implied:    map[protocol.KindID]protocol.Kind{},
 		crds:       map[string]map[string]*apiextensionsv1.CustomResourceDefinition{},
 		custom:     sets.New[schema.GroupResource](),
-		watches:    map[bus.KindID]*watch{},
+		watches:    map[protocol.KindID]*watch{},
 		stores:     map[uint64]*store{},
 	}
-	l.fence.Store(&bus.Stamp{})
-	l.catalog.Replace(bus.Catalog{Pulse: bus.Pulse{Catalog: bus.Stamp{Epoch: term.Epoch, Count: 1}}})
+	l.fence.Store(&protocol.Fence{})
+	l.catalog.Replace(protocol.Catalog{Pulse: protocol.Pulse{Catalog: protocol.Position{Epoch: term.Epoch, Count: 1}}})
 	return l
 }
 
@@ -119,7 +120,7 @@ func (l *leader) run(ctx context.Context) error {
 	l.goPublic(ctx)
 	l.running.Go(func() { l.keepLastValues(ctx, kindsFound) })
 
-	ticker := time.NewTicker(bus.PulseInterval)
+	ticker := time.NewTicker(protocol.PulseInterval)
 	defer ticker.Stop()
 	for {
 		busChanged := l.conn.Changed()
@@ -143,7 +144,7 @@ func (l *leader) goPublic(ctx context.Context) {
 	l.public = true
 	for _, kind := range l.catalog.All() {
 		if kind.UID != "" {
-			publish(l, bus.EventSubject(kind.KindID, bus.Lifecycle), l.kindEvent(kind))
+			publish(l, bus.EventSubject(kind.KindID, protocol.Lifecycle), l.kindEvent(kind))
 		}
 	}
 }
@@ -174,8 +175,8 @@ func (l *leader) keepLastValues(ctx context.Context, found <-chan struct{}) {
 }
 
 // pulse needs mu.
-func (l *leader) pulse() bus.Pulse {
-	pulse := bus.Pulse{
+func (l *leader) pulse() protocol.Pulse {
+	pulse := protocol.Pulse{
 		Catalog: l.catalog.Position(), Demand: l.demand, Reconnects: l.conn.Reconnects(),
 		Sequences: make(map[uint64]uint64, len(l.stores)),
 	}
@@ -185,7 +186,7 @@ func (l *leader) pulse() bus.Pulse {
 	return pulse
 }
 
-func (l *leader) hearFence(fence bus.Stamp) {
+func (l *leader) hearFence(fence protocol.Fence) {
 	for known := l.fence.Load(); known.Compare(fence) < 0 && !l.fence.CompareAndSwap(known, &fence); {
 		known = l.fence.Load()
 	}

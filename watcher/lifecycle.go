@@ -12,6 +12,7 @@ import (
 
 	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/kinds"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // The functions in this file need mu.
@@ -43,7 +44,7 @@ func (l *leader) refresh(ctx context.Context, group string) {
 		}
 		event := l.kindEvent(old)
 		event.Removed, event.Watch, event.Paths, event.Since = true, 0, nil, time.Now().UTC()
-		others := slices.DeleteFunc(slices.Clone(records), func(k bus.Kind) bool {
+		others := slices.DeleteFunc(slices.Clone(records), func(k protocol.Kind) bool {
 			return k.KindID == old.KindID || (k.Resource == "" && k.Version != old.Version)
 		})
 		event.Condition = whyMissing(others, old.KindID)
@@ -55,7 +56,7 @@ func (l *leader) refresh(ctx context.Context, group string) {
 		now.Since = old.Since
 		if old.UID != now.UID || old.State != now.State || old.Reason != now.Reason {
 			now.Since = time.Now().UTC()
-		} else if now.Reason == bus.ReasonUnreachable || now.Reason == bus.ReasonConversionFailing {
+		} else if now.Reason == protocol.ReasonUnreachable || now.Reason == protocol.ReasonConversionFailing {
 			now.Message = old.Message // the text of a network error differs each time
 		}
 		if !reflect.DeepEqual(old, now) {
@@ -66,17 +67,17 @@ func (l *leader) refresh(ctx context.Context, group string) {
 }
 
 // whyMissing is the condition of a kind that has no record among those of its group.
-func whyMissing(records []bus.Kind, id bus.KindID) bus.Condition {
-	if doubt := recordOf(records, bus.KindID{Group: id.Group, Version: id.Version}); doubt.State != "" {
+func whyMissing(records []protocol.Kind, id protocol.KindID) protocol.Condition {
+	if doubt := recordOf(records, protocol.KindID{Group: id.Group, Version: id.Version}); doubt.State != "" {
 		return doubt.Condition
 	}
-	missing, _ := kinds.Find(records, bus.Ref{Group: id.Group, Version: id.Version, Resource: id.Resource})
+	missing, _ := kinds.Find(records, protocol.Ref{Group: id.Group, Version: id.Version, Resource: id.Resource})
 	return missing.Condition
 }
 
 // installed gives the group's records as the cluster describes them.
-func (l *leader) installed(group string) []bus.Kind {
-	var records []bus.Kind
+func (l *leader) installed(group string) []protocol.Kind {
+	var records []protocol.Kind
 	for _, name := range slices.Sorted(maps.Keys(l.crds[group])) {
 		records = append(records, kindsOf(l.crds[group][name])...)
 	}
@@ -86,18 +87,18 @@ func (l *leader) installed(group string) []bus.Kind {
 		}
 	}
 	if group == "" && l.crdTrouble.State != "" {
-		records = append(records, bus.Kind{Condition: l.crdTrouble})
+		records = append(records, protocol.Kind{Condition: l.crdTrouble})
 	}
 	return records
 }
 
 // overlay adds to a record what its watch has found.
-func (l *leader) overlay(record *bus.Kind, old bus.Kind, wanted map[bus.KindID][]string) {
+func (l *leader) overlay(record *protocol.Kind, old protocol.Kind, wanted map[protocol.KindID][]string) {
 	w := l.watches[record.KindID]
 	_, isWanted := wanted[record.KindID]
 	switch {
 	case w == nil && isWanted && l.discovered.unwatchable.Has(record.KindID) && record.UID == "":
-		record.Condition = bus.Condition{State: bus.Unavailable, Reason: bus.ReasonNotWatchable, Message: "the API server cannot list and watch it"}
+		record.Condition = protocol.Condition{State: protocol.Unavailable, Reason: protocol.ReasonNotWatchable, Message: "the API server cannot list and watch it"}
 	case w == nil:
 	case w.condition == healthy:
 		record.Watch, record.Paths = w.number, w.paths
@@ -109,8 +110,8 @@ func (l *leader) overlay(record *bus.Kind, old bus.Kind, wanted map[bus.KindID][
 }
 
 // publishImplied tells the feed of wanted kinds that have no record, such as absent ones.
-func (l *leader) publishImplied(ctx context.Context, group string, records []bus.Kind) {
-	wanted := sets.New[bus.KindID]()
+func (l *leader) publishImplied(ctx context.Context, group string, records []protocol.Kind) {
+	wanted := sets.New[protocol.KindID]()
 	for _, want := range l.wants[group] {
 		if _, found := kinds.Find(records, want.Ref); found {
 			continue
@@ -123,24 +124,24 @@ func (l *leader) publishImplied(ctx context.Context, group string, records []bus
 			l.publishKind(ctx, l.kindEvent(kind))
 		}
 	}
-	maps.DeleteFunc(l.implied, func(id bus.KindID, _ bus.Kind) bool { return id.Group == group && !wanted.Has(id) })
+	maps.DeleteFunc(l.implied, func(id protocol.KindID, _ protocol.Kind) bool { return id.Group == group && !wanted.Has(id) })
 }
 
-func (l *leader) kindEvent(kind bus.Kind) bus.KindEvent {
-	return bus.KindEvent{Type: bus.Lifecycle, Kind: kind, Epoch: l.term.Epoch}
+func (l *leader) kindEvent(kind protocol.Kind) protocol.KindEvent {
+	return protocol.KindEvent{Type: protocol.Lifecycle, Kind: kind, Epoch: l.term.Epoch}
 }
 
-func (l *leader) commit(ctx context.Context, event bus.KindEvent) {
+func (l *leader) commit(ctx context.Context, event protocol.KindEvent) {
 	event.Revision = l.catalog.Position().Count + 1
 	l.catalog.Apply(event)
 	l.publishKind(ctx, event)
 }
 
-func (l *leader) publishKind(ctx context.Context, event bus.KindEvent) {
+func (l *leader) publishKind(ctx context.Context, event protocol.KindEvent) {
 	if !l.public {
 		return
 	}
-	subject := bus.EventSubject(event.KindID, bus.Lifecycle)
+	subject := bus.EventSubject(event.KindID, protocol.Lifecycle)
 	event.Trace = traceEvent(ctx, subject, attribute.String("crdbus.kind.state", string(event.State)))
 	publish(l, bus.KindSubject(event.KindID), event)
 	publish(l, subject, event)
@@ -151,9 +152,9 @@ func (l *leader) publishKind(ctx context.Context, event bus.KindEvent) {
 }
 
 // recordOf gives the zero Kind if there is no such record.
-func recordOf(records []bus.Kind, id bus.KindID) bus.Kind {
-	if i := slices.IndexFunc(records, func(k bus.Kind) bool { return k.KindID == id }); i >= 0 {
+func recordOf(records []protocol.Kind, id protocol.KindID) protocol.Kind {
+	if i := slices.IndexFunc(records, func(k protocol.Kind) bool { return k.KindID == id }); i >= 0 {
 		return records[i]
 	}
-	return bus.Kind{}
+	return protocol.Kind{}
 }

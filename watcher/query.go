@@ -3,8 +3,8 @@ package watcher
 import (
 	"strings"
 
-	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/document"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 const (
@@ -15,35 +15,35 @@ const (
 )
 
 // serves needs the lock.
-func (s *store) serves(read *bus.Read) bool {
+func (s *store) serves(read *protocol.Read) bool {
 	return s.phase == serving && (read.Scan || s.distrustedSince == nil)
 }
 
 // vouchesFor needs the lock.
-func (s *store) vouchesFor(read *bus.Read) bool {
+func (s *store) vouchesFor(read *protocol.Read) bool {
 	return s.serves(read) && s.hasSeen(read.Mark) && s.proven.Compare(read.Fence) >= 0
 }
 
 // get answers a read of some keys.
-func (s *store) get(read *bus.Read, matcher document.Matcher) (bus.Answer, []string) {
+func (s *store) get(read *protocol.Read, matcher document.Matcher) (protocol.Answer, []string) {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	return s.lookUp(read, matcher)
 }
 
 // tryGet is get, but refuses rather than wait for the lock.
-func (s *store) tryGet(read *bus.Read, matcher document.Matcher) (bus.Answer, []string) {
+func (s *store) tryGet(read *protocol.Read, matcher document.Matcher) (protocol.Answer, []string) {
 	if !s.mu.TryRLock() {
-		return bus.Answer{Refused: true}, nil
+		return protocol.Answer{Refused: true}, nil
 	}
 	defer s.mu.RUnlock()
 	return s.lookUp(read, matcher)
 }
 
 // lookUp needs the lock.
-func (s *store) lookUp(read *bus.Read, matcher document.Matcher) (bus.Answer, []string) {
+func (s *store) lookUp(read *protocol.Read, matcher document.Matcher) (protocol.Answer, []string) {
 	if !s.vouchesFor(read) {
-		return bus.Answer{Refused: true}, nil
+		return protocol.Answer{Refused: true}, nil
 	}
 	bodies, size := make([]string, 0, len(read.Keys)), 0
 	for _, key := range read.Keys {
@@ -56,11 +56,11 @@ func (s *store) lookUp(read *bus.Read, matcher document.Matcher) (bus.Answer, []
 		}
 		bodies = append(bodies, body)
 	}
-	return bus.Answer{Version: s.version}, bodies
+	return protocol.Answer{Version: s.version}, bodies
 }
 
 // list answers from a snapshot, so that a long one holds up neither the watch nor other reads.
-func (s *store) list(read *bus.Read, matcher document.Matcher) (answer bus.Answer, bodies []string) {
+func (s *store) list(read *protocol.Read, matcher document.Matcher) (answer protocol.Answer, bodies []string) {
 	var terms []term
 	if read.Owner != nil {
 		terms = append(terms, ownerTerm(*read.Owner))
@@ -73,7 +73,7 @@ func (s *store) list(read *bus.Read, matcher document.Matcher) (answer bus.Answe
 	s.mu.Lock()
 	if !s.vouchesFor(read) {
 		s.mu.Unlock()
-		return bus.Answer{Refused: true}, nil
+		return protocol.Answer{Refused: true}, nil
 	}
 	answer.Version = s.version
 	var source postings
@@ -123,12 +123,12 @@ func (s *store) list(read *bus.Read, matcher document.Matcher) (answer bus.Answe
 	return answer, append(bodies, unindexed...)
 }
 
-func (s *store) keys(after string) (page bus.KeysPage) {
+func (s *store) keys(after string) (page protocol.KeysPage) {
 	s.mu.Lock()
 	objects, paths, current := s.objects.snapshot(), s.paths, s.phase == serving
 	s.mu.Unlock()
 	if !current {
-		return bus.KeysPage{Refused: true}
+		return protocol.KeysPage{Refused: true}
 	}
 	for o := range objects.each(term{}, "", after) {
 		if len(page.Objects) == keysPerPage {
@@ -140,7 +140,7 @@ func (s *store) keys(after string) (page bus.KeysPage) {
 	return page
 }
 
-func (s *store) changesAfter(sequence uint64) (reply bus.Changes, bodies []string) {
+func (s *store) changesAfter(sequence uint64) (reply protocol.Changes, bodies []string) {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	reply.Through = s.sequence

@@ -12,8 +12,8 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	apiwatch "k8s.io/apimachinery/pkg/watch"
 
-	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/document"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 const (
@@ -28,18 +28,18 @@ const (
 )
 
 var (
-	healthy = bus.Condition{State: bus.Established}
-	listing = bus.Condition{State: bus.Pending, Reason: bus.ReasonListing, Message: "it is being listed"}
+	healthy = protocol.Condition{State: protocol.Established}
+	listing = protocol.Condition{State: protocol.Pending, Reason: protocol.ReasonListing, Message: "it is being listed"}
 )
 
 // reflector keeps one store equal to one kind.
 type reflector struct {
 	*leader
-	kind  bus.KindID
+	kind  protocol.KindID
 	store *store
 	// keep copies what is stored of an object out of the response.
 	keep   func(json string) document.Document
-	report func(bus.Condition)
+	report func(protocol.Condition)
 
 	interrupt, doubt chan struct{}
 	relist, hurry    atomic.Bool
@@ -48,7 +48,7 @@ type reflector struct {
 	watchRefused bool
 }
 
-func (l *leader) newReflector(s *store, report func(bus.Condition)) *reflector {
+func (l *leader) newReflector(s *store, report func(protocol.Condition)) *reflector {
 	r := &reflector{
 		leader: l, kind: s.kind, store: s, report: report,
 		keep:      func(json string) document.Document { return document.Document(strings.Clone(json)) },
@@ -102,9 +102,9 @@ func (r *reflector) run(ctx context.Context) {
 }
 
 // recoverFrom prepares the next cycle, and says whether the failure is worth reporting.
-func (r *reflector) recoverFrom(err error, early bool) (bus.Condition, bool) {
+func (r *reflector) recoverFrom(err error, early bool) (protocol.Condition, bool) {
 	if early && apierrors.IsTooManyRequests(err) {
-		return bus.Condition{}, false
+		return protocol.Condition{}, false
 	}
 	// A list is of no use until the server accepts a watch again.
 	failed, _ := errors.AsType[verbError](err)
@@ -114,21 +114,21 @@ func (r *reflector) recoverFrom(err error, early bool) (bus.Condition, bool) {
 	}
 	r.store.setPhase(outdated)
 	if apierrors.IsResourceExpired(err) || apierrors.IsGone(err) || (early && apierrors.IsNotFound(err)) {
-		return bus.Condition{}, false
+		return protocol.Condition{}, false
 	}
-	trouble := bus.Condition{State: bus.Unavailable, Message: err.Error()}
+	trouble := protocol.Condition{State: protocol.Unavailable, Message: err.Error()}
 	switch {
 	case errors.Is(err, errTooLarge):
-		trouble.Reason = bus.ReasonTooLarge
+		trouble.Reason = protocol.ReasonTooLarge
 	case apierrors.IsForbidden(err):
-		trouble.Reason = bus.ReasonForbidden
+		trouble.Reason = protocol.ReasonForbidden
 	case strings.Contains(err.Error(), "conversion webhook"):
-		trouble.Reason = bus.ReasonConversionFailing
+		trouble.Reason = protocol.ReasonConversionFailing
 	case apierrors.IsNotFound(err):
-		trouble.State, trouble.Reason = bus.Pending, bus.ReasonNotEstablished
+		trouble.State, trouble.Reason = protocol.Pending, protocol.ReasonNotEstablished
 		signal(r.rediscover)
 	default:
-		trouble.State, trouble.Reason = bus.Unknown, bus.ReasonUnreachable
+		trouble.State, trouble.Reason = protocol.Unknown, protocol.ReasonUnreachable
 	}
 	return trouble, true
 }
@@ -186,7 +186,7 @@ func (r *reflector) cycle(ctx context.Context, opened func()) error {
 
 func (r *reflector) handle(typ apiwatch.EventType, object string) error {
 	if typ == apiwatch.Bookmark {
-		r.store.advance(parseVersion(document.Document(object).Summary().ResourceVersion))
+		r.store.advance(protocol.ParseVersion(document.Document(object).Summary().ResourceVersion))
 		return nil
 	}
 	if r.store.apply(r.keep(object), typ == apiwatch.Deleted) > r.maxKindBytes {

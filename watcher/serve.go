@@ -10,6 +10,7 @@ import (
 
 	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/document"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // proofPatience is how long a Get waits for a proof. The API server answers one cheaply, unlike a List.
@@ -25,35 +26,35 @@ func (l *leader) serve(ctx context.Context) (stop func(), err error) {
 			_ = sub.Unsubscribe() // fails only when the connection is closed
 		}
 	}
-	add(bus.Subscribe(l.conn, bus.SubjectDemand, func(demand bus.Demand, _ *nats.Msg) { l.setDemand(ctx, demand) }))
-	add(bus.Subscribe(l.conn, bus.SubjectCatalog, func(_ bus.None, msg *nats.Msg) {
+	add(bus.Subscribe(l.conn, bus.SubjectDemand, func(demand protocol.Demand, _ *nats.Msg) { l.setDemand(ctx, demand) }))
+	add(bus.Subscribe(l.conn, bus.SubjectCatalog, func(_ protocol.None, msg *nats.Msg) {
 		l.mu.RLock()
-		catalog, public := bus.Catalog{Pulse: l.pulse(), Kinds: l.catalog.All()}, l.public
+		catalog, public := protocol.Catalog{Pulse: l.pulse(), Kinds: l.catalog.All()}, l.public
 		l.mu.RUnlock()
 		if !public {
-			catalog = bus.Catalog{}
+			catalog = protocol.Catalog{}
 		}
 		respond(l, msg, catalog)
 	}))
-	add(bus.Subscribe(l.conn, bus.SubjectRead, func(read bus.Read, msg *nats.Msg) { l.read(ctx, &read, msg) }))
-	add(bus.Subscribe(l.conn, bus.SubjectFlush, func(flush bus.Flush, msg *nats.Msg) {
-		go func() { respond(l, msg, bus.Flushed{Seen: l.flush(ctx, flush.Marks)}) }()
+	add(bus.Subscribe(l.conn, bus.SubjectRead, func(read protocol.Read, msg *nats.Msg) { l.read(ctx, &read, msg) }))
+	add(bus.Subscribe(l.conn, bus.SubjectFlush, func(flush protocol.Flush, msg *nats.Msg) {
+		go func() { respond(l, msg, protocol.Flushed{Seen: l.flush(ctx, flush.Marks)}) }()
 	}))
-	add(bus.Subscribe(l.conn, bus.SubjectIndex, func(values bus.IndexValues, msg *nats.Msg) {
+	add(bus.Subscribe(l.conn, bus.SubjectIndex, func(values protocol.IndexValues, msg *nats.Msg) {
 		if s := l.storeOf(values.Watch); s != nil {
 			s.post(values)
 		}
-		respond(l, msg, bus.None{})
+		respond(l, msg, protocol.None{})
 	}))
-	add(bus.Subscribe(l.conn, bus.SubjectKeys, func(request bus.KeysRequest, msg *nats.Msg) {
+	add(bus.Subscribe(l.conn, bus.SubjectKeys, func(request protocol.KeysRequest, msg *nats.Msg) {
 		if s := l.storeOf(request.Watch); s != nil {
 			go func() { respond(l, msg, s.keys(request.After)) }()
 			return
 		}
-		respond(l, msg, bus.KeysPage{Refused: true})
+		respond(l, msg, protocol.KeysPage{Refused: true})
 	}))
-	add(bus.Subscribe(l.conn, bus.SubjectChanges, func(request bus.ChangesRequest, msg *nats.Msg) {
-		changes, bodies := bus.Changes{Expired: true}, []string(nil)
+	add(bus.Subscribe(l.conn, bus.SubjectChanges, func(request protocol.ChangesRequest, msg *nats.Msg) {
+		changes, bodies := protocol.Changes{Expired: true}, []string(nil)
 		if s := l.storeOf(request.Watch); s != nil {
 			changes, bodies = s.changesAfter(request.After)
 		}
@@ -74,7 +75,7 @@ func respond[Reply any](l *leader, msg *nats.Msg, reply Reply, bodies ...string)
 	}
 }
 
-func (l *leader) storeOf(watch bus.Stamp) *store {
+func (l *leader) storeOf(watch protocol.WatchID) *store {
 	l.mu.RLock()
 	defer l.mu.RUnlock()
 	if watch.Epoch != l.term.Epoch {
@@ -83,17 +84,17 @@ func (l *leader) storeOf(watch bus.Stamp) *store {
 	return l.stores[watch.Count]
 }
 
-func (l *leader) read(ctx context.Context, read *bus.Read, msg *nats.Msg) {
+func (l *leader) read(ctx context.Context, read *protocol.Read, msg *nats.Msg) {
 	l.hearFence(read.Fence)
 	l.mu.RLock()
 	w := l.watches[read.Kind]
 	l.mu.RUnlock()
 	matcher, err := document.Compile(read.Filter)
 	if err != nil {
-		l.conn.Drop(fmt.Errorf("%w: %w", bus.ErrMalformed, err))
+		l.conn.Drop(fmt.Errorf("%w: %w", protocol.ErrMalformed, err))
 	}
 	if err != nil || w == nil || w.uid != read.UID {
-		respond(l, msg, bus.Answer{Refused: true})
+		respond(l, msg, protocol.Answer{Refused: true})
 		return
 	}
 	s, query := w.store, w.store.list
@@ -105,7 +106,7 @@ func (l *leader) read(ctx context.Context, read *bus.Read, msg *nats.Msg) {
 		query = s.get
 	}
 	go func() {
-		patience := bus.MaxWatcherWait
+		patience := protocol.MaxWatcherWait
 		if !s.provenThrough(read.Fence) {
 			if signal(w.doubt); len(read.Keys) > 0 {
 				patience = proofPatience
@@ -113,15 +114,15 @@ func (l *leader) read(ctx context.Context, read *bus.Read, msg *nats.Msg) {
 		}
 		s.await(ctx, patience, func() bool { return !s.serves(read) || s.vouchesFor(read) })
 		answer, bodies := query(read, matcher)
-		answer.Watch = bus.Stamp{Epoch: l.term.Epoch, Count: w.number}
+		answer.Watch = protocol.WatchID{Epoch: l.term.Epoch, Count: w.number}
 		respond(l, msg, answer, bodies...)
 	}()
 }
 
 // flush reports whether every store that could answer a later read has seen the marks. One that
 // is not there, or has yet to list, will start from after them.
-func (l *leader) flush(ctx context.Context, marks []bus.Mark) bool {
-	deadline := time.Now().Add(bus.MaxWatcherWait)
+func (l *leader) flush(ctx context.Context, marks []protocol.Mark) bool {
+	deadline := time.Now().Add(protocol.MaxWatcherWait)
 	for _, mark := range marks {
 		for _, s := range l.storesOf(mark) {
 			seen := func() bool { return s.phase == outdated || s.phase == stopped || s.hasSeen(mark) }
@@ -133,7 +134,7 @@ func (l *leader) flush(ctx context.Context, marks []bus.Mark) bool {
 	return true
 }
 
-func (l *leader) storesOf(mark bus.Mark) (stores []*store) {
+func (l *leader) storesOf(mark protocol.Mark) (stores []*store) {
 	l.mu.RLock()
 	defer l.mu.RUnlock()
 	for _, kind := range l.catalog.Group(mark.Group) {

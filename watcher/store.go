@@ -8,8 +8,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/document"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 type phase int
@@ -30,9 +30,9 @@ type object struct {
 
 // store holds one kind's objects, and numbers and announces their changes.
 type store struct {
-	kind bus.KindID
+	kind protocol.KindID
 	// announce is called under the lock, so events leave in order. It returns the trace context.
-	announce func(bus.Event, document.Document) string
+	announce func(protocol.Event, document.Document) string
 
 	// These follow sequence, the number of objects and bytes, for those who must not wait for the lock.
 	announced     atomic.Uint64
@@ -56,12 +56,12 @@ type store struct {
 	bytes   int64
 
 	version, sequence, revision uint64
-	proven                      bus.Stamp
+	proven                      protocol.Fence
 	// changed is made by a waiter, and closed by the next change.
 	changed chan struct{}
 }
 
-func newStore(kind bus.KindID, announce func(bus.Event, document.Document) string) *store {
+func newStore(kind protocol.KindID, announce func(protocol.Event, document.Document) string) *store {
 	return &store{kind: kind, announce: announce, objects: newPostings(), terms: newPostings()}
 }
 
@@ -113,7 +113,7 @@ func (s *store) await(ctx context.Context, patience time.Duration, done func() b
 func (s *store) apply(doc document.Document, deleted bool) (bytes int64) {
 	summary := doc.Summary()
 	s.update(func() {
-		s.version = parseVersion(summary.ResourceVersion)
+		s.version = protocol.ParseVersion(summary.ResourceVersion)
 		old := s.objects.get(summary.String())
 		if !deleted {
 			s.put(old, summary, doc)
@@ -126,7 +126,7 @@ func (s *store) apply(doc document.Document, deleted bool) (bytes int64) {
 }
 
 // replace takes a list that was started after fence was heard of.
-func (s *store) replace(docs []document.Document, version uint64, fence bus.Stamp) {
+func (s *store) replace(docs []document.Document, version uint64, fence protocol.Fence) {
 	s.update(func() {
 		if s.version != 0 {
 			// A list hides changes that were undone, and objects that came and went.
@@ -151,7 +151,7 @@ func (s *store) replace(docs []document.Document, version uint64, fence bus.Stam
 	})
 }
 
-func (s *store) put(old *object, summary bus.Object, doc document.Document) {
+func (s *store) put(old *object, summary protocol.Object, doc document.Document) {
 	if old != nil && old.doc.Summary().UID != summary.UID {
 		s.remove(old, old.doc)
 		old = nil
@@ -196,15 +196,15 @@ func (s *store) record(before, after document.Document) {
 		return
 	}
 	s.sequence++
-	event, doc := bus.Event{Type: bus.Modified, KindID: s.kind, Sequence: s.sequence}, after
+	event, doc := protocol.Event{Type: protocol.Modified, KindID: s.kind, Sequence: s.sequence}, after
 	switch {
 	case before == "":
-		event.Type = bus.Added
+		event.Type = protocol.Added
 	case after == "":
-		event.Type, doc = bus.Deleted, before
+		event.Type, doc = protocol.Deleted, before
 	}
 	event.Object = s.describe(doc)
-	if event.Type == bus.Modified {
+	if event.Type == protocol.Modified {
 		now, old := event.Object, s.describe(before)
 		if old.Owner != now.Owner || !maps.Equal(old.Labels, now.Labels) || !maps.Equal(old.Fields, now.Fields) ||
 			!slices.Equal(old.Finalizers, now.Finalizers) {
@@ -214,7 +214,7 @@ func (s *store) record(before, after document.Document) {
 	s.history.add(change{sequence: s.sequence, before: before, after: after, trace: s.announce(event, doc)})
 }
 
-func (s *store) describe(doc document.Document) bus.Object {
+func (s *store) describe(doc document.Document) protocol.Object {
 	summary := doc.Summary(s.paths...)
 	summary.Labels = doc.Labels()
 	return summary
@@ -256,7 +256,7 @@ func (s *store) setPhase(p phase)        { s.update(func() { s.phase = p }) }
 func (s *store) setPaths(paths []string) { s.update(func() { s.paths = paths }) }
 func (s *store) advance(version uint64)  { s.update(func() { s.version = max(s.version, version) }) }
 
-func (s *store) setProven(fence bus.Stamp) {
+func (s *store) setProven(fence protocol.Fence) {
 	s.update(func() { s.proven = s.proven.Later(fence) })
 }
 
@@ -271,7 +271,7 @@ func (s *store) trustBodies(since *time.Time) {
 	})
 }
 
-func (s *store) provenThrough(fence bus.Stamp) bool {
+func (s *store) provenThrough(fence protocol.Fence) bool {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	return s.proven.Compare(fence) >= 0
@@ -297,6 +297,6 @@ func (s *store) holdsExactly(versions map[string]string) bool {
 }
 
 // hasSeen needs the lock. A no-op write sends no event, so versions are compared, never awaited.
-func (s *store) hasSeen(mark bus.Mark) bool {
+func (s *store) hasSeen(mark protocol.Mark) bool {
 	return s.version >= mark.Version && s.history.buriedAll(mark.Gone)
 }

@@ -8,8 +8,8 @@ import (
 
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/document"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 func doc(name, uid string, version int, spec string) document.Document {
@@ -19,12 +19,12 @@ func doc(name, uid string, version int, spec string) document.Document {
 // listedStore has one object, and notes its events as "sequence type name".
 func listedStore() (*store, *[]string) {
 	var events []string
-	s := newStore(bus.KindID{}, func(event bus.Event, _ document.Document) string {
+	s := newStore(protocol.KindID{}, func(event protocol.Event, _ document.Document) string {
 		events = append(events, fmt.Sprint(event.Sequence, " ", event.Type, " ", event.Object.Name))
 		return ""
 	})
 	s.custom = true
-	s.replace([]document.Document{doc("a", "1", 5, "x")}, 10, bus.Stamp{})
+	s.replace([]document.Document{doc("a", "1", 5, "x")}, 10, protocol.Fence{})
 	s.setPhase(serving)
 	return s, &events
 }
@@ -40,7 +40,7 @@ func TestASecondListGivesItsDifferencesAfterAGap(t *testing.T) {
 		"replaced by another":             {[]document.Document{doc("b", "2", 11, "x")}, []string{"2 added b", "3 deleted a"}},
 	} {
 		s, events := listedStore()
-		if s.replace(test.list, 12, bus.Stamp{}); !slices.Equal(*events, test.want) || s.announced.Load() == 0 {
+		if s.replace(test.list, 12, protocol.Fence{}); !slices.Equal(*events, test.want) || s.announced.Load() == 0 {
 			t.Errorf("%s: got %q at sequence %d, want %q", name, *events, s.announced.Load(), test.want)
 		}
 	}
@@ -48,13 +48,13 @@ func TestASecondListGivesItsDifferencesAfterAGap(t *testing.T) {
 
 func TestReadsAreRefusedUntilTheReadersWritesHaveCome(t *testing.T) {
 	s, _ := listedStore()
-	all, _ := document.Compile(bus.Filter{})
-	refuses := func(read bus.Read) bool {
+	all, _ := document.Compile(protocol.Filter{})
+	refuses := func(read protocol.Read) bool {
 		answer, _ := s.list(&read, all)
 		return answer.Refused
 	}
-	created, deleted := bus.Read{Mark: bus.Mark{Version: 11}}, bus.Read{Mark: bus.Mark{Gone: []types.UID{"2"}}}
-	fenced := bus.Read{Fence: bus.Stamp{Epoch: 1, Count: 1}}
+	created, deleted := protocol.Read{Mark: protocol.Mark{Version: 11}}, protocol.Read{Mark: protocol.Mark{Gone: []types.UID{"2"}}}
+	fenced := protocol.Read{Fence: protocol.Fence{Epoch: 1, Count: 1}}
 	if !refuses(created) || !refuses(deleted) || !refuses(fenced) {
 		t.Fatal("answered before the writes came")
 	}
@@ -69,10 +69,10 @@ func TestReadsAreRefusedUntilTheReadersWritesHaveCome(t *testing.T) {
 
 func TestValuesOfAnOlderRevisionAreNotIndexed(t *testing.T) {
 	s, _ := listedStore()
-	all, _ := document.Compile(bus.Filter{})
-	read := &bus.Read{Index: "i", IndexValue: "y"}
-	post := func(answer bus.Answer, value string) {
-		s.post(bus.IndexValues{Index: "i", Entries: []bus.IndexEntry{{Key: bus.Key{Name: "a"}, Revision: answer.Unindexed[0], Values: []string{value}}}})
+	all, _ := document.Compile(protocol.Filter{})
+	read := &protocol.Read{Index: "i", IndexValue: "y"}
+	post := func(answer protocol.Answer, value string) {
+		s.post(protocol.IndexValues{Index: "i", Entries: []protocol.IndexEntry{{Key: protocol.Key{Name: "a"}, Serial: answer.Unindexed[0], Values: []string{value}}}})
 	}
 	first, _ := s.list(read, all)
 	s.apply(doc("a", "1", 11, "y"), false)
@@ -111,7 +111,7 @@ func TestASecretKeepsNothingThatCanHoldItsData(t *testing.T) {
 
 // The dispatcher orders a resync by these versions.
 func TestKeysCarryTheirVersions(t *testing.T) {
-	s := newStore(bus.KindID{Resource: "things"}, nil)
+	s := newStore(protocol.KindID{Resource: "things"}, nil)
 	s.apply(`{"metadata":{"name":"a","uid":"1","resourceVersion":"7"}}`, false)
 	s.setPhase(serving)
 	if page := s.keys(""); len(page.Objects) != 1 || page.Objects[0].Version() != 7 {

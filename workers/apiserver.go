@@ -19,8 +19,8 @@ import (
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
-	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/kube"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 const (
@@ -37,8 +37,8 @@ type apiServer struct {
 	probe     func(context.Context) error
 
 	mu         sync.Mutex
-	writers    map[bus.KindID]kindWriter
-	discovered map[bus.Ref]bus.Kind
+	writers    map[protocol.KindID]kindWriter
+	discovered map[protocol.Ref]protocol.Kind
 }
 
 // kindWriter is a client for one kind. controller-runtime's client remembers a kind's scope for
@@ -50,7 +50,7 @@ type kindWriter struct {
 }
 
 func newAPIServer(w *Worker) (a *apiServer, err error) {
-	a = &apiServer{worker: w, writers: map[bus.KindID]kindWriter{}, discovered: map[bus.Ref]bus.Kind{}}
+	a = &apiServer{worker: w, writers: map[protocol.KindID]kindWriter{}, discovered: map[protocol.Ref]protocol.Kind{}}
 	if a.discovery, err = discovery.NewDiscoveryClientForConfigAndClient(w.config, w.http); err != nil {
 		return nil, err
 	}
@@ -59,7 +59,7 @@ func newAPIServer(w *Worker) (a *apiServer, err error) {
 }
 
 // get starts a GET of a kind's collection, as JSON.
-func (a *apiServer) get(kind bus.Kind, namespace string) *rest.Request {
+func (a *apiServer) get(kind protocol.Kind, namespace string) *rest.Request {
 	root := "/apis"
 	if kind.Group == "" {
 		root = "/api"
@@ -68,7 +68,7 @@ func (a *apiServer) get(kind bus.Kind, namespace string) *rest.Request {
 		AbsPath(root, kind.Group, kind.Version).NamespaceIfScoped(namespace, kind.Namespaced).Resource(kind.Resource)
 }
 
-func (a *apiServer) writer(kind bus.Kind) (client.Client, error) {
+func (a *apiServer) writer(kind protocol.Kind) (client.Client, error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if known, ok := a.writers[kind.KindID]; ok && known.kind == kind.Kind && known.namespaced == kind.Namespaced {
@@ -80,7 +80,7 @@ func (a *apiServer) writer(kind bus.Kind) (client.Client, error) {
 		config.WarningHandlerWithContext = warningLog{w}
 	}
 	c, err := client.New(config, client.Options{
-		HTTPClient: w.http, Scheme: w.scheme, Mapper: mapperOf([]bus.Kind{kind}), Log: logr.FromSlogHandler(w.log.Handler()),
+		HTTPClient: w.http, Scheme: w.scheme, Mapper: mapperOf([]protocol.Kind{kind}), Log: logr.FromSlogHandler(w.log.Handler()),
 	})
 	if err == nil {
 		a.writers[kind.KindID] = kindWriter{c, kind.Kind, kind.Namespaced}
@@ -97,14 +97,14 @@ func (l warningLog) HandleWarningHeaderWithContext(ctx context.Context, _ int, _
 }
 
 // resolve finds how a kind is served. If it is not, the session's key waits for it.
-func (a *apiServer) resolve(ctx context.Context, s *session, ref bus.Ref) (bus.Kind, error) {
+func (a *apiServer) resolve(ctx context.Context, s *session, ref protocol.Ref) (protocol.Kind, error) {
 	kinds := a.worker.kinds
 	kind, current := kinds.lookup(ref)
 	if kind.Missing() {
 		kinds.awaitExpected(ctx, ref.Group)
 		kind, current = kinds.lookup(ref)
 	}
-	if kind.Served() || kind.Reason == bus.ReasonListing {
+	if kind.Served() || kind.Reason == protocol.ReasonListing {
 		return kind, nil
 	}
 	// Outside a task nothing would wake the caller, so a record that is a moment behind will not do.
@@ -113,7 +113,7 @@ func (a *apiServer) resolve(ctx context.Context, s *session, ref bus.Ref) (bus.K
 			return discovered, err
 		}
 	}
-	if current && kind.State == bus.Absent && s.task != nil && (s.task.Deleting || names(s.task.controller.spec.Sources[0].Ref, kind)) {
+	if current && kind.State == protocol.Absent && s.task != nil && (s.task.Deleting || names(s.task.controller.spec.Sources[0].Ref, kind)) {
 		return kind, &goneKindError{noMatch(ref), apierrors.NewNotFound(kind.GroupResource(), "")}
 	}
 	s.noteMissing(ref)
@@ -121,7 +121,7 @@ func (a *apiServer) resolve(ctx context.Context, s *session, ref bus.Ref) (bus.K
 }
 
 // discover gives the zero Kind if the API server does not list ref.
-func (a *apiServer) discover(ctx context.Context, ref bus.Ref) (bus.Kind, error) {
+func (a *apiServer) discover(ctx context.Context, ref protocol.Ref) (protocol.Kind, error) {
 	a.mu.Lock()
 	kind := a.discovered[ref]
 	a.mu.Unlock()
@@ -131,19 +131,19 @@ func (a *apiServer) discover(ctx context.Context, ref bus.Ref) (bus.Kind, error)
 	gv := schema.GroupVersion{Group: ref.Group, Version: ref.Version}
 	list, err := a.discovery.ServerResourcesForGroupVersionWithContext(ctx, gv.String())
 	if apierrors.IsNotFound(err) {
-		return bus.Kind{}, nil
+		return protocol.Kind{}, nil
 	} else if err != nil {
-		return bus.Kind{}, fmt.Errorf("cannot tell whether %s exists: %w", ref, err)
+		return protocol.Kind{}, fmt.Errorf("cannot tell whether %s exists: %w", ref, err)
 	}
 	i := slices.IndexFunc(list.APIResources, func(r metav1.APIResource) bool {
 		return r.Name == ref.Resource || (r.Kind == ref.Kind && !strings.Contains(r.Name, "/"))
 	})
 	if i < 0 {
-		return bus.Kind{}, nil
+		return protocol.Kind{}, nil
 	}
 	found := list.APIResources[i]
-	kind = bus.Kind{
-		KindID: bus.KindID{Group: ref.Group, Version: ref.Version, Resource: found.Name},
+	kind = protocol.Kind{
+		KindID: protocol.KindID{Group: ref.Group, Version: ref.Version, Resource: found.Name},
 		Kind:   found.Kind, Namespaced: found.Namespaced, Since: time.Now(),
 	}
 	a.mu.Lock()
@@ -168,7 +168,7 @@ func asKindError(err error) error {
 }
 
 // withKind runs a request against a kind, again for a moment if that gives errKindNotServed.
-func (a *apiServer) withKind(ctx context.Context, s *session, ref bus.Ref, request func(bus.Kind) error) error {
+func (a *apiServer) withKind(ctx context.Context, s *session, ref protocol.Ref, request func(protocol.Kind) error) error {
 	var schedule backoff.BackOff
 	for {
 		kind, err := a.resolve(ctx, s, ref)
@@ -190,7 +190,7 @@ func (a *apiServer) withKind(ctx context.Context, s *session, ref bus.Ref, reque
 	}
 }
 
-func noMatch(ref bus.Ref) error {
+func noMatch(ref protocol.Ref) error {
 	if ref.Kind == "" {
 		return &meta.NoResourceMatchError{PartialResource: schema.GroupVersionResource{Group: ref.Group, Version: ref.Version, Resource: ref.Resource}}
 	}

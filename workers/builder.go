@@ -14,7 +14,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/predicate"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 const (
@@ -30,7 +30,7 @@ const (
 type Builder struct {
 	worker   *Worker
 	name     string
-	spec     bus.Controller
+	spec     protocol.Controller
 	primary  []source
 	others   []source
 	timeout  time.Duration
@@ -40,7 +40,7 @@ type Builder struct {
 
 // Controller starts a declaration, before or during Run. Workers that use the same name share one queue.
 func (w *Worker) Controller(name string) *Builder {
-	b := &Builder{worker: w, name: name, spec: bus.Controller{
+	b := &Builder{worker: w, name: name, spec: protocol.Controller{
 		Name: w.qualify(name), Namespaces: w.scope.namespaces, Concurrency: 1, Lease: defaultLease,
 		MinBackoff: defaultMinBackoff, MaxBackoff: defaultMaxBackoff, ResyncEvery: defaultResync,
 	}}
@@ -57,43 +57,43 @@ func (b *Builder) check(ok bool, format string, args ...any) *Builder {
 	return b
 }
 
-func (b *Builder) source(role bus.Role, object client.Object, events handler.EventHandler, predicates []predicate.Predicate) source {
+func (b *Builder) source(role protocol.Role, object client.Object, events handler.EventHandler, predicates []predicate.Predicate) source {
 	ref, err := b.worker.refOf(object)
 	b.check(err == nil, "%s: %w", role, err)
 	b.check(!slices.Contains(predicates, nil), "%s: a predicate is nil", role)
-	s := source{Source: bus.Source{Role: role, Ref: ref}, prototype: object, handler: events, predicates: predicates}
-	s.Routed = s.hasUserCode() || (role != bus.Requires && role != bus.Reads && b.worker.scope.maySelect(ref))
+	s := source{Source: protocol.Source{Role: role, Ref: ref}, prototype: object, handler: events, predicates: predicates}
+	s.Routed = s.hasUserCode() || (role != protocol.Requires && role != protocol.Reads && b.worker.scope.maySelect(ref))
 	return s
 }
 
 // For names the kind whose objects are reconciled. Keys go out only while it exists.
 func (b *Builder) For(object client.Object, predicates ...predicate.Predicate) *Builder {
-	b.primary = append(b.primary, b.source(bus.For, object, nil, predicates))
+	b.primary = append(b.primary, b.source(protocol.For, object, nil, predicates))
 	return b
 }
 
 // Owns wakes an object's controlling owner when the object changes. The kind need not exist.
 func (b *Builder) Owns(object client.Object, predicates ...predicate.Predicate) *Builder {
-	b.others = append(b.others, b.source(bus.Owns, object, nil, predicates))
+	b.others = append(b.others, b.source(protocol.Owns, object, nil, predicates))
 	return b
 }
 
 // Watches wakes the keys that a handler gives for each change. The kind need not exist. The handler
 // runs on any replica, may see an event more than once, and should pass its context to the client.
 func (b *Builder) Watches(object client.Object, events handler.EventHandler, predicates ...predicate.Predicate) *Builder {
-	b.others = append(b.others, b.source(bus.Watches, object, events, predicates))
+	b.others = append(b.others, b.source(protocol.Watches, object, events, predicates))
 	return b.check(events != nil, "Watches: the handler is nil")
 }
 
 // Requires holds every key, except deletions, until these kinds exist.
 func (b *Builder) Requires(objects ...client.Object) *Builder {
-	return b.passive(bus.Requires, objects)
+	return b.passive(protocol.Requires, objects)
 }
 
 // Reads has the watcher serve these kinds to the client. Their changes wake nothing.
-func (b *Builder) Reads(objects ...client.Object) *Builder { return b.passive(bus.Reads, objects) }
+func (b *Builder) Reads(objects ...client.Object) *Builder { return b.passive(protocol.Reads, objects) }
 
-func (b *Builder) passive(role bus.Role, objects []client.Object) *Builder {
+func (b *Builder) passive(role protocol.Role, objects []client.Object) *Builder {
 	for _, object := range objects {
 		b.others = append(b.others, b.source(role, object, nil, nil))
 	}
@@ -105,7 +105,7 @@ func (b *Builder) passive(role bus.Role, objects []client.Object) *Builder {
 // claimant too. A claim that overlaps another controller's is refused.
 func (b *Builder) Claims(path string, values ...string) *Builder {
 	b.check(b.spec.Claim == nil, "Claims: call it once, with all values")
-	b.spec.Claim = &bus.Claim{Path: strings.TrimPrefix(path, "."), Values: slices.Compact(slices.Sorted(slices.Values(values)))}
+	b.spec.Claim = &protocol.Claim{Path: strings.TrimPrefix(path, "."), Values: slices.Compact(slices.Sorted(slices.Values(values)))}
 	return b.check(b.spec.Claim.Path != "" && len(values) > 0, "Claims: give a path and at least one value")
 }
 
@@ -178,10 +178,10 @@ func (b *Builder) Complete(reconciler reconcile.Reconciler) error {
 	spec, sources := b.spec, slices.Concat(b.primary, b.others)
 	for _, s := range sources {
 		// Only a worker can tell whether an owner is within the selectors.
-		s.Routed = s.Routed || (s.Role == bus.Owns && b.worker.scope.maySelect(sources[0].Ref))
+		s.Routed = s.Routed || (s.Role == protocol.Owns && b.worker.scope.maySelect(sources[0].Ref))
 		spec.Sources = append(spec.Sources, s.Source)
 	}
-	spec.Digest = digest(b.worker.opts.Build, b.revision, b.worker.scope.name(), string(bus.Encode(spec)))
+	spec.Digest = digest(b.worker.opts.Build, b.revision, b.worker.scope.name(), string(protocol.Encode(spec)))
 	return b.worker.add(newController(b.worker, spec, sources, reconciler, b.timeout))
 }
 

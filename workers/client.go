@@ -12,8 +12,8 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
 
-	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/document"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // kubeClient finds the kind of each write, and leaves the request to controller-runtime.
@@ -33,7 +33,7 @@ func (c *kubeClient) IsObjectNamespaced(object runtime.Object) (bool, error) {
 // subject is a runtime.Object or a runtime.ApplyConfiguration.
 type subject any
 
-func (w *Worker) refOfSubject(object subject) (bus.Ref, error) {
+func (w *Worker) refOfSubject(object subject) (protocol.Ref, error) {
 	switch object := object.(type) {
 	case runtime.Object:
 		return w.refOf(object)
@@ -42,10 +42,10 @@ func (w *Worker) refOfSubject(object subject) (bus.Ref, error) {
 		GetKind() *string
 	}:
 		if apiVersion, kind := object.GetAPIVersion(), object.GetKind(); apiVersion != nil && kind != nil {
-			return bus.RefOf(schema.FromAPIVersionAndKind(*apiVersion, *kind)), nil
+			return protocol.RefOf(schema.FromAPIVersionAndKind(*apiVersion, *kind)), nil
 		}
 	}
-	return bus.Ref{}, fmt.Errorf("%T has no apiVersion and kind", object)
+	return protocol.Ref{}, fmt.Errorf("%T has no apiVersion and kind", object)
 }
 
 func (c *kubeClient) send(ctx context.Context, object subject, subresource string, request func(client.Client) error) error {
@@ -55,7 +55,7 @@ func (c *kubeClient) send(ctx context.Context, object subject, subresource strin
 		return err
 	}
 	s := w.sessionOf(ctx)
-	return w.api.withKind(ctx, s, ref, func(kind bus.Kind) error {
+	return w.api.withKind(ctx, s, ref, func(kind protocol.Kind) error {
 		writer, err := w.api.writer(kind)
 		if err != nil {
 			return err

@@ -10,7 +10,7 @@ import (
 
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // A controller whose reconciles are quick takes a few keys ahead, to hide the round trip to the
@@ -25,7 +25,7 @@ const (
 // controller runs one declaration's tasks in this process.
 type controller struct {
 	worker     *Worker
-	spec       bus.Controller
+	spec       protocol.Controller
 	sources    []source
 	reconciler reconcile.Reconciler
 	timeout    time.Duration
@@ -40,7 +40,7 @@ type controller struct {
 	mu      sync.Mutex
 	waiting []*task
 	// running may have a key whose lease is lost. It keeps its slot, and its key, until it returns.
-	running map[bus.Key]*task
+	running map[protocol.Key]*task
 	runners int
 	// ended is the next batch to finish. finishing also counts the batches being flushed.
 	ended     []endedTask
@@ -51,22 +51,22 @@ type controller struct {
 	checking bool
 }
 
-func newController(w *Worker, spec bus.Controller, sources []source, r reconcile.Reconciler, timeout time.Duration) *controller {
+func newController(w *Worker, spec protocol.Controller, sources []source, r reconcile.Reconciler, timeout time.Duration) *controller {
 	return &controller{
 		worker: w, spec: spec, sources: sources, reconciler: r, timeout: timeout,
 		log: w.log.With("controller", spec.Name), metrics: w.metrics.of(spec.Name, spec.Concurrency),
-		running: map[bus.Key]*task{}, typical: prefetchBelow,
+		running: map[protocol.Key]*task{}, typical: prefetchBelow,
 	}
 }
 
 // accept starts a message's tasks. Each of them ends in exactly one call of finish.
-func (w *Worker) accept(ctx context.Context, grants bus.Grants) {
+func (w *Worker) accept(ctx context.Context, grants protocol.Grants) {
 	now, keys := time.Now(), map[*controller][]*task{}
 	for _, granted := range grants.Tasks {
 		c := w.controller(granted.Controller)
 		t := &task{Task: granted, controller: c, catalog: grants.Catalog, arrivedAt: now}
 		t.ctx, t.cancel = context.WithCancelCause(ctx)
-		if added, lapsed := w.leases.add(t, grants.Beat); !added {
+		if added, lapsed := w.leases.add(t, grants.Heartbeat); !added {
 			t.cancel(nil)
 			continue
 		} else if lapsed {
@@ -77,7 +77,7 @@ func (w *Worker) accept(ctx context.Context, grants bus.Grants) {
 		}
 		switch {
 		case c == nil || w.draining.Load() || (t.Route == nil && c.removing.Load()):
-			w.finish(t, bus.Report{Outcome: bus.Returned})
+			w.finish(t, protocol.Report{Outcome: protocol.Returned})
 		case t.Route != nil:
 			w.serving.Store(true)
 			go func() { w.finish(t, c.route(t)) }()
@@ -94,7 +94,7 @@ func (w *Worker) accept(ctx context.Context, grants bus.Grants) {
 	}
 }
 
-func (w *Worker) finish(t *task, report bus.Report) {
+func (w *Worker) finish(t *task, report protocol.Report) {
 	t.cancel(errTaskEnded)
 	report.Lease = t.Lease
 	w.reporter.add(report)
@@ -134,7 +134,7 @@ func (c *controller) returnOverdue() {
 	c.checkLater()
 	c.mu.Unlock()
 	for _, t := range overdue {
-		c.worker.finish(t, bus.Report{Outcome: bus.Returned})
+		c.worker.finish(t, protocol.Report{Outcome: protocol.Returned})
 	}
 }
 

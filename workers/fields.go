@@ -6,7 +6,7 @@ import (
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/labels"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // coreFields are the selectable fields of built-in kinds whose value is the text at their own path.
@@ -22,7 +22,7 @@ var coreFields = map[string][]string{
 }
 
 // watcherSelects reports whether the watcher selects by a field exactly as the API server does.
-func watcherSelects(kind bus.Kind, field string) bool {
+func watcherSelects(kind protocol.Kind, field string) bool {
 	return field == "metadata.name" || (field == "metadata.namespace" && kind.Namespaced) ||
 		slices.Contains(kind.Selectable, field) || (kind.Group == "" && slices.Contains(coreFields[kind.Resource], field))
 }

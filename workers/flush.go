@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // reportLinger is how long a report may wait for others, while the worker has keys to go on with.
@@ -15,8 +16,8 @@ const reportLinger = 25 * time.Millisecond
 // endedTask keeps its lease, but not its slot, until the watcher has seen its writes.
 type endedTask struct {
 	*task
-	report bus.Report
-	marks  []bus.Mark
+	report protocol.Report
+	marks  []protocol.Mark
 }
 
 func (c *controller) finishEnded() {
@@ -24,7 +25,7 @@ func (c *controller) finishEnded() {
 	batch, starved := c.ended, len(c.waiting) == 0
 	c.ended = nil
 	c.mu.Unlock()
-	var marks []bus.Mark
+	var marks []protocol.Mark
 	for _, ended := range batch {
 		marks = mergeMarks(marks, ended.marks)
 	}
@@ -49,16 +50,16 @@ func (c *controller) finishAll(batch []endedTask, flushed bool) {
 	c.finishing -= len(batch)
 	c.mu.Unlock()
 	for _, ended := range batch {
-		ended.report.Unsure = ended.report.Unsure || (!flushed && len(ended.marks) > 0)
+		ended.report.NeedsFence = ended.report.NeedsFence || (!flushed && len(ended.marks) > 0)
 		c.worker.finish(ended.task, ended.report)
 	}
 }
 
-func mergeMarks(into, more []bus.Mark) []bus.Mark {
+func mergeMarks(into, more []protocol.Mark) []protocol.Mark {
 	for _, mark := range more {
-		i := slices.IndexFunc(into, func(m bus.Mark) bool { return m.Group == mark.Group && m.Resource == mark.Resource })
+		i := slices.IndexFunc(into, func(m protocol.Mark) bool { return m.Group == mark.Group && m.Resource == mark.Resource })
 		if i < 0 {
-			i, into = len(into), append(into, bus.Mark{Group: mark.Group, Resource: mark.Resource})
+			i, into = len(into), append(into, protocol.Mark{Group: mark.Group, Resource: mark.Resource})
 		}
 		into[i].Version, into[i].Gone = max(into[i].Version, mark.Version), append(into[i].Gone, mark.Gone...)
 	}
@@ -66,10 +67,10 @@ func mergeMarks(into, more []bus.Mark) []bus.Mark {
 }
 
 // flush reports whether the watcher has seen some writes.
-func (w *Worker) flush(ctx context.Context, marks []bus.Mark, trace string) bool {
+func (w *Worker) flush(ctx context.Context, marks []protocol.Mark, trace string) bool {
 	if !w.kinds.watcherUp() {
 		return false
 	}
-	flushed, err := bus.Request[bus.Flushed](ctx, w.conn, bus.SubjectFlush, bus.Flush{Marks: marks, Trace: trace}, watcherTimeout)
+	flushed, err := bus.Request[protocol.Flushed](ctx, w.conn, bus.SubjectFlush, protocol.Flush{Marks: marks, Trace: trace}, watcherTimeout)
 	return err == nil && flushed.Seen
 }

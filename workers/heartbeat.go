@@ -11,6 +11,7 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // orphanPatience is how long a reconcile waits, past its lease, for a dispatcher to adopt it.
@@ -26,10 +27,10 @@ var (
 // One goroutine owns it.
 type heartbeat struct {
 	*Worker
-	handle        func(bus.Grants, *nats.Msg)
+	handle        func(protocol.Grants, *nats.Msg)
 	sequence      uint64
-	subscriptions map[bus.KindID]*nats.Subscription
-	offers        map[string]bus.KindID
+	subscriptions map[protocol.KindID]*nats.Subscription
+	offers        map[string]protocol.KindID
 	drained       []string
 	// waiting is what was last logged of each controller's missing kinds.
 	waiting map[string]string
@@ -37,8 +38,8 @@ type heartbeat struct {
 
 func newHeartbeat(life context.Context, w *Worker) *heartbeat {
 	return &heartbeat{
-		Worker: w, subscriptions: map[bus.KindID]*nats.Subscription{},
-		handle: func(grants bus.Grants, _ *nats.Msg) { w.accept(life, grants) },
+		Worker: w, subscriptions: map[protocol.KindID]*nats.Subscription{},
+		handle: func(grants protocol.Grants, _ *nats.Msg) { w.accept(life, grants) },
 	}
 }
 
@@ -80,7 +81,7 @@ func (h *heartbeat) run(ctx context.Context) {
 
 // adjustOffers subscribes to the work of each established kind, and reports whether the offers changed.
 func (h *heartbeat) adjustOffers(controllers []*controller) bool {
-	offers, waiting := map[string]bus.KindID{}, map[string]string{}
+	offers, waiting := map[string]protocol.KindID{}, map[string]string{}
 	for _, c := range controllers {
 		name := c.spec.Name
 		waiting[name] = h.logWaiting(c)
@@ -98,7 +99,7 @@ func (h *heartbeat) adjustOffers(controllers []*controller) bool {
 	if maps.Equal(offers, h.offers) {
 		return false
 	}
-	needed := map[bus.KindID]bool{}
+	needed := map[protocol.KindID]bool{}
 	for name, kind := range offers {
 		if needed[kind] = true; h.subscriptions[kind] != nil {
 			continue
@@ -126,7 +127,7 @@ func (h *heartbeat) logWaiting(c *controller) string {
 	var missing []string
 	for _, s := range c.spec.Sources {
 		if kind, _ := h.kinds.lookup(s.Ref); s.Role.Gates() && !kind.State.Usable() {
-			if kind.Reason == bus.ReasonNoWatcher || kind.Reason == bus.ReasonListing {
+			if kind.Reason == protocol.ReasonNoWatcher || kind.Reason == protocol.ReasonListing {
 				return h.waiting[c.spec.Name]
 			}
 			missing = append(missing, kind.GroupResource().String()+" ("+string(kind.Reason)+")")
@@ -143,9 +144,9 @@ func (h *heartbeat) logWaiting(c *controller) string {
 
 func (h *heartbeat) beat(ctx context.Context, controllers []*controller, revision uint64, timeout time.Duration) {
 	h.sequence++
-	beat := bus.Beat{
-		Worker: h.id, Sequence: h.sequence, Revision: revision, Declares: !h.isAcknowledged(revision),
-		Offers: h.offers, Extra: h.extraSlots(), Serving: h.serving.Load(), Draining: h.draining.Load(),
+	beat := protocol.Heartbeat{
+		Worker: h.id, Sequence: h.sequence, Declaration: revision, Declares: !h.isAcknowledged(revision),
+		Offers: h.offers, Prefetch: h.extraSlots(), Serving: h.serving.Load(), Draining: h.draining.Load(),
 	}
 	if beat.Declares {
 		for _, c := range controllers {
@@ -153,9 +154,9 @@ func (h *heartbeat) beat(ctx context.Context, controllers []*controller, revisio
 		}
 	}
 	sentAt := time.Now()
-	beat.Complete = beat.Declares
-	beat.Leases = h.leases.beating(h.sequence, sentAt, beat.Complete)
-	ack, err := bus.Request[bus.BeatAck](ctx, h.conn, bus.SubjectBeat, beat, timeout)
+	beat.DisownsUnlisted = beat.Declares
+	beat.Leases = h.leases.beating(h.sequence, sentAt, beat.DisownsUnlisted)
+	ack, err := bus.Request[protocol.HeartbeatReply](ctx, h.conn, bus.SubjectHeartbeat, beat, timeout)
 	if err != nil {
 		h.unanswered(ctx, err, timeout)
 		return
@@ -173,17 +174,17 @@ func (h *heartbeat) beat(ctx context.Context, controllers []*controller, revisio
 			h.log.Error("the dispatcher refuses a controller", "controller", name, "reason", reason)
 		}
 	}
-	h.acknowledged, h.rejected = ack.Revision, ack.Rejected
+	h.acknowledged, h.rejected = ack.Declaration, ack.Rejected
 	h.mu.Unlock()
 	h.acked.notify()
-	if ack.Revision != revision && !beat.Declares {
+	if ack.Declaration != revision && !beat.Declares {
 		signal(h.beatNow)
 	}
 }
 
 // unanswered cancels nothing while only the dispatcher is missing: its successor adopts the leases.
 func (h *heartbeat) unanswered(ctx context.Context, err error, timeout time.Duration) {
-	if ctx.Err() != nil || errors.Is(err, bus.ErrInterrupted) {
+	if ctx.Err() != nil || errors.Is(err, protocol.ErrInterrupted) {
 		return
 	}
 	cause, patience := errOrphaned, orphanPatience
@@ -198,6 +199,6 @@ func (h *heartbeat) unanswered(ctx context.Context, err error, timeout time.Dura
 // leave lets the dispatcher regrant at once whatever this worker had.
 func (h *heartbeat) leave(ctx context.Context) {
 	h.leases.revokeWhere(errShuttingDown, func(*task) bool { return true })
-	beat := bus.Beat{Worker: h.id, Sequence: h.sequence + 1, Leaving: true}
-	_, _ = bus.Request[bus.BeatAck](ctx, h.conn, bus.SubjectBeat, beat, partingTimeout) // or the leases lapse
+	beat := protocol.Heartbeat{Worker: h.id, Sequence: h.sequence + 1, Leaving: true}
+	_, _ = bus.Request[protocol.HeartbeatReply](ctx, h.conn, bus.SubjectHeartbeat, beat, partingTimeout) // or the leases lapse
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/document"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 const (
@@ -20,7 +21,7 @@ const (
 )
 
 type index struct {
-	ref       bus.Ref
+	ref       protocol.Ref
 	field     string
 	prototype client.Object
 	// extract is nil for an index of the value at the path that field names.
@@ -55,7 +56,7 @@ func (w *Worker) IndexField(object client.Object, field string, extract client.I
 	return nil
 }
 
-func (x *indexes) find(kind bus.Kind, field string) *index {
+func (x *indexes) find(kind protocol.Kind, field string) *index {
 	x.mu.RLock()
 	defer x.mu.RUnlock()
 	for _, known := range x.all {
@@ -86,7 +87,7 @@ func indexValue(value string) string {
 }
 
 // indexValues gives none for an object that the function cannot handle, so that it stalls no other.
-func (w *Worker) indexValues(x *index, kind bus.Kind, doc document.Document) (values []string) {
+func (w *Worker) indexValues(x *index, kind protocol.Kind, doc document.Document) (values []string) {
 	if x.extract == nil {
 		return []string{doc.Field(x.field)}
 	}
@@ -108,14 +109,14 @@ func (w *Worker) indexValues(x *index, kind bus.Kind, doc document.Document) (va
 
 // catchUpIndex evaluates the objects that changed since they were indexed, posts their values, and
 // returns those that match.
-func (w *Worker) catchUpIndex(ctx context.Context, term indexTerm, kind bus.Kind, answer bus.Answer, docs []document.Document) (matching []document.Document) {
-	post, size := bus.IndexValues{Watch: answer.Watch}, 0
+func (w *Worker) catchUpIndex(ctx context.Context, term indexTerm, kind protocol.Kind, answer protocol.Answer, docs []document.Document) (matching []document.Document) {
+	post, size := protocol.IndexValues{Watch: answer.Watch}, 0
 	for i, doc := range docs {
 		values := w.indexValues(term.index, kind, doc)
 		if term.matches(values) {
 			matching = append(matching, doc)
 		}
-		entry := bus.IndexEntry{Key: doc.Summary().Key, Revision: answer.Unindexed[i]}
+		entry := protocol.IndexEntry{Key: doc.Summary().Key, Serial: answer.Unindexed[i]}
 		size += len(entry.Key.Namespace) + len(entry.Key.Name) + 64
 		for _, value := range values {
 			entry.Values = append(entry.Values, indexValue(value))
@@ -124,7 +125,7 @@ func (w *Worker) catchUpIndex(ctx context.Context, term indexTerm, kind bus.Kind
 		if post.Entries = append(post.Entries, entry); size > indexPostBytes || i == len(docs)-1 {
 			post.Index = term.index.name
 			// A lost post only means that the next List evaluates these objects again.
-			_, _ = bus.Request[bus.None](ctx, w.conn, bus.SubjectIndex, post, watcherTimeout)
+			_, _ = bus.Request[protocol.None](ctx, w.conn, bus.SubjectIndex, post, watcherTimeout)
 			post.Entries, size = nil, 0
 		}
 	}

@@ -6,22 +6,22 @@ import (
 
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // keyCollector is the queue that a handler is given. It only takes keys, until the handler returns.
 type keyCollector struct {
 	// cause has the fields that the current event's wake-ups share.
-	cause bus.Wake
+	cause protocol.Wake
 
 	mu    sync.Mutex
-	wakes []bus.Wake
+	wakes []protocol.Wake
 	// seen has the index of each wake-up, whatever its version.
-	seen map[bus.Wake]int
+	seen map[protocol.Wake]int
 }
 
-func (k *keyCollector) collect(wake bus.Wake) {
-	if wake.Name == "" || len(wake.Namespace)+len(wake.Name) > bus.MaxKeyBytes {
+func (k *keyCollector) collect(wake protocol.Wake) {
+	if wake.Name == "" || len(wake.Namespace)+len(wake.Name) > protocol.MaxKeyBytes {
 		return // no object can have such a key
 	}
 	k.mu.Lock()
@@ -33,14 +33,14 @@ func (k *keyCollector) collect(wake bus.Wake) {
 		return
 	}
 	if k.seen == nil {
-		k.seen = map[bus.Wake]int{}
+		k.seen = map[protocol.Wake]int{}
 	}
 	k.seen[id], k.wakes = len(k.wakes), append(k.wakes, wake)
 }
 
 func (k *keyCollector) AddAfter(request reconcile.Request, after time.Duration) {
 	wake := k.cause
-	wake.Key, wake.After = bus.Key(request.NamespacedName), after
+	wake.Key, wake.After = protocol.Key(request.NamespacedName), after
 	k.collect(wake)
 }
 

@@ -16,7 +16,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // KindState is where a kind stands in its lifecycle.
@@ -24,12 +24,12 @@ type KindState string
 
 // The states of a kind. Only KindAbsent means that it has no objects.
 const (
-	KindUnknown     = KindState(bus.Unknown)
-	KindAbsent      = KindState(bus.Absent)
-	KindPending     = KindState(bus.Pending)
-	KindEstablished = KindState(bus.Established)
-	KindTerminating = KindState(bus.Terminating)
-	KindUnavailable = KindState(bus.Unavailable)
+	KindUnknown     = KindState(protocol.Unknown)
+	KindAbsent      = KindState(protocol.Absent)
+	KindPending     = KindState(protocol.Pending)
+	KindEstablished = KindState(protocol.Established)
+	KindTerminating = KindState(protocol.Terminating)
+	KindUnavailable = KindState(protocol.Unavailable)
 )
 
 // Kind is what the watcher knows of a kind. While it is absent, a Resource that the caller did not
@@ -45,7 +45,7 @@ type Kind struct {
 }
 
 // Usable reports whether objects of the kind can be read.
-func (k Kind) Usable() bool { return bus.State(k.State).Usable() }
+func (k Kind) Usable() bool { return protocol.State(k.State).Usable() }
 
 // Kind gives the state of an object's kind. In a reconcile, asking about a kind that is not usable
 // wakes the key when it arrives.
@@ -59,8 +59,8 @@ func (w *Worker) Kind(ctx context.Context, object client.Object) (Kind, error) {
 		w.kinds.awaitExpected(ctx, ref.Group)
 		kind, current = w.kinds.lookup(ref)
 	}
-	if !current && kind.State == bus.Absent {
-		kind.Condition = bus.Condition{State: bus.Unknown, Reason: bus.ReasonNoWatcher, Message: "the watcher has stopped answering"}
+	if !current && kind.State == protocol.Absent {
+		kind.Condition = protocol.Condition{State: protocol.Unknown, Reason: protocol.ReasonNoWatcher, Message: "the watcher has stopped answering"}
 	}
 	if !kind.State.Usable() {
 		w.sessionOf(ctx).noteMissing(ref)
@@ -87,31 +87,31 @@ type namedResource struct {
 	plural string
 }
 
-func (w *Worker) refOf(object runtime.Object) (bus.Ref, error) {
+func (w *Worker) refOf(object runtime.Object) (protocol.Ref, error) {
 	if value := reflect.ValueOf(object); value.Kind() != reflect.Pointer || value.IsNil() {
-		return bus.Ref{}, fmt.Errorf("need a pointer to an object, not %T(%v)", object, object)
+		return protocol.Ref{}, fmt.Errorf("need a pointer to an object, not %T(%v)", object, object)
 	}
 	if named, ok := object.(*namedResource); ok {
 		gv, err := schema.ParseGroupVersion(named.GetAPIVersion())
 		if err != nil || gv.Version == "" || named.plural == "" {
-			return bus.Ref{}, fmt.Errorf("resource %q of %q: need a plural and an apiVersion such as apps/v1", named.plural, named.GetAPIVersion())
+			return protocol.Ref{}, fmt.Errorf("resource %q of %q: need a plural and an apiVersion such as apps/v1", named.plural, named.GetAPIVersion())
 		}
-		return bus.Ref{Group: gv.Group, Version: gv.Version, Resource: named.plural}, nil
+		return protocol.Ref{Group: gv.Group, Version: gv.Version, Resource: named.plural}, nil
 	}
 	gvk, err := apiutil.GVKForObject(object, w.scheme)
 	if runtime.IsNotRegisteredError(err) {
-		return bus.Ref{}, fmt.Errorf("%T is not in the scheme: call its package's AddToScheme on the scheme in workers.Options: %w", object, err)
+		return protocol.Ref{}, fmt.Errorf("%T is not in the scheme: call its package's AddToScheme on the scheme in workers.Options: %w", object, err)
 	} else if err != nil {
-		return bus.Ref{}, err
+		return protocol.Ref{}, err
 	}
 	if _, single := object.(client.Object); !single && meta.IsListType(object) {
 		gvk.Kind = strings.TrimSuffix(gvk.Kind, "List")
 	}
-	return bus.RefOf(gvk), nil
+	return protocol.RefOf(gvk), nil
 }
 
 // names reports whether ref refers to kind.
-func names(ref bus.Ref, kind bus.Kind) bool {
+func names(ref protocol.Ref, kind protocol.Kind) bool {
 	return ref.Group == kind.Group && ref.Version == kind.Version &&
 		((ref.Kind != "" && ref.Kind == kind.Kind) || (ref.Resource != "" && ref.Resource == kind.Resource))
 }
@@ -140,7 +140,7 @@ func WakeOn(ctx context.Context, object client.Object, match Match) error {
 	if err != nil {
 		return err
 	}
-	interest := bus.Interest{Ref: ref, Namespace: match.Namespace, Names: slices.Sorted(slices.Values(match.Names)), Uncontrolled: match.Uncontrolled}
+	interest := protocol.Interest{Ref: ref, Namespace: match.Namespace, Names: slices.Sorted(slices.Values(match.Names)), Uncontrolled: match.Uncontrolled}
 	if match.Labels != nil {
 		if selectsNothing(match.Labels, nil) {
 			return nil
@@ -151,10 +151,10 @@ func WakeOn(ctx context.Context, object client.Object, match Match) error {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if slices.ContainsFunc(s.interests, func(known bus.Interest) bool { return reflect.DeepEqual(known, interest) }) {
+	if slices.ContainsFunc(s.interests, func(known protocol.Interest) bool { return reflect.DeepEqual(known, interest) }) {
 		return nil
 	}
-	if s.interestBytes += len(bus.Encode(interest)); s.interestBytes > maxInterestBytes {
+	if s.interestBytes += len(protocol.Encode(interest)); s.interestBytes > maxInterestBytes {
 		return fmt.Errorf("WakeOn: one reconcile's matches exceed %d bytes; select by label instead of by name", maxInterestBytes)
 	}
 	s.interests = append(s.interests, interest)

@@ -13,10 +13,11 @@ import (
 
 	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/kinds"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 const (
-	watcherTimeout = bus.MaxWatcherWait + time.Second
+	watcherTimeout = protocol.MaxWatcherWait + time.Second
 	// establishPatience is how long the client waits for a kind whose CRD it wrote.
 	establishPatience = 10 * time.Second
 )
@@ -44,10 +45,10 @@ func newKindCache(conn *bus.Conn) *kindCache {
 }
 
 func (k *kindCache) subscribe() error {
-	_, kindsErr := bus.Subscribe(k.conn, bus.AllKinds, func(event bus.KindEvent, _ *nats.Msg) {
+	_, kindsErr := bus.Subscribe(k.conn, bus.AllKinds, func(event protocol.KindEvent, _ *nats.Msg) {
 		k.update(func() bool { return k.catalog.Apply(event) })
 	})
-	_, pulseErr := bus.Subscribe(k.conn, bus.SubjectPulse, func(pulse bus.Pulse, _ *nats.Msg) {
+	_, pulseErr := bus.Subscribe(k.conn, bus.SubjectPulse, func(pulse protocol.Pulse, _ *nats.Msg) {
 		k.conn.HearPulse(pulse)
 		k.update(func() bool {
 			k.catalog.Hear(pulse.Catalog)
@@ -60,7 +61,7 @@ func (k *kindCache) subscribe() error {
 // update takes a message from the watcher. change reports whether the records changed.
 func (k *kindCache) update(change func() bool) {
 	k.mu.Lock()
-	changed, wasSilent := change(), time.Since(k.heardAt) >= bus.PulseSilence
+	changed, wasSilent := change(), time.Since(k.heardAt) >= protocol.PulseSilence
 	k.heardAt = time.Now()
 	behind := k.catalog.Behind()
 	k.mu.Unlock()
@@ -75,7 +76,7 @@ func (k *kindCache) update(change func() bool) {
 // follow fetches the whole catalog at the start, and whenever a change was missed.
 func (k *kindCache) follow(ctx context.Context) {
 	for {
-		catalog, err := bus.Request[bus.Catalog](ctx, k.conn, bus.SubjectCatalog, bus.None{}, bus.PulseSilence)
+		catalog, err := bus.Request[protocol.Catalog](ctx, k.conn, bus.SubjectCatalog, protocol.None{}, protocol.PulseSilence)
 		if err == nil && len(catalog.Kinds) > 0 {
 			k.conn.HearPulse(catalog.Pulse)
 			k.update(func() bool { return k.catalog.Replace(catalog) })
@@ -94,35 +95,35 @@ func (k *kindCache) follow(ctx context.Context) {
 }
 
 // reach waits a moment for the records to be as new as those that a grant was made from.
-func (k *kindCache) reach(ctx context.Context, position bus.Stamp) {
-	awaitFor(ctx, &k.changed, 2*bus.PulseInterval, func() bool {
+func (k *kindCache) reach(ctx context.Context, position protocol.Position) {
+	awaitFor(ctx, &k.changed, 2*protocol.PulseInterval, func() bool {
 		k.mu.RLock()
 		defer k.mu.RUnlock()
-		return k.catalog.Position().Compare(position) >= 0 || (!k.heardAt.IsZero() && time.Since(k.heardAt) >= bus.PulseSilence)
+		return k.catalog.Position().Compare(position) >= 0 || (!k.heardAt.IsZero() && time.Since(k.heardAt) >= protocol.PulseSilence)
 	})
 }
 
 func (k *kindCache) watcherUp() bool {
 	k.mu.RLock()
 	defer k.mu.RUnlock()
-	return time.Since(k.heardAt) < bus.PulseSilence
+	return time.Since(k.heardAt) < protocol.PulseSilence
 }
 
 // lookup gives a kind's last record, and whether a watcher still stands behind it.
-func (k *kindCache) lookup(ref bus.Ref) (kind bus.Kind, current bool) {
+func (k *kindCache) lookup(ref protocol.Ref) (kind protocol.Kind, current bool) {
 	k.mu.RLock()
 	defer k.mu.RUnlock()
-	return k.catalog.Lookup(ref), time.Since(k.heardAt) < bus.PulseSilence
+	return k.catalog.Lookup(ref), time.Since(k.heardAt) < protocol.PulseSilence
 }
 
 // records gives one group's records, or all if the group is "", unless no watcher stands behind them.
-func (k *kindCache) records(group string) (records []bus.Kind, current bool) {
+func (k *kindCache) records(group string) (records []protocol.Kind, current bool) {
 	k.mu.RLock()
 	defer k.mu.RUnlock()
 	if records = k.catalog.Group(group); group == "" {
 		records = k.catalog.All()
 	}
-	return records, time.Since(k.heardAt) < bus.PulseSilence && k.catalog.Position().Epoch != 0
+	return records, time.Since(k.heardAt) < protocol.PulseSilence && k.catalog.Position().Epoch != 0
 }
 
 // expect notes that this worker wrote a CRD.
@@ -139,11 +140,11 @@ func (k *kindCache) awaitExpected(ctx context.Context, group string) {
 	awaitFor(ctx, &k.changed, establishPatience, func() bool {
 		k.mu.Lock()
 		defer k.mu.Unlock()
-		if len(k.expected) == 0 || time.Since(k.heardAt) >= bus.PulseSilence {
+		if len(k.expected) == 0 || time.Since(k.heardAt) >= protocol.PulseSilence {
 			return true
 		}
 		for _, kind := range k.catalog.Group(group) {
-			if k.expected[kind.GroupResource()].uid == kind.UID && kind.Reason != bus.ReasonNotEstablished {
+			if k.expected[kind.GroupResource()].uid == kind.UID && kind.Reason != protocol.ReasonNotEstablished {
 				delete(k.expected, kind.GroupResource())
 			}
 		}

@@ -7,16 +7,16 @@ import (
 	"sync"
 	"time"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 var errTaskEnded = errors.New("the reconcile that this context belongs to has ended")
 
 // task is one grant, from its arrival until its report is acknowledged.
 type task struct {
-	bus.Task
+	protocol.Task
 	controller *controller
-	catalog    bus.Stamp
+	catalog    protocol.Position
 	arrivedAt  time.Time
 	ahead      *readAhead
 	ctx        context.Context // a task is a unit of cancellation
@@ -30,7 +30,7 @@ type task struct {
 // leases knows until when each task may write.
 type leases struct {
 	mu    sync.Mutex
-	tasks map[bus.Stamp]*task
+	tasks map[protocol.Token]*task
 	// beats has the last heartbeats' times of sending. A deadline runs from one of those, and so
 	// starts before the dispatcher's, which runs from receipt.
 	beats [64]struct {
@@ -40,7 +40,7 @@ type leases struct {
 	changed broadcast
 }
 
-func newLeases() *leases { return &leases{tasks: map[bus.Stamp]*task{}} }
+func newLeases() *leases { return &leases{tasks: map[protocol.Token]*task{}} }
 
 // length leaves a tenth for a request that is being sent, and for clocks that run at different rates.
 func (t *task) length() time.Duration {
@@ -67,7 +67,7 @@ func (l *leases) add(t *task, beat uint64) (added, lapsed bool) {
 
 // beating notes a heartbeat, and gives the leases that it lists. After a complete one, a grant that
 // follows an earlier heartbeat has no time to run.
-func (l *leases) beating(sequence uint64, now time.Time, complete bool) (listed []bus.Lease) {
+func (l *leases) beating(sequence uint64, now time.Time, complete bool) (listed []protocol.Lease) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if complete {
@@ -83,7 +83,7 @@ func (l *leases) beating(sequence uint64, now time.Time, complete bool) (listed 
 	return listed
 }
 
-func (l *leases) renew(listed []bus.Lease, ack bus.BeatAck, sentAt time.Time) {
+func (l *leases) renew(listed []protocol.Lease, ack protocol.HeartbeatReply, sentAt time.Time) {
 	defer l.changed.notify()
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -117,7 +117,7 @@ func (l *leases) revokeWhere(cause error, match func(*task) bool) {
 	}
 }
 
-func (l *leases) remove(reports []bus.Report) {
+func (l *leases) remove(reports []protocol.Report) {
 	defer l.changed.notify()
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -21,8 +21,8 @@ import (
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
-	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/document"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // continuePrefix marks our continue tokens, which hold the last key. Unlike the API server's they
@@ -39,8 +39,8 @@ func (controlledBy) ApplyToList(*client.ListOptions) {}
 
 // listQuery is a List's options, sorted by who can evaluate them.
 type listQuery struct {
-	kind bus.Kind
-	bus.Filter
+	kind protocol.Kind
+	protocol.Filter
 	indexed []indexTerm
 	// exact is a term of Fields by which the watcher can keep an index of its own.
 	exact *indexTerm
@@ -62,7 +62,7 @@ type listResult struct {
 func (r reader) List(ctx context.Context, list client.ObjectList, opts ...client.ListOption) error {
 	_, metadataOnly := list.(*metav1.PartialObjectMetadataList)
 	r.outlines = metadataOnly && slices.Contains(opts, client.ListOption(SecretOutlines{}))
-	err := r.read(ctx, list, func(s *session, kind bus.Kind) error {
+	err := r.read(ctx, list, func(s *session, kind protocol.Kind) error {
 		query, err := r.newListQuery(kind, opts)
 		if err != nil {
 			return err
@@ -87,7 +87,7 @@ func (r reader) List(ctx context.Context, list client.ObjectList, opts ...client
 	return err
 }
 
-func (r reader) newListQuery(kind bus.Kind, opts []client.ListOption) (*listQuery, error) {
+func (r reader) newListQuery(kind protocol.Kind, opts []client.ListOption) (*listQuery, error) {
 	options := (&client.ListOptions{}).ApplyOptions(opts)
 	q := &listQuery{kind: kind, Filter: r.filter(kind), nothing: selectsNothing(options.LabelSelector, options.FieldSelector)}
 	for _, opt := range opts {
@@ -146,7 +146,7 @@ func (r reader) listFromWatcher(ctx context.Context, s *session, q *listQuery) (
 	if q.serverOnly || q.unsupported != "" || err != nil {
 		return result, false
 	}
-	read, unchecked := bus.Read{Filter: q.Filter, After: q.after}, q.indexed
+	read, unchecked := protocol.Read{Filter: q.Filter, After: q.after}, q.indexed
 	var narrowing indexTerm
 	if i := slices.IndexFunc(q.indexed, func(t indexTerm) bool { return !t.negated }); i >= 0 {
 		narrowing, unchecked = q.indexed[i], slices.Delete(slices.Clone(q.indexed), i, i+1)
@@ -252,7 +252,7 @@ func (r reader) finishLocally(result *listResult, q *listQuery, terms []indexTer
 }
 
 // fill fails on an object that does not decode. Leaving it out could make a reconciler prune.
-func fill(list client.ObjectList, kind bus.Kind, result listResult) error {
+func fill(list client.ObjectList, kind protocol.Kind, result listResult) error {
 	itemsPointer, err := meta.GetItemsPtr(list)
 	if err != nil {
 		return err

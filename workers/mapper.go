@@ -9,13 +9,13 @@ import (
 	"k8s.io/apimachinery/pkg/version"
 	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // mapperOf maps the kinds that are served, preferring their most stable version.
-func mapperOf(kinds []bus.Kind) meta.RESTMapper {
-	kinds = slices.DeleteFunc(kinds, func(k bus.Kind) bool { return k.Resource == "" || k.Missing() })
-	slices.SortStableFunc(kinds, func(a, b bus.Kind) int {
+func mapperOf(kinds []protocol.Kind) meta.RESTMapper {
+	kinds = slices.DeleteFunc(kinds, func(k protocol.Kind) bool { return k.Resource == "" || k.Missing() })
+	slices.SortStableFunc(kinds, func(a, b protocol.Kind) int {
 		if a.Group != b.Group {
 			return strings.Compare(a.Group, b.Group)
 		}
@@ -49,7 +49,7 @@ type recordMapper struct{ worker *Worker }
 // mapped asks the records of a group, or discovery while no watcher stands behind them.
 func mapped[T any](m recordMapper, group string, ask func(meta.RESTMapper) (T, error)) (none T, _ error) {
 	records, current := m.worker.kinds.records(group)
-	if current && !slices.ContainsFunc(records, func(k bus.Kind) bool { return k.Resource == "" && k.Group == group }) {
+	if current && !slices.ContainsFunc(records, func(k protocol.Kind) bool { return k.Resource == "" && k.Group == group }) {
 		return ask(mapperOf(records))
 	}
 	discovered, err := apiutil.NewDynamicRESTMapper(m.worker.config, m.worker.http)
@@ -95,7 +95,7 @@ func (m recordMapper) noteMiss(err error, kind schema.GroupKind, versions []stri
 		versions = []string{""}
 	}
 	for _, version := range versions {
-		m.worker.ambient.noteUnmapped(bus.RefOf(kind.WithVersion(version)))
+		m.worker.ambient.noteUnmapped(protocol.RefOf(kind.WithVersion(version)))
 	}
 }
 

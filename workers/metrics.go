@@ -8,7 +8,7 @@ import (
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/internal/telemetry"
 )
 
@@ -72,7 +72,7 @@ func (m controllerMetrics) begin(ctx context.Context) time.Time {
 }
 
 // end records a reconcile that ran with ctx and returned err.
-func (m controllerMetrics) end(ctx context.Context, began time.Time, report bus.Report, err error) {
+func (m controllerMetrics) end(ctx context.Context, began time.Time, report protocol.Report, err error) {
 	m.active.Add(ctx, -1, m.controller)
 	m.duration.Record(ctx, time.Since(began).Seconds(), m.controller)
 	result := resultOf(report)
@@ -85,17 +85,17 @@ func (m controllerMetrics) end(ctx context.Context, began time.Time, report bus.
 	_, panicked := errors.AsType[*panicError](err)
 	count(m.panics, panicked)
 	count(m.errors, result == resultError)
-	count(m.terminal, report.Outcome == bus.Terminal)
+	count(m.terminal, report.Outcome == protocol.Terminal)
 	count(m.timeouts, errors.Is(ctx.Err(), context.DeadlineExceeded))
 }
 
-func resultOf(report bus.Report) string {
+func resultOf(report protocol.Report) string {
 	switch {
-	case report.Outcome == bus.Blocked:
+	case report.Outcome == protocol.Blocked:
 		return resultHeld
-	case report.Outcome == bus.Requeued:
+	case report.Outcome == protocol.Requeued:
 		return resultRequeue
-	case report.Outcome != bus.Done:
+	case report.Outcome != protocol.Done:
 		return resultError
 	case report.After > 0:
 		return resultRequeueAfter

@@ -4,21 +4,21 @@ import (
 	"context"
 	"time"
 
-	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/document"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // readAhead fetches the objects of keys that were granted together in one request, since nearly
 // every reconcile starts by reading its own. It starts after the grant, so it is as fresh as P4 asks.
 type readAhead struct {
 	done chan struct{}
-	kind bus.Kind
+	kind protocol.Kind
 	// docs lacks the keys that did not fit in the answer, and has "" for those with no object.
-	docs map[bus.Key]document.Document
+	docs map[protocol.Key]document.Document
 }
 
 func (c *controller) readAhead(ctx context.Context, tasks []*task) {
-	ahead, read := &readAhead{done: make(chan struct{})}, bus.Read{}
+	ahead, read := &readAhead{done: make(chan struct{})}, protocol.Read{}
 	for _, t := range tasks {
 		t.ahead, read.Keys, read.Fence = ahead, append(read.Keys, t.Key), read.Fence.Later(t.Fence)
 	}
@@ -32,7 +32,7 @@ func (c *controller) readAhead(ctx context.Context, tasks []*task) {
 		}
 		read.Filter = w.scope.filter(kind)
 		if _, docs, err := w.readWatcher(ctx, kind, read); err == nil && len(docs) <= len(read.Keys) {
-			ahead.kind, ahead.docs = kind, make(map[bus.Key]document.Document, len(docs))
+			ahead.kind, ahead.docs = kind, make(map[protocol.Key]document.Document, len(docs))
 			for i, doc := range docs {
 				ahead.docs[read.Keys[i]] = doc
 			}
@@ -42,7 +42,7 @@ func (c *controller) readAhead(ctx context.Context, tasks []*task) {
 
 // takeReadAhead serves only a task's first request, and only if that comes soon. After any other,
 // the reconciler may know of something newer.
-func (s *session) takeReadAhead(ctx context.Context, kind bus.Kind, key bus.Key) (document.Document, bool) {
+func (s *session) takeReadAhead(ctx context.Context, kind protocol.Kind, key protocol.Key) (document.Document, bool) {
 	t := s.task
 	if t == nil || t.ahead == nil || t.Key != key || s.requests.Load() != 1 || time.Since(t.arrivedAt) > prefetchPatience {
 		return "", false

@@ -17,8 +17,8 @@ import (
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
-	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/document"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // reader gets JSON from the watcher or the API server, and treats both alike from there on.
@@ -32,12 +32,12 @@ func (r reader) Get(ctx context.Context, key client.ObjectKey, object client.Obj
 	options := (&client.GetOptions{}).ApplyOptions(opts).AsGetOptions()
 	_, metadataOnly := object.(*metav1.PartialObjectMetadata)
 	r.outlines = metadataOnly && slices.Contains(opts, client.GetOption(SecretOutlines{}))
-	return r.read(ctx, object, func(s *session, kind bus.Kind) error {
+	return r.read(ctx, object, func(s *session, kind protocol.Kind) error {
 		if !kind.Namespaced {
 			key.Namespace = ""
 		}
-		doc, err := r.getDocument(ctx, s, kind, bus.Key(key), options)
-		if apierrors.IsNotFound(err) && s.isOwn(kind.GroupResource(), bus.Key(key)) {
+		doc, err := r.getDocument(ctx, s, kind, protocol.Key(key), options)
+		if apierrors.IsNotFound(err) && s.isOwn(kind.GroupResource(), protocol.Key(key)) {
 			s.locked(func() { s.ownMissing = true })
 		}
 		if err != nil {
@@ -46,7 +46,7 @@ func (r reader) Get(ctx context.Context, key client.ObjectKey, object client.Obj
 		if err := decode(doc, kind, object); err != nil {
 			return err
 		}
-		if s.isOwn(kind.GroupResource(), bus.Key(key)) {
+		if s.isOwn(kind.GroupResource(), protocol.Key(key)) {
 			finalizers := append([]string(nil), object.GetFinalizers()...)
 			s.locked(func() { s.ownRead, s.ownFinalizers = true, finalizers })
 		}
@@ -55,12 +55,12 @@ func (r reader) Get(ctx context.Context, key client.ObjectKey, object client.Obj
 }
 
 // read resolves an object's kind for request, and notes a failure for the sake of map functions.
-func (r reader) read(ctx context.Context, object runtime.Object, request func(*session, bus.Kind) error) error {
+func (r reader) read(ctx context.Context, object runtime.Object, request func(*session, protocol.Kind) error) error {
 	s := r.worker.sessionOf(ctx)
 	s.requests.Add(1)
 	ref, err := r.worker.refOf(object)
 	if err == nil {
-		err = r.worker.api.withKind(ctx, s, ref, func(kind bus.Kind) error { return request(s, kind) })
+		err = r.worker.api.withKind(ctx, s, ref, func(kind protocol.Kind) error { return request(s, kind) })
 	}
 	if err != nil && !apierrors.IsNotFound(err) && !meta.IsNoMatchError(err) {
 		s.locked(func() { s.failedReads, s.readError = s.failedReads+1, err })
@@ -68,14 +68,14 @@ func (r reader) read(ctx context.Context, object runtime.Object, request func(*s
 	return err
 }
 
-func (r reader) filter(kind bus.Kind) bus.Filter {
+func (r reader) filter(kind protocol.Kind) protocol.Filter {
 	if r.uncached {
-		return bus.Filter{}
+		return protocol.Filter{}
 	}
 	return r.worker.scope.filter(kind)
 }
 
-func (r reader) getDocument(ctx context.Context, s *session, kind bus.Kind, key bus.Key, options *metav1.GetOptions) (document.Document, error) {
+func (r reader) getDocument(ctx context.Context, s *session, kind protocol.Kind, key protocol.Key, options *metav1.GetOptions) (document.Document, error) {
 	filter := r.filter(kind)
 	if key.Namespace != "" {
 		if err := narrow(&filter, key.Namespace); err != nil {
@@ -108,13 +108,13 @@ func (r reader) getDocument(ctx context.Context, s *session, kind bus.Kind, key 
 }
 
 // getFromWatcher gives "" for an object that does not exist.
-func (r reader) getFromWatcher(ctx context.Context, s *session, kind bus.Kind, key bus.Key, filter bus.Filter) (document.Document, bool) {
+func (r reader) getFromWatcher(ctx context.Context, s *session, kind protocol.Kind, key protocol.Key, filter protocol.Filter) (document.Document, bool) {
 	if !r.uncached && kind.Watch != 0 {
 		if doc, ok := s.takeReadAhead(ctx, kind, key); ok {
 			return doc, true
 		}
 	}
-	if _, docs, ok := r.askWatcher(ctx, s, kind, bus.Read{Keys: []bus.Key{key}, Filter: filter}); ok && len(docs) == 1 {
+	if _, docs, ok := r.askWatcher(ctx, s, kind, protocol.Read{Keys: []protocol.Key{key}, Filter: filter}); ok && len(docs) == 1 {
 		return docs[0], true
 	}
 	return "", false
@@ -129,19 +129,19 @@ func fetch(ctx context.Context, request *rest.Request) (document.Document, error
 	return asDocument(data), err
 }
 
-func (r reader) usesWatcher(s *session, kind bus.Kind) bool {
+func (r reader) usesWatcher(s *session, kind protocol.Kind) bool {
 	w := r.worker
 	return !r.uncached && kind.Watch != 0 && (!kind.IsSecret() || r.outlines) && w.kinds.watcherUp() && (w.declares(kind) || s.follows(kind))
 }
 
 // askWatcher reports false whenever the API server must answer instead.
-func (r reader) askWatcher(ctx context.Context, s *session, kind bus.Kind, read bus.Read) (bus.Answer, []document.Document, bool) {
+func (r reader) askWatcher(ctx context.Context, s *session, kind protocol.Kind, read protocol.Read) (protocol.Answer, []document.Document, bool) {
 	if !r.usesWatcher(s, kind) {
-		return bus.Answer{}, nil, false
+		return protocol.Answer{}, nil, false
 	}
 	var ok bool
 	if read.Mark, read.Fence, ok = s.freshness(kind.GroupResource()); !ok {
-		return bus.Answer{}, nil, false
+		return protocol.Answer{}, nil, false
 	}
 	answer, docs, err := r.worker.readWatcher(ctx, kind, read)
 	return answer, docs, err == nil
@@ -149,15 +149,15 @@ func (r reader) askWatcher(ctx context.Context, s *session, kind bus.Kind, read 
 
 var errWatcherRefused = errors.New("the watcher cannot serve the kind now")
 
-func (w *Worker) readWatcher(ctx context.Context, kind bus.Kind, read bus.Read) (bus.Answer, []document.Document, error) {
+func (w *Worker) readWatcher(ctx context.Context, kind protocol.Kind, read protocol.Read) (protocol.Answer, []document.Document, error) {
 	read.Kind, read.UID, read.Trace = kind.KindID, kind.UID, traceOf(ctx)
-	answer, bodies, err := bus.RequestBodies[bus.Answer](ctx, w.conn, bus.SubjectRead, read, watcherTimeout)
+	answer, bodies, err := w.conn.Watcher().Read(ctx, read)
 	if err == nil && (answer.Refused || len(answer.Unindexed) > len(bodies)) {
 		err = errWatcherRefused
 	}
 	docs := make([]document.Document, len(bodies))
 	for i, body := range bodies {
-		docs[i] = asDocument(body)
+		docs[i] = document.Document(body)
 	}
 	return answer, docs, err
 }
@@ -168,7 +168,7 @@ func asDocument(data []byte) document.Document {
 }
 
 // decode replaces all that is in object, and sets its kind as controller-runtime's cache does.
-func decode(doc document.Document, kind bus.Kind, object runtime.Object) (err error) {
+func decode(doc document.Document, kind protocol.Kind, object runtime.Object) (err error) {
 	if loose, ok := object.(runtime.Unstructured); ok {
 		var content map[string]any
 		err = utiljson.Unmarshal([]byte(doc), &content)
@@ -185,7 +185,7 @@ func decode(doc document.Document, kind bus.Kind, object runtime.Object) (err er
 }
 
 // decodeLike decodes into a new object of the prototype's Go type.
-func decodeLike(doc document.Document, kind bus.Kind, prototype client.Object) (client.Object, error) {
+func decodeLike(doc document.Document, kind protocol.Kind, prototype client.Object) (client.Object, error) {
 	var object client.Object = &unstructured.Unstructured{}
 	if _, named := prototype.(*namedResource); !named {
 		object = reflect.New(reflect.TypeOf(prototype).Elem()).Interface().(client.Object)

@@ -17,6 +17,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/internal/telemetry"
 )
 
@@ -59,10 +60,10 @@ func (c *controller) begin(t *task) (context.Context, *session, bool) {
 	return context.WithValue(t.ctx, sessionKey{}, s), s, c.worker.leases.confirm(t.ctx, t) == nil
 }
 
-func (c *controller) reconcile(t *task) (*session, bus.Report) {
+func (c *controller) reconcile(t *task) (*session, protocol.Report) {
 	ctx, s, leased := c.begin(t)
 	if !leased {
-		return s, bus.Report{Outcome: bus.Returned}
+		return s, protocol.Report{Outcome: protocol.Returned}
 	}
 	log := c.log.With("namespace", t.Key.Namespace, "name", t.Key.Name)
 	var span trace.Span
@@ -111,21 +112,21 @@ func (c *controller) reconcile(t *task) (*session, bus.Report) {
 	return s, report
 }
 
-func outcomeOf(result reconcile.Result, err error, touchedMissing bool) (bus.Outcome, time.Duration) {
+func outcomeOf(result reconcile.Result, err error, touchedMissing bool) (protocol.Outcome, time.Duration) {
 	if delayed, ok := errors.AsType[*delayedError](err); ok {
-		return bus.Failed, delayed.after
+		return protocol.Failed, delayed.after
 	}
 	switch {
 	case err == nil && result.RequeueAfter <= 0 && result.Requeue: //nolint:staticcheck // reconcilers still use it
-		return bus.Requeued, 0
+		return protocol.Requeued, 0
 	case err == nil:
-		return bus.Done, max(result.RequeueAfter, 0)
+		return protocol.Done, max(result.RequeueAfter, 0)
 	case errors.Is(err, reconcile.TerminalError(nil)):
-		return bus.Terminal, 0
+		return protocol.Terminal, 0
 	case touchedMissing && onlyNoMatch(err):
-		return bus.Blocked, 0
+		return protocol.Blocked, 0
 	}
-	return bus.Failed, 0
+	return protocol.Failed, 0
 }
 
 // onlyNoMatch is false for a missing kind that is joined with another error, which needs its retry.
@@ -149,15 +150,15 @@ func onlyNoMatch(err error) bool {
 	return len(parts) > 0
 }
 
-func (c *controller) logFailure(ctx context.Context, log *slog.Logger, s *session, report bus.Report, err error) {
-	if report.Outcome == bus.Blocked {
+func (c *controller) logFailure(ctx context.Context, log *slog.Logger, s *session, report protocol.Report, err error) {
+	if report.Outcome == protocol.Blocked {
 		if missing := fmt.Sprint(report.Missing); c.worker.throttle.Allow(c.spec.Name + missing) {
 			log.InfoContext(ctx, "keys wait for a kind", "kinds", missing)
 		}
 		return
 	}
 	details := []any{"error", s.scrub(err.Error()), "attempt", s.task.Attempts + 1}
-	if report.Outcome == bus.Terminal {
+	if report.Outcome == protocol.Terminal {
 		details = append(details, "terminal", true)
 	}
 	if panicked, ok := errors.AsType[*panicError](err); ok {

@@ -13,6 +13,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 const dispatcherTimeout = time.Second
@@ -36,7 +37,7 @@ func (w *Worker) add(c *controller) error {
 
 // redeclare needs mu.
 func (w *Worker) redeclare() {
-	w.declared = map[bus.Ref]struct{}{}
+	w.declared = map[protocol.Ref]struct{}{}
 	for _, c := range w.controllers {
 		for _, s := range c.spec.Sources {
 			w.declared[s.Ref] = struct{}{}
@@ -60,11 +61,11 @@ func (w *Worker) allControllers() (controllers []*controller, revision uint64) {
 	}), w.revision
 }
 
-func (w *Worker) declares(kind bus.Kind) bool {
+func (w *Worker) declares(kind protocol.Kind) bool {
 	w.mu.RLock()
 	defer w.mu.RUnlock()
-	_, byKind := w.declared[bus.RefOf(kind.GroupVersionKind())]
-	_, byResource := w.declared[bus.Ref{Group: kind.Group, Version: kind.Version, Resource: kind.Resource}]
+	_, byKind := w.declared[protocol.RefOf(kind.GroupVersionKind())]
+	_, byResource := w.declared[protocol.Ref{Group: kind.Group, Version: kind.Version, Resource: kind.Resource}]
 	return byKind || byResource
 }
 
@@ -108,7 +109,7 @@ func (w *Worker) Forget(ctx context.Context, name string) (finalizers []string, 
 		// The dispatcher must have heard of a Remove.
 		w.acked.await(ctx.Done(), func() bool { return w.isAcknowledged(revision) })
 	}
-	answer, err := askDispatcher[bus.Forgotten](ctx, w, bus.SubjectForget, bus.Forget{Controller: w.qualify(name)})
+	answer, err := askDispatcher[protocol.Forgotten](ctx, w, bus.SubjectForget, protocol.Forget{Controller: w.qualify(name)})
 	if err == nil && answer.Running {
 		err = errors.New(answer.Error)
 	}
@@ -121,13 +122,13 @@ func (w *Worker) Forget(ctx context.Context, name string) (finalizers []string, 
 // Wake queues a key of a controller, on whichever replica has room. It returns once the dispatcher
 // has the key, and waits for one until ctx ends.
 func (w *Worker) Wake(ctx context.Context, controller string, key client.ObjectKey) error {
-	if key.Name == "" || len(key.Namespace)+len(key.Name) > bus.MaxKeyBytes {
-		return fmt.Errorf("wake controller %q: a key needs a name, and has at most %d bytes", controller, bus.MaxKeyBytes)
+	if key.Name == "" || len(key.Namespace)+len(key.Name) > protocol.MaxKeyBytes {
+		return fmt.Errorf("wake controller %q: a key needs a name, and has at most %d bytes", controller, protocol.MaxKeyBytes)
 	}
-	wakes := bus.Wakes{Controller: w.qualify(controller), Wakes: []bus.Wake{{Key: bus.Key(key), Trace: traceOf(ctx)}}, Keep: true}
+	wakes := protocol.Wakes{Controller: w.qualify(controller), Wakes: []protocol.Wake{{Key: protocol.Key(key), Trace: traceOf(ctx)}}, Keep: true}
 	for {
 		acked := w.acked.next()
-		verdict, err := askDispatcher[bus.Verdict](ctx, w, bus.SubjectWake, wakes)
+		verdict, err := askDispatcher[protocol.Verdict](ctx, w, bus.SubjectWake, wakes)
 		if err == nil && verdict.Error == "" {
 			return nil
 		}

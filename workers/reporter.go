@@ -9,6 +9,7 @@ import (
 	"github.com/cenkalti/backoff/v4"
 
 	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // maxReportBytes keeps a batch, with one more report of the largest size, under the payload limit.
@@ -20,12 +21,12 @@ type reporter struct {
 	due    chan struct{}
 
 	mu      sync.Mutex
-	pending []bus.Report
+	pending []protocol.Report
 }
 
 func newReporter(w *Worker) *reporter { return &reporter{worker: w, due: make(chan struct{}, 1)} }
 
-func (r *reporter) add(report bus.Report) {
+func (r *reporter) add(report protocol.Report) {
 	r.mu.Lock()
 	r.pending = append(r.pending, report)
 	r.mu.Unlock()
@@ -46,8 +47,8 @@ func (r *reporter) run(ctx context.Context) {
 		}
 		batch := r.take()
 		err := backoff.Retry(func() error {
-			reports := bus.Reports{Worker: w.id, Reports: batch, Extra: w.extraSlots()}
-			verdict, err := bus.Request[bus.Verdict](ctx, w.conn, bus.SubjectReports, reports, dispatcherTimeout)
+			reports := protocol.Reports{Worker: w.id, Reports: batch, Prefetch: w.extraSlots()}
+			verdict, err := bus.Request[protocol.Verdict](ctx, w.conn, bus.SubjectReports, reports, dispatcherTimeout)
 			if err == nil && verdict.Error != "" {
 				signal(w.beatNow)
 				return errors.New(verdict.Error)
@@ -60,15 +61,15 @@ func (r *reporter) run(ctx context.Context) {
 	}
 }
 
-func (r *reporter) take() []bus.Report {
+func (r *reporter) take() []protocol.Report {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	n := 0
 	for size := 0; n < len(r.pending) && size < maxReportBytes; n++ {
 		if report := &r.pending[n]; report.Routed != nil || report.Error != "" || len(report.Interests)+len(report.Missing) > 0 {
-			size += len(bus.Encode(report))
+			size += len(protocol.Encode(report))
 		} else {
-			size += bus.MaxKeyBytes
+			size += protocol.MaxKeyBytes
 		}
 	}
 	batch := r.pending[:n:n]

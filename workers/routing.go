@@ -17,6 +17,7 @@ import (
 
 	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/document"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 const (
@@ -27,7 +28,7 @@ const (
 
 // source is a declared kind with its Go code.
 type source struct {
-	bus.Source
+	protocol.Source
 	prototype  client.Object
 	handler    handler.EventHandler // only for Watches
 	predicates []predicate.Predicate
@@ -37,7 +38,7 @@ func (s source) hasUserCode() bool { return s.handler != nil || len(s.predicates
 
 // router turns the events of one routing task into keys.
 type router struct {
-	*bus.Route
+	*protocol.Route
 	controller *controller
 	source     source
 	session    *session
@@ -48,13 +49,13 @@ type router struct {
 }
 
 // route runs a routing task. Whatever keys it found are reported even if it fails and is repeated.
-func (c *controller) route(t *task) bus.Report {
+func (c *controller) route(t *task) protocol.Report {
 	ctx, s, leased := c.begin(t)
 	if !leased {
-		return bus.Report{Outcome: bus.Returned}
+		return protocol.Report{Outcome: protocol.Returned}
 	}
 	if t.Route.Digest != c.spec.Digest || t.Route.Source < 0 || t.Route.Source >= len(c.sources) {
-		return bus.Report{Outcome: bus.Failed}
+		return protocol.Report{Outcome: protocol.Failed}
 	}
 	r := &router{Route: t.Route, controller: c, source: c.sources[t.Route.Source], session: s}
 	ambient := c.worker.ambient
@@ -70,7 +71,7 @@ func (c *controller) route(t *task) bus.Report {
 		}
 	})
 	wakes := r.keys.wakes
-	if r.source.Role != bus.For {
+	if r.source.Role != protocol.For {
 		wakes = c.withinSelectors(ctx, wakes)
 	}
 	// The report has room for the last few keys.
@@ -78,9 +79,9 @@ func (c *controller) route(t *task) bus.Report {
 	if routed.Wakes = wakes[ahead:]; c.wake(ctx, wakes[:ahead]) != nil {
 		err, routed.Presented = errors.Join(err, context.Cause(ctx)), false
 	}
-	report := bus.Report{Routed: &routed, Missing: s.close().Missing}
+	report := protocol.Report{Routed: &routed, Missing: s.close().Missing}
 	if err = errors.Join(err, c.worker.leases.lost(t)); err != nil {
-		report.Outcome, report.Error = bus.Failed, s.publicText(err)
+		report.Outcome, report.Error = protocol.Failed, s.publicText(err)
 		if c.worker.throttle.Allow("route " + c.spec.Name) {
 			c.log.Warn("routing failed; retrying", "kind", r.source.Ref.String(), "error", s.scrub(err.Error()))
 		}
@@ -89,16 +90,16 @@ func (c *controller) route(t *task) bus.Report {
 }
 
 // wake hands keys to the dispatcher, and fails only when ctx ends.
-func (c *controller) wake(ctx context.Context, wakes []bus.Wake) error {
+func (c *controller) wake(ctx context.Context, wakes []protocol.Wake) error {
 	for batch := range slices.Chunk(wakes, wakesPerMessage) {
-		if _, err := askDispatcher[bus.Verdict](ctx, c.worker, bus.SubjectWake, bus.Wakes{Controller: c.spec.Name, Wakes: batch}); err != nil {
+		if _, err := askDispatcher[protocol.Verdict](ctx, c.worker, bus.SubjectWake, protocol.Wakes{Controller: c.spec.Name, Wakes: batch}); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (r *router) run(ctx context.Context, trace string) (routed bus.Routed, err error) {
+func (r *router) run(ctx context.Context, trace string) (routed protocol.Routed, err error) {
 	w := r.controller.worker
 	filter := w.scope.filter(r.Kind)
 	if r.scope, err = document.Compile(filter); err != nil {
@@ -110,27 +111,26 @@ func (r *router) run(ctx context.Context, trace string) (routed bus.Routed, err 
 	}
 
 	if r.Scan {
-		answer, docs, err := w.readWatcher(ctx, r.Kind, bus.Read{Filter: filter, After: r.AfterKey, Limit: objectsPerScan, Scan: true})
-		routed = bus.Routed{NextKey: answer.Next, Presented: err == nil}
+		answer, docs, err := w.readWatcher(ctx, r.Kind, protocol.Read{Filter: filter, After: r.AfterKey, Limit: objectsPerScan, Scan: true})
+		routed = protocol.Routed{NextKey: answer.Next, Presented: err == nil}
 		for _, doc := range docs {
-			r.keys.cause = bus.Wake{Resync: true, Version: doc.Summary().Version(), Trace: trace}
+			r.keys.cause = protocol.Wake{Resync: true, Version: doc.Summary().Version(), Trace: trace}
 			err = errors.Join(err, r.change(ctx, "", doc))
 		}
 		return routed, err
 	}
-	changes, bodies, err := bus.RequestBodies[bus.Changes](ctx, w.conn, bus.SubjectChanges,
-		bus.ChangesRequest{Watch: r.Watch, After: r.AfterSequence}, watcherTimeout)
+	changes, bodies, err := w.conn.Watcher().Changes(ctx, protocol.ChangesRequest{Watch: r.Watch, After: r.AfterSequence})
 	if err == nil && len(bodies) != 2*len(changes.Traces) {
-		err = fmt.Errorf("%w: changes and their bodies do not pair up", bus.ErrMalformed)
+		err = fmt.Errorf("%w: changes and their bodies do not pair up", protocol.ErrMalformed)
 	}
 	if err != nil {
 		return routed, err
 	}
 	for i, trace := range changes.Traces {
-		r.keys.cause = bus.Wake{Trace: trace}
-		err = errors.Join(err, r.change(ctx, asDocument(bodies[2*i]), asDocument(bodies[2*i+1])))
+		r.keys.cause = protocol.Wake{Trace: trace}
+		err = errors.Join(err, r.change(ctx, document.Document(bodies[2*i]), document.Document(bodies[2*i+1])))
 	}
-	return bus.Routed{Through: changes.Through, Resync: changes.Expired, Presented: true}, err
+	return protocol.Routed{Through: changes.Through, Resync: changes.Expired, Presented: true}, err
 }
 
 // change routes one change. An object that enters or leaves the scope is created or deleted.
@@ -167,12 +167,12 @@ func (r *router) change(ctx context.Context, before, after document.Document) er
 
 func (r *router) claimed(doc document.Document) bool {
 	claim := r.controller.spec.Claim
-	return claim == nil || r.source.Role != bus.For || claim.Wants(doc.Field(claim.Path), doc.Summary().Finalizers, r.Finalizers)
+	return claim == nil || r.source.Role != protocol.For || claim.Wants(doc.Field(claim.Path), doc.Summary().Finalizers, r.Finalizers)
 }
 
 func (r *router) hasClaimedValue(doc document.Document) bool {
 	claim := r.controller.spec.Claim
-	return claim != nil && r.source.Role == bus.For && slices.Contains(claim.Values, doc.Field(claim.Path))
+	return claim != nil && r.source.Role == protocol.For && slices.Contains(claim.Values, doc.Field(claim.Path))
 }
 
 // withSecretBody gives "" for a Secret that turns out to be outside the scope.
@@ -216,7 +216,7 @@ func (r *router) dispatch(ctx context.Context, before, after document.Document, 
 	}
 	// An old Secret has no body for a predicate to judge, and a wake-up too many does no harm.
 	// The predicates of For may say whose a Secret is, though, and so always apply.
-	unjudged := r.Kind.IsSecret() && s.Role != bus.For
+	unjudged := r.Kind.IsSecret() && s.Role != protocol.For
 	switch {
 	case old == nil:
 		e := event.CreateEvent{Object: current, IsInInitialList: r.Scan}
@@ -261,12 +261,12 @@ func (r *router) wakeByRole(before, after document.Document, gone bool) {
 			continue
 		}
 		switch object, wake := doc.Summary(), r.keys.cause; r.source.Role {
-		case bus.For:
+		case protocol.For:
 			if doc == after || after == "" {
 				wake.Key, wake.UID, wake.Generation, wake.Gone = object.Key, object.UID, object.Generation, gone
 				r.keys.collect(wake)
 			}
-		case bus.Owns:
+		case protocol.Owns:
 			owners, _ := r.controller.worker.kinds.lookup(r.controller.spec.Sources[0].Ref)
 			wake.Key, _ = object.OwnerKey(owners)
 			r.keys.collect(wake)

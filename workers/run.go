@@ -15,6 +15,7 @@ import (
 	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/health"
 	"github.com/crdbus/crdbus/internal/kube"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/internal/telemetry"
 )
 
@@ -54,8 +55,8 @@ func (w *Worker) Run(ctx context.Context) error {
 	}
 
 	heart := newHeartbeat(life, w)
-	_, routeErr := bus.Subscribe(w.conn, bus.RouteSubject(w.id), func(grants bus.Grants, _ *nats.Msg) { w.accept(life, grants) })
-	_, helloErr := bus.Subscribe(w.conn, bus.SubjectHello, func(bus.None, *nats.Msg) {
+	_, routeErr := bus.Subscribe(w.conn, bus.RouteSubject(w.id), func(grants protocol.Grants, _ *nats.Msg) { w.accept(life, grants) })
+	_, helloErr := bus.Subscribe(w.conn, bus.SubjectHello, func(protocol.None, *nats.Msg) {
 		w.conn.HearHello()
 		w.introduce()
 	})

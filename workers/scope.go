@@ -13,8 +13,8 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
-	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/document"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // Selector confines a worker to some objects of a kind. The others wake nothing, and read as not found.
@@ -31,7 +31,7 @@ type scope struct {
 }
 
 type kindSelector struct {
-	ref            bus.Ref
+	ref            protocol.Ref
 	labels, fields string
 }
 
@@ -89,14 +89,14 @@ func (s scope) name() string {
 }
 
 // maySelect errs towards true when one side names the kind by its plural, and the other does not.
-func (s scope) maySelect(ref bus.Ref) bool {
+func (s scope) maySelect(ref protocol.Ref) bool {
 	return slices.ContainsFunc(s.selectors, func(selector kindSelector) bool {
 		other := selector.ref
 		return other == ref || (other.Group == ref.Group && other.Version == ref.Version && (other.Kind == "") != (ref.Kind == ""))
 	})
 }
 
-func (s scope) filter(kind bus.Kind) (filter bus.Filter) {
+func (s scope) filter(kind protocol.Kind) (filter protocol.Filter) {
 	if kind.Namespaced {
 		filter.Namespaces = s.namespaces
 	}
@@ -110,7 +110,7 @@ func (s scope) filter(kind bus.Kind) (filter bus.Filter) {
 
 // withinSelectors drops the keys of objects that belong to another install. The reconciler would
 // find them missing, and might clean up after them.
-func (c *controller) withinSelectors(ctx context.Context, wakes []bus.Wake) []bus.Wake {
+func (c *controller) withinSelectors(ctx context.Context, wakes []protocol.Wake) []protocol.Wake {
 	w := c.worker
 	kind, _ := w.kinds.lookup(c.spec.Sources[0].Ref)
 	filter := w.scope.filter(kind)
@@ -121,9 +121,9 @@ func (c *controller) withinSelectors(ctx context.Context, wakes []bus.Wake) []bu
 	if err != nil || filter.Labels+filter.Fields == "" {
 		return wakes
 	}
-	var kept []bus.Wake
+	var kept []protocol.Wake
 	for len(wakes) > 0 {
-		read := bus.Read{Scan: true}
+		read := protocol.Read{Scan: true}
 		for _, wake := range wakes[:min(len(wakes), wakesPerMessage)] {
 			read.Keys = append(read.Keys, wake.Key)
 		}
@@ -142,7 +142,7 @@ func (c *controller) withinSelectors(ctx context.Context, wakes []bus.Wake) []bu
 }
 
 // narrow confines a filter to one namespace, which must be within it.
-func narrow(filter *bus.Filter, namespace string) error {
+func narrow(filter *protocol.Filter, namespace string) error {
 	if len(filter.Namespaces) > 0 && !slices.Contains(filter.Namespaces, namespace) {
 		return fmt.Errorf("namespace %q is outside this worker's Options.Namespaces; use APIReader to read it", namespace)
 	}

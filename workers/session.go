@@ -10,8 +10,8 @@ import (
 
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
-	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/document"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 const (
@@ -35,13 +35,13 @@ type session struct {
 	closed bool
 	// writing counts the requests whose outcome is not in marks or unsure yet.
 	writing int
-	marks   map[schema.GroupResource]bus.Mark
+	marks   map[schema.GroupResource]protocol.Mark
 	// unsure has the time of the last write that left no usable mark.
 	unsure   map[schema.GroupResource]time.Time
 	flushing bool
 
-	missing       []bus.Ref
-	interests     []bus.Interest
+	missing       []protocol.Ref
+	interests     []protocol.Interest
 	interestBytes int
 	// failedReads counts errors other than NotFound and a missing kind. A map function cannot return them.
 	failedReads int
@@ -56,7 +56,7 @@ type session struct {
 
 	// Outside any task, these say when a Secret was last touched, and when the mapper last missed each kind.
 	secretAt   time.Time
-	unmappedAt map[bus.Ref]time.Time
+	unmappedAt map[protocol.Ref]time.Time
 }
 
 func (w *Worker) sessionOf(ctx context.Context) *session {
@@ -74,7 +74,7 @@ func (s *session) locked(f func()) {
 }
 
 // freshness gives what the watcher must have seen to answer a read; ok is false if nothing would do.
-func (s *session) freshness(resource schema.GroupResource) (mark bus.Mark, fence bus.Stamp, ok bool) {
+func (s *session) freshness(resource schema.GroupResource) (mark protocol.Mark, fence protocol.Fence, ok bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	at, unsure := s.unsure[resource]
@@ -112,7 +112,7 @@ func (s *session) endWrite(resource schema.GroupResource, e effect) {
 		mark.Gone = append(mark.Gone, e.gone)
 	}
 	if s.marks == nil {
-		s.marks = map[schema.GroupResource]bus.Mark{}
+		s.marks = map[schema.GroupResource]protocol.Mark{}
 	}
 	s.marks[resource] = mark
 }
@@ -125,7 +125,7 @@ func (s *session) doubt(resource schema.GroupResource) {
 	s.unsure[resource] = time.Now()
 }
 
-func (s *session) unflushed() []bus.Mark {
+func (s *session) unflushed() []protocol.Mark {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return slices.Collect(maps.Values(s.marks))
@@ -163,7 +163,7 @@ func (w *Worker) flushAmbient(ctx context.Context) {
 	}()
 }
 
-func (s *session) noteMissing(ref bus.Ref) {
+func (s *session) noteMissing(ref protocol.Ref) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.task != nil && len(s.missing) < maxMissing && !slices.Contains(s.missing, ref) {
@@ -172,11 +172,11 @@ func (s *session) noteMissing(ref bus.Ref) {
 }
 
 // noteUnmapped is noteMissing for the RESTMapper, whose calls have no context.
-func (s *session) noteUnmapped(ref bus.Ref) {
+func (s *session) noteUnmapped(ref protocol.Ref) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.unmappedAt == nil || (len(s.unmappedAt) == maxMissing && s.unmappedAt[ref].IsZero()) {
-		s.unmappedAt = map[bus.Ref]time.Time{}
+		s.unmappedAt = map[protocol.Ref]time.Time{}
 	}
 	s.unmappedAt[ref] = time.Now()
 }
@@ -196,14 +196,14 @@ func (s *session) absorb(ambient *session) {
 	}
 }
 
-func (s *session) follows(kind bus.Kind) bool {
+func (s *session) follows(kind protocol.Kind) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return slices.ContainsFunc(s.interests, func(i bus.Interest) bool { return names(i.Ref, kind) })
+	return slices.ContainsFunc(s.interests, func(i protocol.Interest) bool { return names(i.Ref, kind) })
 }
 
 // isOwn reports whether an object is the one that the task reconciles.
-func (s *session) isOwn(resource schema.GroupResource, key bus.Key) bool {
+func (s *session) isOwn(resource schema.GroupResource, key protocol.Key) bool {
 	if s.task == nil || s.task.Route != nil || s.task.Key != key {
 		return false
 	}
@@ -213,9 +213,9 @@ func (s *session) isOwn(resource schema.GroupResource, key bus.Key) bool {
 }
 
 // close ends the task's writes, and gives the part of its report that the client knows.
-func (s *session) close() bus.Report {
+func (s *session) close() protocol.Report {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.closed = true
-	return bus.Report{Unsure: len(s.unsure) > 0 || s.writing > 0, Missing: s.missing, Interests: s.interests, Finalizers: s.added}
+	return protocol.Report{NeedsFence: len(s.unsure) > 0 || s.writing > 0, Missing: s.missing, Interests: s.interests, Finalizers: s.added}
 }

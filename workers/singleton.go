@@ -5,28 +5,28 @@ import (
 	"sync"
 	"time"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // memory is the keys that a singleton controller may have in its store. A resync presents only the
 // objects that exist, so these are woken with it, or a missed deletion would stay in the store.
 type memory struct {
 	mu         sync.Mutex
-	keys       map[bus.Key]struct{}
+	keys       map[protocol.Key]struct{}
 	recalledAt time.Time
 	recalling  bool
 }
 
 // note takes a finished reconcile.
-func (m *memory) note(s *session, report bus.Report) {
+func (m *memory) note(s *session, report protocol.Report) {
 	var gone bool
 	s.locked(func() { gone = s.ownMissing || (s.task.Deleting && !s.ownRead) })
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.keys == nil {
-		m.keys = map[bus.Key]struct{}{}
+		m.keys = map[protocol.Key]struct{}{}
 	}
-	if m.keys[s.task.Key] = struct{}{}; gone && report.Outcome == bus.Done {
+	if m.keys[s.task.Key] = struct{}{}; gone && report.Outcome == protocol.Done {
 		delete(m.keys, s.task.Key)
 	}
 }
@@ -40,9 +40,9 @@ func (c *controller) recall(ctx context.Context, resyncedAt time.Time) {
 		return
 	}
 	m.recalling, m.recalledAt = true, resyncedAt
-	wakes := make([]bus.Wake, 0, len(m.keys))
+	wakes := make([]protocol.Wake, 0, len(m.keys))
 	for key := range m.keys {
-		wakes = append(wakes, bus.Wake{Key: key, Resync: true})
+		wakes = append(wakes, protocol.Wake{Key: key, Resync: true})
 	}
 	go func() {
 		_ = c.wake(ctx, wakes) // fails only when the worker ends

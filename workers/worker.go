@@ -33,6 +33,7 @@ import (
 
 	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/kube"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/internal/telemetry"
 )
 
@@ -99,7 +100,7 @@ type Worker struct {
 
 	mu          sync.RWMutex
 	controllers map[string]*controller
-	declared    map[bus.Ref]struct{}
+	declared    map[protocol.Ref]struct{}
 	// revision counts changes to controllers; acknowledged is the one that the dispatcher has.
 	revision, acknowledged uint64
 	rejected               map[string]string

@@ -18,7 +18,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 var (
@@ -123,7 +123,7 @@ func (g *writeGuard) effectOf(s *session, to target, request *http.Request, resp
 	if to.resource == crdsResource && object.DeletionTimestamp == nil {
 		g.worker.kinds.expect(schema.ParseGroupResource(object.Name), object.UID)
 	}
-	if len(object.Finalizers) > 0 && s.isOwn(to.resource, bus.Key{Namespace: object.Namespace, Name: object.Name}) {
+	if len(object.Finalizers) > 0 && s.isOwn(to.resource, protocol.Key{Namespace: object.Namespace, Name: object.Name}) {
 		s.noteFinalizers(object.Finalizers, request)
 	}
 	version, parseErr := strconv.ParseUint(object.ResourceVersion, 10, 64)

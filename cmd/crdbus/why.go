@@ -9,8 +9,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/inspect"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 func newWhyCommand(g *globals) *cobra.Command {
@@ -29,7 +29,7 @@ func newWhyCommand(g *globals) *cobra.Command {
 		}
 		// With a bus named, a kubeconfig is optional.
 		contextNamespace, _ := g.contextNamespace()
-		key := bus.Key{Namespace: cmp.Or(*namespace, contextNamespace, "default"), Name: name}
+		key := protocol.Key{Namespace: cmp.Or(*namespace, contextNamespace, "default"), Name: name}
 		return g.withBus(cmd.Context(), "reader", func(ctx context.Context, session *inspect.Session) error {
 			explanation, err := session.Why(ctx, kind, key)
 			if err != nil {

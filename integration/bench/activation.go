@@ -19,7 +19,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 func init() {
@@ -74,7 +74,7 @@ func activation(b *bench) {
 			w := pipeline.NewWorker(t)
 			testbed.Must(t, w.Controller(crd.Name).For(crd.Empty()).Complete(reconciler))
 			pipeline.RunWorker(t, w)
-			pipeline.WaitController(t, crd.Name, func(c bus.ControllerStatus) bool { return c.Workers == 1 && c.Kinds[0].State == bus.Absent })
+			pipeline.WaitController(t, crd.Name, func(c protocol.ControllerStatus) bool { return c.Workers == 1 && c.Kinds[0].State == protocol.Absent })
 		}),
 		side(defaults, func(t testbed.T, crd testbed.CRD, reconciler reconcile.Reconciler) {
 			startBehindCRDWatch(t, cluster, crd, reconciler)

@@ -13,6 +13,7 @@ import (
 	"github.com/crdbus/crdbus/integration/bench/load"
 	"github.com/crdbus/crdbus/integration/testbed"
 	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 func init() {
@@ -35,7 +36,7 @@ func held(b *bench) {
 
 		began := time.Now()
 		testbed.Must(t, f.dispatcher.Terminate(t.Context()))
-		f.pipeline.WaitController(t, "widgets", func(c bus.ControllerStatus) bool { return c.Keys.Gated == keys && c.Workers == 1 })
+		f.pipeline.WaitController(t, "widgets", func(c protocol.ControllerStatus) bool { return c.Keys.Gated == keys && c.Workers == 1 })
 		b.record(takeover, string(load.Crdbus), milliseconds(time.Since(began)))
 
 		established := b.establish(t, gate)

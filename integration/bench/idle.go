@@ -8,7 +8,7 @@ import (
 
 	"github.com/crdbus/crdbus/integration/bench/load"
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 func init() {
@@ -32,7 +32,7 @@ func idle(b *bench) {
 				return reconcile.Result{}, nil
 			})))
 			f.pipeline.RunWorker(t, w)
-			f.pipeline.WaitController(t, crd.Name, func(c bus.ControllerStatus) bool { return c.Workers == 1 && c.Kinds[0].State == bus.Absent })
+			f.pipeline.WaitController(t, crd.Name, func(c protocol.ControllerStatus) bool { return c.Workers == 1 && c.Kinds[0].State == protocol.Absent })
 			began := time.Now()
 			testbed.Must(t, cluster.Client.Create(t.Context(), crd.DeepCopy()))
 			applyAtOnce(t, cluster, crd)
@@ -55,7 +55,7 @@ func idle(b *bench) {
 	f.spec.Group = b.widgets(1, kilobyte).Spec.Group
 	f.operator().await(1)
 	for _, group := range f.spec.IdleGroups {
-		f.pipeline.WaitController(b, group, func(c bus.ControllerStatus) bool { return c.State == bus.ControllerRunning })
+		f.pipeline.WaitController(b, group, func(c protocol.ControllerStatus) bool { return c.State == protocol.ControllerRunning })
 	}
 	// Long enough for one round of discovery, so that the windows together are typical.
 	window := time.Duration(b.size(15, 1)) * time.Second

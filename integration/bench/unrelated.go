@@ -14,7 +14,7 @@ import (
 
 	"github.com/crdbus/crdbus/integration/testbed"
 	"github.com/crdbus/crdbus/integration/testbed/bulk"
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 func init() {
@@ -103,7 +103,7 @@ func newCrowd(b *bench, pipeline *testbed.Pipeline, others int) *crowd {
 		})))
 	pipeline.RunWorker(b, w)
 	c.awaitReconciles(b, relatedSites+others)
-	pipeline.WaitController(b, c.sites.Name, func(s bus.ControllerStatus) bool { return s.Keys == bus.KeyCounts{} })
+	pipeline.WaitController(b, c.sites.Name, func(s protocol.ControllerStatus) bool { return s.Keys == protocol.KeyCounts{} })
 	c.editTheme(b, b.cluster(), 0)
 	return c
 }

@@ -18,6 +18,7 @@ import (
 	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/install"
 	"github.com/crdbus/crdbus/internal/kube"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 const (
@@ -106,7 +107,7 @@ func (r *run) settle(timersLost bool) history.History {
 	var armedAt time.Time
 	collectors = append(collectors, r.collectWaits, r.collectStreams, r.searchOwnKinds, r.collectProcesses)
 	checkpoint := r.await(healedAt, collectors, func(at *history.Checkpoint) {
-		if timersLost && at.Waits[history.Alarm+"/"+history.AlarmKey].State == string(bus.KeyIdle) && time.Since(armedAt) > time.Second {
+		if timersLost && at.Waits[history.Alarm+"/"+history.AlarmKey].State == string(protocol.KeyIdle) && time.Since(armedAt) > time.Second {
 			armedAt = time.Now()
 			_ = r.traffic.edit(r.t.Context(), history.AlarmKey, history.Spec{}) // it is tried again
 		}

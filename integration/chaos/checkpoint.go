@@ -21,6 +21,7 @@ import (
 	"github.com/crdbus/crdbus/integration/chaos/history"
 	"github.com/crdbus/crdbus/integration/testbed"
 	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 const busTimeout = 2 * time.Second
@@ -114,28 +115,28 @@ func (r *run) collectDeferred(ctx context.Context, at *history.Checkpoint) error
 
 // collectWaits asks what `crdbus status` and `crdbus why` ask.
 func (r *run) collectWaits(ctx context.Context, at *history.Checkpoint) error {
-	status, err := bus.Request[bus.Status](ctx, r.bus, bus.SubjectStatus, bus.None{}, busTimeout)
+	status, err := bus.Request[protocol.Status](ctx, r.bus, bus.SubjectStatus, protocol.None{}, busTimeout)
 	if err != nil {
 		return err
 	}
 	said := r.search.tapOf(history.Statuses)()
-	_, _ = said.Write(bus.Encode(status))
+	_, _ = said.Write(protocol.Encode(status))
 	for _, controller := range status.Controllers {
 		wait := history.Wait{State: string(controller.State)}
 		for _, kind := range controller.Kinds {
-			if kind.State == bus.Absent {
+			if kind.State == protocol.Absent {
 				wait.Reason += kind.GroupResource().String() + " "
 			}
 		}
 		at.Waits[controller.Name] = wait
 	}
 	for _, widget := range at.Widgets {
-		question := bus.Explain{Group: widgets.Group, Resource: widgets.Resource, Key: bus.Key{Namespace: history.Namespace, Name: widget.Name}}
-		answer, err := bus.Request[bus.Explanation](ctx, r.bus, bus.SubjectExplain, question, busTimeout)
+		question := protocol.Explain{Group: widgets.Group, Resource: widgets.Resource, Key: protocol.Key{Namespace: history.Namespace, Name: widget.Name}}
+		answer, err := bus.Request[protocol.Explanation](ctx, r.bus, bus.SubjectExplain, question, busTimeout)
 		if err != nil {
 			return err
 		}
-		_, _ = said.Write(bus.Encode(answer))
+		_, _ = said.Write(protocol.Encode(answer))
 		for _, key := range answer.Keys {
 			wait := history.Wait{State: string(key.State), Reason: key.Error, Attempts: key.Attempts}
 			if len(key.Missing) > 0 {

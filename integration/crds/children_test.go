@@ -16,7 +16,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers"
 	"github.com/crdbus/crdbus/workers/examples/framework"
 	"github.com/crdbus/crdbus/workers/tracked"
@@ -166,7 +166,7 @@ func TestTwoApplicationsStartWhenAThirdPartyInstallsTheirCRD(t *testing.T) {
 				return reconcile.Result{}, w.Client().Patch(ctx, shared.Object(request.Namespace, request.Name, nil), seen)
 			})))
 		role := p.RunWorker(t, w)
-		p.WaitController(t, name+"/widgets", func(c bus.ControllerStatus) bool { return c.Workers == 1 && c.Kinds[0].State == bus.Absent })
+		p.WaitController(t, name+"/widgets", func(c protocol.ControllerStatus) bool { return c.Workers == 1 && c.Kinds[0].State == protocol.Absent })
 		testbed.Eventually(t, func() error { return role.Ready(t.Context()) })
 	}
 

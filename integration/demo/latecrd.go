@@ -15,7 +15,7 @@ import (
 	gatewayv1 "sigs.k8s.io/gateway-api/apis/v1"
 
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 const gatewayCount = 20
@@ -46,7 +46,7 @@ func lateCRDStory(s *stage) {
 	route := g.crds["HTTPRoute"]
 	s.cluster.Install(s, slices.DeleteFunc(slices.Clone(all), func(d testbed.CRD) bool { return d == route })...)
 	g.createGateways()
-	s.pipeline.WaitController(s, "gateways", func(c bus.ControllerStatus) bool { return c.Keys.Gated == gatewayCount })
+	s.pipeline.WaitController(s, "gateways", func(c protocol.ControllerStatus) bool { return c.Keys.Gated == gatewayCount })
 	g.showWaiting(1)
 
 	s.scene("Installing HTTPRoute")
@@ -70,16 +70,16 @@ func lateCRDStory(s *stage) {
 // showWaiting prints what the dispatcher says once each controller misses that many kinds.
 func (g *gatewayStory) showWaiting(kinds int) {
 	for _, name := range gatewayControllers {
-		status := g.pipeline.WaitController(g, name, func(c bus.ControllerStatus) bool {
-			return c.State == bus.ControllerWaiting && c.Workers == len(g.replicas) && len(absentKinds(c)) == kinds
+		status := g.pipeline.WaitController(g, name, func(c protocol.ControllerStatus) bool {
+			return c.State == protocol.ControllerWaiting && c.Workers == len(g.replicas) && len(absentKinds(c)) == kinds
 		})
 		g.say("%-14s %s, %2d objects held, for %s", name, status.State, status.Keys.Gated, strings.Join(absentKinds(status), ", "))
 	}
 }
 
-func absentKinds(c bus.ControllerStatus) (names []string) {
+func absentKinds(c protocol.ControllerStatus) (names []string) {
 	for _, kind := range c.Kinds {
-		if kind.Role.Gates() && kind.State == bus.Absent {
+		if kind.Role.Gates() && kind.State == protocol.Absent {
 			names = append(names, kind.Kind.Kind)
 		}
 	}

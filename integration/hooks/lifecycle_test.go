@@ -14,7 +14,7 @@ import (
 
 	"github.com/crdbus/crdbus/integration/process"
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers/hooks/crds"
 )
 
@@ -132,7 +132,7 @@ func TestReplicasWithTheDocumentedPermissionsShareAController(t *testing.T) {
 	f.expectNoCalls()
 	watcher.Grant(t, testbed.Rule("example.com", "parts", "list", "watch"))
 	name := f.expand("CompositeController/$ID/things.$ID.example.com")
-	pipeline.WaitController(t, name, func(c bus.ControllerStatus) bool { return c.Workers == 2 })
+	pipeline.WaitController(t, name, func(c protocol.ControllerStatus) bool { return c.Workers == 2 })
 	f.expect(f.part("a"), "")
 
 	replicas[0].Kill()

@@ -11,8 +11,8 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/inspect"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers"
 )
 
@@ -60,7 +60,7 @@ func TestForgetListsWhatIsLeftBehind(t *testing.T) {
 				p.NATS.Wipe(t)
 				p.StartDispatcher(t)
 			}
-			awaitController(t, p, "old", inState(bus.ControllerNoWorker))
+			awaitController(t, p, "old", inState(protocol.ControllerNoWorker))
 			out := mustPrint(t, env, []string{"forget", "old"}, finalizer+": 1 object", widgets.Name+"  "+p.Namespace+"/kept")
 			if strings.Contains(out, "bare") {
 				t.Errorf("an object with no finalizer is listed:\n%s", out)

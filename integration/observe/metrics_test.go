@@ -18,7 +18,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/source"
 
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers"
 )
 
@@ -50,7 +50,7 @@ func TestMetricsSitBesideControllerRuntimesOwn(t *testing.T) {
 	series := func(name, controller, rest string) string {
 		return fmt.Sprintf(`%s{controller=%q%s`, name, controller, rest)
 	}
-	p.WaitController(t, held, func(status bus.ControllerStatus) bool { return status.Keys.Gated == 1 })
+	p.WaitController(t, held, func(status protocol.ControllerStatus) bool { return status.Keys.Gated == 1 })
 	body := awaitHTTP(t, address, "/metrics", http.StatusOK,
 		series("controller_runtime_reconcile_total", stock, `,result="success"} 1`),
 		series("controller_runtime_reconcile_total", panics, `,result="error"} 1`),

@@ -19,16 +19,18 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/controllerstatus"
 	"github.com/crdbus/crdbus/internal/inspect"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/watcher"
 	"github.com/crdbus/crdbus/workers"
 )
 
-func running(status bus.ControllerStatus) bool { return status.State == bus.ControllerRunning }
+func running(status protocol.ControllerStatus) bool {
+	return status.State == protocol.ControllerRunning
+}
 
-func inState(state bus.ControllerState) func(inspect.Controller) bool {
+func inState(state protocol.ControllerState) func(inspect.Controller) bool {
 	return func(controller inspect.Controller) bool { return controller.State == state }
 }
 
@@ -220,7 +222,7 @@ func TestStatusObjectsAreWrittenOnChangeAndAtABoundedRate(t *testing.T) {
 	p.WaitController(t, "busy", running)
 	testbed.Must(t, contains(awaitBus(t, p, inspect.BusUnreported).Buses[0].Message, "allow the dispatcher"))
 	user.Grant(t, testbed.Rule("crdbus.dev", "controllers", "get", "list", "watch", "create", "update", "delete"))
-	awaitController(t, p, "busy", inState(bus.ControllerRunning))
+	awaitController(t, p, "busy", inState(protocol.ControllerRunning))
 
 	writes := func() int {
 		return len(slices.DeleteFunc(proxy.Requests("/controllers"), func(r testbed.Request) bool { return r.Method == http.MethodGet }))
@@ -244,9 +246,9 @@ func TestStatusObjectsAreWrittenOnChangeAndAtABoundedRate(t *testing.T) {
 	name := controllerstatus.Spec{Name: "busy", Lease: p.Namespace + "/crdbus-dispatcher"}.ObjectName()
 	objects := cluster.Dynamic.Resource(controllerstatus.Resource)
 	testbed.Must(t, objects.Delete(t.Context(), name, metav1.DeleteOptions{}))
-	awaitController(t, p, "busy", inState(bus.ControllerRunning))
+	awaitController(t, p, "busy", inState(protocol.ControllerRunning))
 	object, err := objects.Get(t.Context(), name, metav1.GetOptions{})
 	testbed.Must(t, err)
 	cluster.Patch(t, object, `{"metadata":{"labels":null},"status":{"state":"Edited"}}`)
-	awaitController(t, p, "busy", inState(bus.ControllerRunning))
+	awaitController(t, p, "busy", inState(protocol.ControllerRunning))
 }

@@ -30,6 +30,7 @@ import (
 	"github.com/crdbus/crdbus/integration/testbed"
 	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/inspect"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers"
 )
 
@@ -162,25 +163,25 @@ func TestOneTraceRunsThroughThreeProcesses(t *testing.T) {
 
 	// Once one key is held, the first scan is over, and the next object comes as an event.
 	cluster.Apply(t, widgets.Object(p.Namespace, "first", nil))
-	p.WaitController(t, "traced", func(status bus.ControllerStatus) bool { return status.Keys.Gated == 1 })
+	p.WaitController(t, "traced", func(status protocol.ControllerStatus) bool { return status.Keys.Gated == 1 })
 	object := widgets.Object(p.Namespace, "edited", nil)
 	cluster.Apply(t, object)
 	cluster.Patch(t, object, `{"spec":{"size":2}}`)
-	p.WaitController(t, "traced", func(status bus.ControllerStatus) bool { return status.Keys.Gated == 2 })
+	p.WaitController(t, "traced", func(status protocol.ControllerStatus) bool { return status.Keys.Gated == 2 })
 	cluster.Install(t, testbed.NewCRDIn(widgets.Spec.Group, "Late"))
 
-	events := func(resource string, kind bus.EventType) string {
-		return "publish " + bus.EventSubject(bus.KindID{Group: widgets.Spec.Group, Version: "v1", Resource: resource}, kind)
+	events := func(resource string, kind protocol.EventType) string {
+		return "publish " + bus.EventSubject(protocol.KindID{Group: widgets.Spec.Group, Version: "v1", Resource: resource}, kind)
 	}
 	var line []span
-	want := []string{events("widgets", bus.Added), "hold traced", "queue traced", "reconcile traced", "PATCH"}
+	want := []string{events("widgets", protocol.Added), "hold traced", "queue traced", "reconcile traced", "PATCH"}
 	testbed.Eventually(t, func() error {
 		line = r.ancestry(func(s span) bool { return strings.HasSuffix(s.attribute("url.path"), "/edited/status") })
 		if !slices.EqualFunc(line, want, func(s span, name string) bool { return s.GetName() == name }) {
 			return fmt.Errorf("the write's ancestry is %v, want %q", line, want)
 		}
 		return errors.Join(
-			contains(strings.Join(r.linked(line[1]), "\n"), events("widgets", bus.Modified), events("lates", bus.Lifecycle)),
+			contains(strings.Join(r.linked(line[1]), "\n"), events("widgets", protocol.Modified), events("lates", protocol.Lifecycle)),
 			contains(worker.Log(), "trace_id="+hex.EncodeToString(line[0].GetTraceId())))
 	})
 	for i, origin := range []*process.Process{watcher, dispatcher, dispatcher, worker, worker} {
@@ -210,7 +211,7 @@ func TestADeadCollectorHoldsUpNeitherWorkNorShutdown(t *testing.T) {
 	runWorker(t, p, func(w *workers.Worker) {
 		testbed.Must(t, w.Controller("namespaces").For(workers.Resource("v1", "namespaces")).Complete(idle))
 	})
-	p.WaitController(t, "namespaces", func(status bus.ControllerStatus) bool { return running(status) && status.Keys.Queued == 0 })
+	p.WaitController(t, "namespaces", func(status protocol.ControllerStatus) bool { return running(status) && status.Keys.Queued == 0 })
 	ctx, cancel := context.WithTimeout(t.Context(), testbed.Patience)
 	defer cancel()
 	testbed.Must(t, errors.Join(dispatcher.Terminate(ctx), watcher.Terminate(ctx)))

@@ -11,7 +11,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers"
 )
 
@@ -37,7 +37,7 @@ func TestWhyExplainsEachStateOfAKey(t *testing.T) {
 		testbed.Must(t, w.Controller("gated").For(widgets.Empty()).Requires(required.Empty()).Complete(idle))
 		testbed.Must(t, w.Controller("early").For(required.Empty()).Complete(idle))
 	})
-	p.WaitController(t, "parks", func(status bus.ControllerStatus) bool { return status.Keys.Parked == 1 })
+	p.WaitController(t, "parks", func(status protocol.ControllerStatus) bool { return status.Keys.Parked == 1 })
 
 	t.Log(mustPrint(t, p.Env(), []string{"why", "Widget/a.b", "-n", p.Namespace},
 		"gated  Held for", "waits for "+required.Name, "remedy: install the CRD "+required.Name,
@@ -59,7 +59,7 @@ func TestEventsFollowsOneKindFromBeforeItExists(t *testing.T) {
 	runWorker(t, p, func(w *workers.Worker) {
 		testbed.Must(t, w.Controller("widgets").For(widgets.Empty()).Reads(workers.Resource("v1", "namespaces")).Complete(idle))
 	})
-	awaitController(t, p, "widgets", inState(bus.ControllerWaiting))
+	awaitController(t, p, "widgets", inState(protocol.ControllerWaiting))
 	text := p.Spawn(t, testbed.Crdbus(t), "events", "widget", "--since", "1h", "-n", p.Namespace)
 	raw := p.Spawn(t, testbed.Crdbus(t), "events", widgets.Name, "--since", "1h", "-o", "json")
 	testbed.Eventually(t, func() error { return contains(text.Log(), "kind  "+widgets.Name+"  v1  Absent (NotInstalled)") })

@@ -19,7 +19,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers"
 )
 
@@ -29,7 +29,7 @@ func TestControllerWaitsQuietlyAndStartsWhenItsCRDComes(t *testing.T) {
 	f.Start(t)
 	r := f.run(controller{})
 
-	f.waitKind("widgets", "widgets", bus.Absent, bus.ReasonNotInstalled)
+	f.waitKind("widgets", "widgets", protocol.Absent, protocol.ReasonNotInstalled)
 	testbed.Eventually(t, func() error {
 		if f.mentions("waiting for kinds") == 0 || f.mentions(f.widgets.Name) < 2 {
 			return errors.New("the worker and the watcher have not both named the missing kind")
@@ -66,7 +66,7 @@ func TestControllerStartsOnceAfterItsSecondCRD(t *testing.T) {
 
 			install[first]()
 			delete(install, first)
-			f.waitKind("widgets", first, bus.Established, "")
+			f.waitKind("widgets", first, protocol.Established, "")
 			bystanderWorks("between")
 			if r.count() != 0 {
 				t.Fatalf("it reconciled with only %s installed", first)
@@ -77,7 +77,7 @@ func TestControllerStartsOnceAfterItsSecondCRD(t *testing.T) {
 			}
 			r.waitNames("one")
 			bystanderWorks("after")
-			f.waitKeys("widgets", bus.KeyCounts{})
+			f.waitKeys("widgets", protocol.KeyCounts{})
 			if r.count() != 1 {
 				t.Fatalf("one object was reconciled %d times", r.count())
 			}
@@ -108,7 +108,7 @@ func TestParentsReconcileAgainWhenTheirChildKindComes(t *testing.T) {
 		},
 	})
 	r.waitNames("one", "two")
-	f.waitKeys("widgets", bus.KeyCounts{Parked: 2})
+	f.waitKeys("widgets", protocol.KeyCounts{Parked: 2})
 
 	f.cluster.Install(t, gadgets)
 	waitBlue := func(name string) *unstructured.Unstructured {
@@ -124,7 +124,7 @@ func TestParentsReconcileAgainWhenTheirChildKindComes(t *testing.T) {
 	}
 	waitBlue("one")
 	child := waitBlue("two")
-	f.waitKeys("widgets", bus.KeyCounts{})
+	f.waitKeys("widgets", protocol.KeyCounts{})
 
 	f.cluster.Patch(t, child, `{"spec":{"colour":"red"}}`)
 	waitBlue("two")
@@ -168,10 +168,10 @@ func TestFailingCRDRequestsNeverMakeAKindAbsent(t *testing.T) {
 	proxy.Intercept(answering("/customresourcedefinitions", unavailable))
 	f.Start(t)
 	r := f.run(controller{})
-	f.waitKind("widgets", "widgets", bus.Unknown, bus.ReasonUnreachable)
+	f.waitKind("widgets", "widgets", protocol.Unknown, protocol.ReasonUnreachable)
 
 	proxy.Intercept(nil)
-	f.waitKind("widgets", "widgets", bus.Absent, bus.ReasonNotInstalled)
+	f.waitKind("widgets", "widgets", protocol.Absent, protocol.ReasonNotInstalled)
 	f.cluster.Install(t, f.widgets)
 	r.waitSaw(f.applyWidgets("one"))
 }
@@ -200,7 +200,7 @@ func TestNewKindIsListedBeforeItIsWatchedAndRetriedWithoutDelay(t *testing.T) {
 	})
 	f.Start(t)
 	r := f.run(controller{})
-	f.waitKind("widgets", "widgets", bus.Absent, bus.ReasonNotInstalled)
+	f.waitKind("widgets", "widgets", protocol.Absent, protocol.ReasonNotInstalled)
 
 	f.cluster.Install(t, f.widgets)
 	r.waitSaw(f.applyWidgets("one"))
@@ -221,7 +221,7 @@ func TestNotFoundForAWholeKindIsNotADeletion(t *testing.T) {
 	proxy.Intercept(answering("/widgets", http.NotFound))
 	f.Start(t)
 	r := f.run(controller{})
-	f.waitKind("widgets", "widgets", bus.Pending, bus.ReasonNotEstablished)
+	f.waitKind("widgets", "widgets", protocol.Pending, protocol.ReasonNotEstablished)
 
 	c, key := r.worker.Client(), client.ObjectKeyFromObject(widget)
 	for verb, err := range map[string]error{

@@ -22,7 +22,7 @@ import (
 
 	"github.com/crdbus/crdbus/integration/process"
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers"
 )
 
@@ -194,7 +194,7 @@ func TestLargestObjectsCrossAStockNATSServer(t *testing.T) {
 			}))
 		},
 	})
-	f.waitKind("widgets", "widgets", bus.Established, "")
+	f.waitKind("widgets", "widgets", protocol.Established, "")
 
 	for _, change := range []struct{ name, letter string }{{"one", "a"}, {"one", "b"}, {"two", "c"}} {
 		data := strings.Repeat(change.letter, size)

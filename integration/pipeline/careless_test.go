@@ -16,7 +16,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers"
 )
 
@@ -32,7 +32,7 @@ func TestAKindProbedThroughTheMapperWakesTheKeyWhenItComes(t *testing.T) {
 		found.Store(err == nil)
 		return reconcile.Result{}, nil
 	}})
-	f.waitKeys("widgets", bus.KeyCounts{Parked: 1})
+	f.waitKeys("widgets", protocol.KeyCounts{Parked: 1})
 	f.cluster.Install(t, gadgets)
 	r.waitCall("found the kind", func(call) bool { return found.Load() })
 }
@@ -52,7 +52,7 @@ func TestASecretReadWithoutTheContextStaysOutOfErrors(t *testing.T) {
 		}
 		return reconcile.Result{}, fmt.Errorf("cannot parse %q", read.Data["dsn"])
 	}})
-	status := f.WaitController(t, "widgets", func(c bus.ControllerStatus) bool { return len(c.Failures) > 0 })
+	status := f.WaitController(t, "widgets", func(c protocol.ControllerStatus) bool { return len(c.Failures) > 0 })
 	if text := status.Failures[0].Error + f.Log.String(); strings.Contains(text, planted) || f.mentions("cannot parse") == 0 {
 		t.Errorf("the error's text: %s", text)
 	}
@@ -72,7 +72,7 @@ func TestNilErrorsInDisguiseCrashNothing(t *testing.T) {
 			return reconcile.Result{}, workers.RetryAfter(nil, time.Minute)
 		},
 	})
-	if failure := f.waitKeys("widgets", bus.KeyCounts{Retrying: 1}).Failures[0]; failure.Key.Name != "typed" || !strings.Contains(failure.Error, "panic") {
+	if failure := f.waitKeys("widgets", protocol.KeyCounts{Retrying: 1}).Failures[0]; failure.Key.Name != "typed" || !strings.Contains(failure.Error, "panic") {
 		t.Errorf("got %+v", failure)
 	}
 }

@@ -11,7 +11,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers"
 )
 
@@ -63,7 +63,7 @@ func TestPlainClientReplaysOneKind(t *testing.T) {
 	gadgets := testbed.NewCRDIn(f.widgets.Spec.Group, "Gadget")
 	f.Start(t)
 	r := f.run(controller{declare: func(b *workers.Builder) { b.Owns(gadgets.Empty()) }})
-	f.waitKind("widgets", "widgets", bus.Absent, bus.ReasonNotInstalled)
+	f.waitKind("widgets", "widgets", protocol.Absent, protocol.ReasonNotInstalled)
 	js := f.plainClient()
 	waitFeed := func(want ...string) {
 		t.Helper()
@@ -84,7 +84,7 @@ func TestPlainClientReplaysOneKind(t *testing.T) {
 	waitFeed("kind Absent")
 
 	f.cluster.Install(t, f.widgets, gadgets)
-	f.waitKind("widgets", "widgets", bus.Established, "")
+	f.waitKind("widgets", "widgets", protocol.Established, "")
 	f.cluster.Apply(t, gadgets.Object(f.namespace, "another-kind", nil))
 	widget := f.applyWidgets("one")
 	f.cluster.Patch(t, widget, `{"spec":{"size":2}}`)
@@ -153,11 +153,11 @@ func TestWorkSubscriptionLastsAsLongAsItsKind(t *testing.T) {
 			return nil
 		}
 	}
-	f.waitKind("widgets", "widgets", bus.Absent, bus.ReasonNotInstalled)
+	f.waitKind("widgets", "widgets", protocol.Absent, protocol.ReasonNotInstalled)
 	testbed.Must(t, subscriptions(0)())
 
 	f.cluster.Apply(t, f.widgets.DeepCopy())
-	f.waitKind("widgets", "widgets", bus.Pending, bus.ReasonNotEstablished)
+	f.waitKind("widgets", "widgets", protocol.Pending, protocol.ReasonNotEstablished)
 	testbed.Consistently(t, quietPeriod, subscriptions(0))
 
 	f.cluster.Uninstall(t, squatter)

@@ -19,7 +19,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers"
 )
 
@@ -122,10 +122,10 @@ func (f *fixture) run(c controller) *recorder {
 }
 
 // waitKind waits until a controller sees a resource in a state, and returns the kind's record.
-func (f *fixture) waitKind(controller, resource string, state bus.State, reason bus.Reason) (record bus.Kind) {
+func (f *fixture) waitKind(controller, resource string, state protocol.State, reason protocol.Reason) (record protocol.Kind) {
 	f.t.Helper()
-	f.WaitController(f.t, controller, func(c bus.ControllerStatus) bool {
-		return slices.ContainsFunc(c.Kinds, func(k bus.KindStatus) bool {
+	f.WaitController(f.t, controller, func(c protocol.ControllerStatus) bool {
+		return slices.ContainsFunc(c.Kinds, func(k protocol.KindStatus) bool {
 			record = k.Kind
 			return k.Resource == resource && k.State == state && k.Reason == reason && (!state.Usable() || k.Watch != 0)
 		})
@@ -134,9 +134,9 @@ func (f *fixture) waitKind(controller, resource string, state bus.State, reason 
 }
 
 // waitKeys waits until a running controller's keys are exactly these.
-func (f *fixture) waitKeys(controller string, want bus.KeyCounts) bus.ControllerStatus {
+func (f *fixture) waitKeys(controller string, want protocol.KeyCounts) protocol.ControllerStatus {
 	f.t.Helper()
-	return f.WaitController(f.t, controller, func(c bus.ControllerStatus) bool { return c.Keys == want && c.Workers > 0 })
+	return f.WaitController(f.t, controller, func(c protocol.ControllerStatus) bool { return c.Keys == want && c.Workers > 0 })
 }
 
 // mentions counts the log lines that hold text.

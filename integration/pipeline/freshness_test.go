@@ -25,7 +25,7 @@ import (
 
 	"github.com/crdbus/crdbus/integration/devcluster"
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers"
 )
 
@@ -189,7 +189,7 @@ func TestKeySeesItsLastReconcileOnAnotherWorker(t *testing.T) {
 		return reconcile.Result{RequeueAfter: time.Nanosecond}, c.Status().Update(ctx, widget)
 	}
 	a, b := f.run(controller{step: count}), f.run(controller{step: count})
-	f.WaitController(t, "widgets", func(c bus.ControllerStatus) bool { return c.Workers == 2 })
+	f.WaitController(t, "widgets", func(c protocol.ControllerStatus) bool { return c.Workers == 2 })
 
 	f.applyWidgets("counter")
 	testbed.Eventually(t, func() error {
@@ -368,7 +368,7 @@ func TestStatusWriteWithoutASubresourceSettles(t *testing.T) {
 	}})
 
 	r.waitCall("saw the generation that its status write raised", func(c call) bool { return c.object != nil && c.object.GetGeneration() == 2 })
-	f.waitKeys("widgets", bus.KeyCounts{})
+	f.waitKeys("widgets", protocol.KeyCounts{})
 	staysAt(t, "reconciles", r.count)
 	if kind, err := r.worker.Kind(t.Context(), f.widgets.Empty()); err != nil || kind.HasStatus {
 		t.Errorf("the kind is %+v, with error %v", kind, err)

@@ -20,7 +20,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers"
 )
 
@@ -38,14 +38,14 @@ func TestDeletedCRDLeavesNoRequestsLogsOrGoroutines(t *testing.T) {
 		r.waitGone(name)
 	}
 	cycle("first")
-	f.waitKind("widgets", "widgets", bus.Absent, bus.ReasonNotInstalled)
+	f.waitKind("widgets", "widgets", protocol.Absent, protocol.ReasonNotInstalled)
 	before := runtime.NumGoroutine()
 
 	for _, name := range numbered(50) {
 		cycle(name)
 	}
 
-	f.waitKind("widgets", "widgets", bus.Absent, bus.ReasonNotInstalled)
+	f.waitKind("widgets", "widgets", protocol.Absent, protocol.ReasonNotInstalled)
 	testbed.Eventually(t, func() error {
 		if now := runtime.NumGoroutine(); now > before+10 {
 			return fmt.Errorf("goroutines went from %d to %d in 50 cycles", before, now)
@@ -74,7 +74,7 @@ func TestRecreatedObjectInheritsNoBackoff(t *testing.T) {
 	// An event and a resync may each cause a run, so attempts are compared with the object's own runs.
 	waitAttempts := func(object client.Object, least int) {
 		t.Helper()
-		f.WaitController(t, "widgets", func(c bus.ControllerStatus) bool {
+		f.WaitController(t, "widgets", func(c protocol.ControllerStatus) bool {
 			runs := slices.DeleteFunc(r.all(), func(made call) bool { return made.object == nil || made.object.GetUID() != object.GetUID() })
 			return c.Keys.Retrying == 1 && c.Failures[0].UID == object.GetUID() &&
 				c.Failures[0].Attempts >= least && c.Failures[0].Attempts <= len(runs)
@@ -165,7 +165,7 @@ func TestObjectReplacedBetweenListsIsADeleteAndACreate(t *testing.T) {
 
 	// Only this kind is cut off, so that the watcher keeps its Lease and its store.
 	proxy.Intercept(answering("/widgets", unavailable))
-	f.waitKind("widgets", "widgets", bus.Unknown, bus.ReasonUnreachable)
+	f.waitKind("widgets", "widgets", protocol.Unknown, protocol.ReasonUnreachable)
 	testbed.Must(t, f.cluster.Client.Delete(t.Context(), old))
 	replacement := f.applyWidgets("one")
 	proxy.Intercept(nil)
@@ -204,7 +204,7 @@ func TestCRDGoesOnceItsObjectsAreFinalized(t *testing.T) {
 
 	// Deletions pass a shut gate too.
 	f.cluster.Uninstall(t, required)
-	f.waitKind("widgets", "gadgets", bus.Absent, bus.ReasonNotInstalled)
+	f.waitKind("widgets", "gadgets", protocol.Absent, protocol.ReasonNotInstalled)
 	testbed.Must(t, f.cluster.Client.Delete(t.Context(), f.widgets.DeepCopy()))
 	onlyTheirsIsLeft := func() error {
 		left := f.widgets.EmptyList()
@@ -215,7 +215,7 @@ func TestCRDGoesOnceItsObjectsAreFinalized(t *testing.T) {
 		return nil
 	}
 	testbed.Eventually(t, onlyTheirsIsLeft)
-	if kind := f.waitKind("widgets", "widgets", bus.Terminating, ""); !strings.Contains(kind.Message, "finalizers") {
+	if kind := f.waitKind("widgets", "widgets", protocol.Terminating, ""); !strings.Contains(kind.Message, "finalizers") {
 		t.Errorf("the kind's record does not say what it waits for: %q", kind.Message)
 	}
 	if err := r.worker.Client().Create(t.Context(), f.widget("late")); !apierrors.IsForbidden(err) && !apierrors.IsMethodNotSupported(err) {
@@ -225,5 +225,5 @@ func TestCRDGoesOnceItsObjectsAreFinalized(t *testing.T) {
 
 	f.cluster.Patch(t, shared, `{"metadata":{"finalizers":null}}`)
 	f.cluster.WaitGone(t, f.widgets.CustomResourceDefinition)
-	f.waitKind("widgets", "widgets", bus.Absent, bus.ReasonNotInstalled)
+	f.waitKind("widgets", "widgets", protocol.Absent, protocol.ReasonNotInstalled)
 }

@@ -17,7 +17,7 @@ import (
 
 	"github.com/crdbus/crdbus/integration/process"
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers"
 )
 
@@ -175,7 +175,7 @@ func TestBackoffAndTimersSurviveTheDeathOfEverything(t *testing.T) {
 	f.cluster.Install(t, f.widgets)
 	f.applyWidgets("failing", "timed")
 	before := []*process.Process{f.SpawnWatcher(t), f.SpawnDispatcher(t), f.spawnWorker()}
-	var failing, timed bus.KeyRecord
+	var failing, timed protocol.KeyRecord
 	testbed.Eventually(t, func() error {
 		held, err := f.Bus.LoadHeld(t.Context())
 		for _, record := range held.Keys {
@@ -199,8 +199,8 @@ func TestBackoffAndTimersSurviveTheDeathOfEverything(t *testing.T) {
 	f.SpawnDispatcher(t)
 	worker := f.spawnWorker()
 
-	status := f.WaitController(t, "widgets", func(c bus.ControllerStatus) bool {
-		return len(c.Failures) == 1 && len(spansNamed(spansOf(worker, time.Now()), "failing")) > 0 && c.Failures[0].State == bus.KeyRetrying
+	status := f.WaitController(t, "widgets", func(c protocol.ControllerStatus) bool {
+		return len(c.Failures) == 1 && len(spansNamed(spansOf(worker, time.Now()), "failing")) > 0 && c.Failures[0].State == protocol.KeyRetrying
 	})
 	// From nothing, the back-off would have allowed nine runs in the time that one takes now.
 	if attempts, runs := status.Failures[0].Attempts, len(spansNamed(spansOf(worker, time.Now()), "failing")); attempts < failing.Attempts || runs > 3 {
@@ -233,7 +233,9 @@ func TestWatchesDoNotGrowWithWorkers(t *testing.T) {
 		for range add {
 			last = f.run(controller{declare: func(b *workers.Builder) { b.Owns(gadgets.Empty()) }})
 		}
-		f.WaitController(t, "widgets", func(c bus.ControllerStatus) bool { return c.Workers == replicas && c.State == bus.ControllerRunning })
+		f.WaitController(t, "widgets", func(c protocol.ControllerStatus) bool {
+			return c.Workers == replicas && c.State == protocol.ControllerRunning
+		})
 		testbed.Eventually(t, func() error {
 			f.applyWidgets(testbed.Unique("work"))
 			if last.count() == 0 {

@@ -17,7 +17,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/watcher"
 	"github.com/crdbus/crdbus/workers"
 )
@@ -55,7 +55,7 @@ func TestControllerWaitsWhileItsVersionIsNotServed(t *testing.T) {
 	upgraded := f.widgets.WithVersion("v2")
 	upgraded.Spec.Versions[1].Served = false
 	f.cluster.Install(t, upgraded)
-	wantMention(t, f.waitKind("v2", "widgets", bus.Unavailable, bus.ReasonVersionNotServed).Message, "v2", "served: v1")
+	wantMention(t, f.waitKind("v2", "widgets", protocol.Unavailable, protocol.ReasonVersionNotServed).Message, "v2", "served: v1")
 	during := f.applyWidgets("during")
 	v1.waitSaw(during)
 
@@ -78,7 +78,7 @@ func TestFailingConversionStopsOnlyTheVersionThatNeedsIt(t *testing.T) {
 	widget := f.applyWidgets("one")
 	f.Start(t)
 	v1, v2 := f.run(controller{name: "v1"}), f.run(controller{name: "v2", kind: f.widgetsV2()})
-	f.waitKind("v2", "widgets", bus.Unavailable, bus.ReasonConversionFailing)
+	f.waitKind("v2", "widgets", protocol.Unavailable, protocol.ReasonConversionFailing)
 	v1.waitSaw(widget)
 
 	f.cluster.Patch(t, broken.DeepCopy(), `{"spec":{"conversion":{"strategy":"None","webhook":null}}}`)
@@ -101,7 +101,7 @@ func TestKindOverTheSizeLimitStopsNoOther(t *testing.T) {
 	f.run(controller{name: "gadgets", kind: gadgets.Empty()})
 	r := f.run(controller{})
 
-	wantMention(t, f.waitKind("gadgets", "gadgets", bus.Unavailable, bus.ReasonTooLarge).Message, "--max-kind-bytes")
+	wantMention(t, f.waitKind("gadgets", "gadgets", protocol.Unavailable, protocol.ReasonTooLarge).Message, "--max-kind-bytes")
 	r.waitSaw(f.applyWidgets("one"))
 }
 
@@ -117,9 +117,9 @@ func TestGrantingAForbiddenWatchIsEnough(t *testing.T) {
 	r := f.run(controller{})
 
 	for _, verb := range []string{"list", "watch"} {
-		f.WaitController(t, "widgets", func(c bus.ControllerStatus) bool {
+		f.WaitController(t, "widgets", func(c protocol.ControllerStatus) bool {
 			kind := c.Kinds[0]
-			return c.State == bus.ControllerWaiting && kind.Reason == bus.ReasonForbidden &&
+			return c.State == protocol.ControllerWaiting && kind.Reason == protocol.ReasonForbidden &&
 				strings.Contains(kind.Message, "cannot "+verb+` resource "widgets"`)
 		})
 		user.Grant(t, testbed.Rule(f.widgets.Spec.Group, "widgets", verb))
@@ -143,7 +143,7 @@ func TestForbiddenReadOfAnUndeclaredKindFailsOnlyItsKey(t *testing.T) {
 
 	r.waitCall("was forbidden", func(c call) bool { return apierrors.IsForbidden(c.err) })
 	r.waitNames("b", "c")
-	status := f.WaitController(t, "widgets", func(c bus.ControllerStatus) bool { return len(c.Failures) == 1 })
+	status := f.WaitController(t, "widgets", func(c protocol.ControllerStatus) bool { return len(c.Failures) == 1 })
 	wantMention(t, status.Failures[0].Error, "forbidden", "configmaps")
 }
 
@@ -189,13 +189,13 @@ func TestObjectThatDoesNotDecodeIsNamedAndStopsNoOther(t *testing.T) {
 
 	for name, r := range recorders {
 		r.waitNames(good...)
-		status := f.WaitController(t, name, func(c bus.ControllerStatus) bool { return len(c.Failures) == 1 })
+		status := f.WaitController(t, name, func(c protocol.ControllerStatus) bool { return len(c.Failures) == 1 })
 		wantMention(t, status.Failures[0].Error, bad.GetName(), "does not decode", "size")
 	}
 	f.cluster.Patch(t, bad, `{"spec":{"size":3}}`)
 	for name, r := range recorders {
 		r.waitSaw(bad)
-		f.WaitController(t, name, func(c bus.ControllerStatus) bool { return len(c.Failures) == 0 })
+		f.WaitController(t, name, func(c protocol.ControllerStatus) bool { return len(c.Failures) == 0 })
 	}
 }
 
@@ -215,7 +215,7 @@ func TestPanicsAreRetriedAndTerminalErrorsAreNot(t *testing.T) {
 	}})
 
 	r.waitNames("fine")
-	status := f.WaitController(t, "widgets", func(c bus.ControllerStatus) bool {
+	status := f.WaitController(t, "widgets", func(c protocol.ControllerStatus) bool {
 		return c.Keys.Failed == 1 && len(c.Failures) == 2 && c.Failures[1].Attempts >= 3
 	})
 	wantMention(t, status.Failures[0].Error, "beyond repair")

@@ -15,9 +15,9 @@ import (
 
 	"github.com/crdbus/crdbus/integration/devcluster"
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/controllerstatus"
 	"github.com/crdbus/crdbus/internal/install"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers"
 )
 
@@ -213,13 +213,13 @@ func TestUnclaimedObjectIsReportedAndRunsWhenItsClaimantArrives(t *testing.T) {
 	_, a, _ := r.claim("a", "a")
 	r.put(r.widgets, "mine", "class", "a")
 	r.put(r.widgets, "waiting", "class", "b")
-	r.awaitStatus("a", "reporting the object", func(s bus.ControllerStatus) bool {
+	r.awaitStatus("a", "reporting the object", func(s protocol.ControllerStatus) bool {
 		return s.Keys.Unclaimed == 1 && slices.Equal(s.UnclaimedValues, []string{"b"})
 	})
 	_, b, _ := r.claim("b", "b")
 	r.awaitOnly(b, "waiting")
 	r.awaitOnly(a, "mine")
-	r.awaitStatus("a", "reporting none", func(s bus.ControllerStatus) bool { return s.Keys.Unclaimed == 0 })
+	r.awaitStatus("a", "reporting none", func(s protocol.ControllerStatus) bool { return s.Keys.Unclaimed == 0 })
 }
 
 func TestOverlappingClaimIsRefusedUntilTheOlderIsForgotten(t *testing.T) {
@@ -228,7 +228,7 @@ func TestOverlappingClaimIsRefusedUntilTheOlderIsForgotten(t *testing.T) {
 	r.put(r.widgets, "one", "class", "a")
 	r.await(older, "one")
 	w, newer, _ := r.claim("newer", "a")
-	r.awaitStatus("newer", "refused", func(s bus.ControllerStatus) bool { return s.State == bus.ControllerRefused })
+	r.awaitStatus("newer", "refused", func(s protocol.ControllerStatus) bool { return s.State == protocol.ControllerRefused })
 	r.eventually(func() error { return mentions(w.Ready(t.Context()), "older", "newer", `spec.class="a"`) })
 	r.put(r.widgets, "two", "class", "a")
 	r.await(older, "two")

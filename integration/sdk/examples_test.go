@@ -16,7 +16,7 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers/examples/adoption"
 	"github.com/crdbus/crdbus/workers/examples/scheduler"
 )
@@ -72,7 +72,7 @@ func TestAdoptionExample(t *testing.T) {
 
 	// Without the shared CRD, the rest of the operator works.
 	r.awaitCondition(r.put(buckets, "logs", "id", "logs-1"), "Ready=True Managed")
-	r.awaitStatus("storage-adoptions", "waiting", func(s bus.ControllerStatus) bool { return s.State == bus.ControllerWaiting })
+	r.awaitStatus("storage-adoptions", "waiting", func(s protocol.ControllerStatus) bool { return s.State == protocol.ControllerWaiting })
 
 	adoptions := r.installExample("adoption/crds/adoptions.yaml")
 	adopt := func(name, group, kind string) *unstructured.Unstructured {

@@ -17,7 +17,7 @@ import (
 
 	"github.com/crdbus/crdbus/integration/process"
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers"
 )
 
@@ -68,7 +68,7 @@ func TestCountingChildrenBehindSlowWatchesNeverMakesOneTooMany(t *testing.T) {
 	proxy := r.behindProxy()
 	r.StartDispatcher(t)
 	replicas := []*process.Process{r.spawn("counter", r.group), r.spawn("counter", r.group), r.spawn("counter", r.group)}
-	r.awaitStatus("counter", "running on three", func(s bus.ControllerStatus) bool { return s.State == bus.ControllerRunning && s.Workers == 3 })
+	r.awaitStatus("counter", "running on three", func(s protocol.ControllerStatus) bool { return s.State == protocol.ControllerRunning && s.Workers == 3 })
 	proxy.DelayWatches(r.group, 2*time.Second)
 
 	var parents []*unstructured.Unstructured

@@ -14,7 +14,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/handler"
 
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers"
 )
 
@@ -65,12 +65,12 @@ func TestForgetRetiresAControllerAndNamesItsFinalizers(t *testing.T) {
 	widget.SetFinalizers([]string{"example.com/theirs"})
 	r.cluster.Apply(t, widget)
 	r.run(w)
-	r.awaitStatus("widgets", "retrying", func(s bus.ControllerStatus) bool { return s.Keys.Retrying == 1 })
+	r.awaitStatus("widgets", "retrying", func(s protocol.ControllerStatus) bool { return s.Keys.Retrying == 1 })
 
 	_, err := w.Forget(t.Context(), "widgets")
 	r.mustMention(err, "still runs it")
 	r.must(w.Remove(t.Context(), "widgets"))
-	r.awaitStatus("widgets", "remembered", func(s bus.ControllerStatus) bool { return s.State == bus.ControllerNoWorker })
+	r.awaitStatus("widgets", "remembered", func(s protocol.ControllerStatus) bool { return s.State == protocol.ControllerNoWorker })
 	finalizers, err := w.Forget(t.Context(), "widgets")
 	r.must(err)
 	r.must(same([]string{ours}, finalizers))

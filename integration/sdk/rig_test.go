@@ -17,7 +17,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers"
 )
 
@@ -95,27 +95,27 @@ func (r *rig) run(w *workers.Worker, controllers ...string) (stop func()) {
 	r.t.Helper()
 	stop = r.RunWorker(r.t, w).Stop
 	for _, name := range controllers {
-		r.awaitStatus(name, "running", func(s bus.ControllerStatus) bool {
-			return s.State == bus.ControllerRunning && !slices.ContainsFunc(s.Kinds, func(k bus.KindStatus) bool { return k.Watch == 0 })
+		r.awaitStatus(name, "running", func(s protocol.ControllerStatus) bool {
+			return s.State == protocol.ControllerRunning && !slices.ContainsFunc(s.Kinds, func(k protocol.KindStatus) bool { return k.Watch == 0 })
 		})
 	}
 	return stop
 }
 
-func (r *rig) awaitStatus(controller, what string, holds func(bus.ControllerStatus) bool) {
+func (r *rig) awaitStatus(controller, what string, holds func(protocol.ControllerStatus) bool) {
 	r.t.Helper()
 	r.eventually(func() error {
 		status, err := r.Controller(r.t.Context(), controller)
 		if err != nil || holds(status) {
 			return err
 		}
-		return fmt.Errorf("%s is not %s: %s", controller, what, bus.Encode(status))
+		return fmt.Errorf("%s is not %s: %s", controller, what, protocol.Encode(status))
 	})
 }
 
 func (r *rig) awaitWorkers(controller string, count int) {
 	r.t.Helper()
-	r.awaitStatus(controller, fmt.Sprint("on ", count, " workers"), func(s bus.ControllerStatus) bool { return s.Workers == count })
+	r.awaitStatus(controller, fmt.Sprint("on ", count, " workers"), func(s protocol.ControllerStatus) bool { return s.Workers == count })
 }
 
 // put creates or replaces an object, whose spec is given as names and values in turn.

@@ -19,7 +19,7 @@ import (
 
 	"github.com/crdbus/crdbus/integration/testbed"
 	"github.com/crdbus/crdbus/integration/testbed/bulk"
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers"
 )
 
@@ -152,10 +152,10 @@ func TestMapFunctionWhoseReadFailsIsRunAgain(t *testing.T) {
 			var keys journal
 			grant := r.lookUp(&keys, contextOf)
 			r.put(r.gadgets, "indirect")
-			r.awaitStatus("widgets", "reporting the failure", func(s bus.ControllerStatus) bool { return s.Message != "" })
+			r.awaitStatus("widgets", "reporting the failure", func(s protocol.ControllerStatus) bool { return s.Message != "" })
 			grant()
 			r.await(&keys, "found-indirect")
-			r.awaitStatus("widgets", "well again", func(s bus.ControllerStatus) bool { return s.Message == "" })
+			r.awaitStatus("widgets", "well again", func(s protocol.ControllerStatus) bool { return s.Message == "" })
 		})
 	}
 }
@@ -174,7 +174,7 @@ func TestMapFunctionThatKeepsFailingOnOneObjectStallsNoOther(t *testing.T) {
 	r.eventually(func() error { return same(others, len(keys.distinct())) })
 	r.put(r.gadgets, "new")
 	r.await(&keys, "new")
-	r.awaitStatus("widgets", "reporting the failure", func(s bus.ControllerStatus) bool { return s.Message != "" })
+	r.awaitStatus("widgets", "reporting the failure", func(s protocol.ControllerStatus) bool { return s.Message != "" })
 	grant()
 	r.await(&keys, "found-indirect")
 }
@@ -287,7 +287,7 @@ func TestGoSourcesSeeSecretBodiesThatTheBusNeverCarries(t *testing.T) {
 	r.await(&keys, "first 1", "label 0")
 	r.cluster.Patch(t, secret, `{"stringData":{"target":"second"}}`)
 	r.await(&keys, "second 1")
-	r.awaitStatus("i/widgets", "idle", func(s bus.ControllerStatus) bool { return s.Keys.Queued+s.Keys.Running == 0 })
+	r.awaitStatus("i/widgets", "idle", func(s protocol.ControllerStatus) bool { return s.Keys.Queued+s.Keys.Running == 0 })
 	before := keys.count("label 0")
 	r.delete(secret)
 	r.awaitCount(&keys, "label 0", before+1)

@@ -14,7 +14,7 @@ import (
 
 	"github.com/crdbus/crdbus/integration/testbed"
 	"github.com/crdbus/crdbus/integration/testbed/bulk"
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers"
 )
 
@@ -169,12 +169,12 @@ func TestEditOvertakesTheResyncOfFiftyThousandObjects(t *testing.T) {
 	testbed.EventuallyWithin(t, 5*testbed.Patience, func() error { return same(true, len(runs.all()) > 0) })
 	stop()
 	start()
-	r.awaitStatus("widgets", "resyncing", func(s bus.ControllerStatus) bool { return s.Keys.Queued > count*9/10 })
+	r.awaitStatus("widgets", "resyncing", func(s protocol.ControllerStatus) bool { return s.Keys.Queued > count*9/10 })
 
 	// In its turn, this key would run after half an hour.
 	r.put(r.widgets, name(count*4/5), "edited", "yes")
 	r.await(&runs, name(count*4/5))
 	before := len(runs.all())
 	r.eventually(func() error { return same(true, len(runs.all()) > before+5) })
-	r.awaitStatus("widgets", "still resyncing", func(s bus.ControllerStatus) bool { return s.Keys.Queued > count*9/10 })
+	r.awaitStatus("widgets", "still resyncing", func(s protocol.ControllerStatus) bool { return s.Keys.Queued > count*9/10 })
 }

@@ -8,7 +8,7 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers"
 )
 
@@ -86,7 +86,7 @@ func TestWakeOnFollowsWhatTheLastReconcileAskedFor(t *testing.T) {
 
 	r.put(r.widgets, "by-name", "follows", "c")
 	r.await(&seen, "by-name [a b]")
-	r.awaitStatus("widgets", "idle", func(s bus.ControllerStatus) bool { return s.Keys == bus.KeyCounts{} })
+	r.awaitStatus("widgets", "idle", func(s protocol.ControllerStatus) bool { return s.Keys == protocol.KeyCounts{} })
 	r.delete(r.gadgets.Object(r.namespace, "a", nil))
 	r.put(r.gadgets, "b") // loses its label
 	r.await(&seen, "by-label [b]")

@@ -12,6 +12,7 @@ import (
 	"github.com/crdbus/crdbus/dispatcher"
 	"github.com/crdbus/crdbus/integration/process"
 	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/watcher"
 	"github.com/crdbus/crdbus/workers"
 )
@@ -150,24 +151,24 @@ func Crdbus(t T) string {
 }
 
 // Controller asks the dispatcher about one controller.
-func (p *Pipeline) Controller(ctx context.Context, name string) (bus.ControllerStatus, error) {
-	status, err := bus.Request[bus.Status](ctx, p.Bus, bus.SubjectStatus, bus.None{}, 5*time.Second)
+func (p *Pipeline) Controller(ctx context.Context, name string) (protocol.ControllerStatus, error) {
+	status, err := bus.Request[protocol.Status](ctx, p.Bus, bus.SubjectStatus, protocol.None{}, 5*time.Second)
 	if err != nil {
-		return bus.ControllerStatus{}, err
+		return protocol.ControllerStatus{}, err
 	}
-	i := slices.IndexFunc(status.Controllers, func(c bus.ControllerStatus) bool { return c.Name == name })
+	i := slices.IndexFunc(status.Controllers, func(c protocol.ControllerStatus) bool { return c.Name == name })
 	if i < 0 {
-		return bus.ControllerStatus{}, fmt.Errorf("the dispatcher does not know controller %q", name)
+		return protocol.ControllerStatus{}, fmt.Errorf("the dispatcher does not know controller %q", name)
 	}
 	return status.Controllers[i], nil
 }
 
 // WaitController waits until a controller's status satisfies a condition, and returns that status.
-func (p *Pipeline) WaitController(t T, name string, condition func(bus.ControllerStatus) bool) (status bus.ControllerStatus) {
+func (p *Pipeline) WaitController(t T, name string, condition func(protocol.ControllerStatus) bool) (status protocol.ControllerStatus) {
 	t.Helper()
 	Eventually(t, func() (err error) {
 		if status, err = p.Controller(t.Context(), name); err == nil && !condition(status) {
-			err = fmt.Errorf("the controller's status is still %s", bus.Encode(status))
+			err = fmt.Errorf("the controller's status is still %s", protocol.Encode(status))
 		}
 		return err
 	})

@@ -18,6 +18,7 @@ import (
 	"github.com/crdbus/crdbus/internal/broker"
 	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/buscerts"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 const nodePatience = time.Minute
@@ -126,17 +127,17 @@ func TestEachRoleIsRefusedWhatIsNotItsOwn(t *testing.T) {
 	t.Parallel()
 	set := newCertificates(t)
 	node, _ := startNode(t, set, broker.NodeOptions{Name: "alone"})
-	kind := bus.KindID{Group: "example.com", Version: "v1", Resource: "widgets"}
+	kind := protocol.KindID{Group: "example.com", Version: "v1", Resource: "widgets"}
 	held := strings.TrimSuffix(bus.AllHeld, ">") + "handover"
 
 	for _, c := range []struct{ subject, publishers, subscribers string }{
-		{bus.EventSubject(kind, bus.Lifecycle), "watcher", "dispatcher observer reader"},
+		{bus.EventSubject(kind, protocol.Lifecycle), "watcher", "dispatcher observer reader"},
 		{bus.KindSubject(kind), "watcher", "dispatcher worker observer reader"},
 		{bus.SubjectPulse, "watcher", "dispatcher worker observer reader"},
 		{bus.SubjectDemand, "dispatcher", "watcher"},
 		{bus.SubjectRead, "worker", "watcher"},
 		{bus.SubjectIndex, "worker", "watcher"},
-		{bus.SubjectBeat, "worker", "dispatcher"},
+		{bus.SubjectHeartbeat, "worker", "dispatcher"},
 		{bus.SubjectForget, "worker", "dispatcher"},
 		{bus.SubjectStatus, "worker observer reader", "dispatcher"},
 		{bus.WorkSubject(kind, "w"), "dispatcher", "worker"},
@@ -177,15 +178,15 @@ func TestAWorkerCannotHaveAReplySentToTheFeed(t *testing.T) {
 	set := newCertificates(t)
 	node, _ := startNode(t, set, broker.NodeOptions{Name: "alone"})
 	watcher := connectRole(t, node.URL(), set, "watcher")
-	_, err := bus.Subscribe(watcher, bus.SubjectCatalog, func(_ bus.None, msg *nats.Msg) { bus.Respond(watcher, msg, bus.None{}) })
+	_, err := bus.Subscribe(watcher, bus.SubjectCatalog, func(_ protocol.None, msg *nats.Msg) { bus.Respond(watcher, msg, protocol.None{}) })
 	noError(t, errors.Join(err, watcher.Flush(nodePatience)))
 	reader := connectPlain(t, node.URL(), set, "reader")
 	feed, err := reader.SubscribeSync(bus.SubjectPulse)
 	noError(t, errors.Join(err, reader.FlushTimeout(nodePatience)))
 
 	worker := connectPlain(t, node.URL(), set, "worker")
-	noError(t, worker.PublishRequest(bus.SubjectCatalog, bus.SubjectPulse, bus.Encode(bus.None{})))
-	_, err = worker.Request(bus.SubjectCatalog, bus.Encode(bus.None{}), nodePatience) // answered after the first
+	noError(t, worker.PublishRequest(bus.SubjectCatalog, bus.SubjectPulse, protocol.Encode(protocol.None{})))
+	_, err = worker.Request(bus.SubjectCatalog, protocol.Encode(protocol.None{}), nodePatience) // answered after the first
 	noError(t, errors.Join(err, reader.FlushTimeout(nodePatience)))
 	if count, _, _ := feed.Pending(); count != 0 {
 		t.Fatal("the watcher published where a worker told it to")
@@ -203,15 +204,15 @@ func TestPermissionsAllowEveryUseOfTheStreams(t *testing.T) {
 	ensureStream(t, watcher, bus.StreamKinds, 1)
 	ensureStream(t, dispatcher, bus.StreamHeld, 1)
 
-	kind := bus.KindID{Version: "v1", Resource: "pods"}
+	kind := protocol.KindID{Version: "v1", Resource: "pods"}
 	for range 2 {
-		noError(t, watcher.RewriteKinds(ctx, func() { bus.Publish(watcher, bus.KindSubject(kind), bus.None{}) }))
+		noError(t, watcher.RewriteKinds(ctx, func() { bus.Publish(watcher, bus.KindSubject(kind), protocol.None{}) }))
 	}
-	bus.Publish(watcher, bus.EventSubject(kind, bus.Lifecycle), bus.None{})
+	bus.Publish(watcher, bus.EventSubject(kind, protocol.Lifecycle), protocol.None{})
 
-	record := bus.KeyRecord{Controller: "c", Key: bus.Key{Name: "k"}, State: bus.KeyParked}
-	noError(t, dispatcher.WriteHeld(ctx, bus.Stored{Forgotten: []string{"old"}, Keys: []bus.KeyRecord{record}}))
-	noError(t, dispatcher.WriteHandover(ctx, bus.Handover{Epoch: 7}))
+	record := protocol.KeyRecord{Controller: "c", Key: protocol.Key{Name: "k"}, State: protocol.KeyParked}
+	noError(t, dispatcher.WriteHeld(ctx, protocol.Stored{Forgotten: []string{"old"}, Keys: []protocol.KeyRecord{record}}))
+	noError(t, dispatcher.WriteHandover(ctx, protocol.Handover{Epoch: 7}))
 	handover, err := dispatcher.ReadHandover(ctx)
 	noError(t, err)
 	stored, err := dispatcher.LoadHeld(ctx)
@@ -272,7 +273,7 @@ func TestAClusterKeepsItsStreamsWhenANodeLeavesAndAdmitsNoClientAsANode(t *testi
 
 	first := connectRole(t, urls[0], set, "dispatcher")
 	ensureStream(t, first, bus.StreamHeld, 3)
-	waitFor(t, func() error { return first.WriteHandover(t.Context(), bus.Handover{Epoch: 7}) })
+	waitFor(t, func() error { return first.WriteHandover(t.Context(), protocol.Handover{Epoch: 7}) })
 	stops[0]()
 	second := connectRole(t, urls[1], set, "dispatcher")
 	waitFor(t, func() error {

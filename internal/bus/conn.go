@@ -13,6 +13,8 @@ import (
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
 
+	"github.com/crdbus/crdbus/internal/notify"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/internal/telemetry"
 )
 
@@ -36,11 +38,12 @@ type Conn struct {
 
 	toWatcher, toDispatcher line
 
+	changed notify.Broadcast
+
 	mu      sync.Mutex
-	changed chan struct{}
 	lastErr error
-	// watcher is the epoch and the reconnects of the last pulse.
-	watcher Stamp
+	// These are from the last pulse. When either rises, requests to the watcher may have been lost.
+	watcherEpoch, watcherReconnects uint64
 }
 
 // InboxPrefix is the root of a role's reply subjects.
@@ -60,7 +63,7 @@ func Connect(opts Options) (*Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &Conn{log: opts.Logger, dropped: dropped, changed: make(chan struct{})}
+	c := &Conn{log: opts.Logger, dropped: dropped}
 	if c.log == nil {
 		c.log = slog.Default()
 	}
@@ -121,18 +124,13 @@ func (c *Conn) note(err error) {
 		c.log.Warn("NATS is out of reach; retrying", "error", err)
 	}
 	c.mu.Lock()
-	defer c.mu.Unlock()
 	c.lastErr = err
-	close(c.changed)
-	c.changed = make(chan struct{})
+	c.mu.Unlock()
+	c.changed.Notify()
 }
 
 // Changed is closed when the connection next goes up or down, or an attempt fails.
-func (c *Conn) Changed() <-chan struct{} {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.changed
-}
+func (c *Conn) Changed() <-chan struct{} { return c.changed.Next() }
 
 // Connected reports whether the connection is up.
 func (c *Conn) Connected() bool { return c.nats.IsConnected() }
@@ -143,7 +141,7 @@ func (c *Conn) Reconnects() uint64 { return c.nats.Stats().Reconnects }
 // Ready fails while the connection is down.
 func (c *Conn) Ready() error {
 	if !c.Connected() {
-		return errors.New("NATS is out of reach")
+		return protocol.ErrBusDown
 	}
 	return nil
 }
@@ -183,9 +181,9 @@ func (c *Conn) Close() { c.nats.Close() }
 func (c *Conn) Drop(err error) {
 	reason := "transport"
 	switch {
-	case errors.Is(err, ErrMalformed):
+	case errors.Is(err, protocol.ErrMalformed):
 		reason = "malformed"
-	case errors.Is(err, ErrNewerFormat):
+	case errors.Is(err, protocol.ErrNewerFormat):
 		reason = "newer_format"
 	}
 	c.dropped.Add(context.Background(), 1, metric.WithAttributes(attribute.String("reason", reason)))
@@ -196,7 +194,9 @@ func (c *Conn) Drop(err error) {
 
 // Publish sends a message that may be lost. Every such message has a way of being noticed as
 // missing, so a failure is counted and not returned.
-func Publish[M any](c *Conn, subject string, message M) { c.publish(subject, "", Encode(message)) }
+func Publish[M any](c *Conn, subject string, message M) {
+	c.publish(subject, "", protocol.Encode(message))
+}
 
 func (c *Conn) publish(subject, reply string, data []byte) {
 	if err := c.nats.PublishMsg(&nats.Msg{Subject: subject, Reply: reply, Data: data}); err != nil && c.Connected() {
@@ -211,7 +211,7 @@ func Subscribe[M any](c *Conn, subject string, handle func(M, *nats.Msg)) (*nats
 
 // Handle decodes msg for handle, or drops it.
 func Handle[M any](c *Conn, msg *nats.Msg, handle func(M)) {
-	message, err := Decode[M](msg.Data)
+	message, err := protocol.Decode[M](msg.Data)
 	if err != nil {
 		c.Drop(fmt.Errorf("on %q: %w", msg.Subject, err))
 		return

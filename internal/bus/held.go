@@ -10,46 +10,12 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 	"golang.org/x/sync/errgroup"
+
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // heldTimeout bounds each exchange with JetStream, which is silent during its elections.
 const heldTimeout = 3 * time.Second
-
-// ControllerRecord is what HELD remembers of a controller.
-type ControllerRecord struct {
-	Controller
-	// ClaimedSince decides between overlapping claims: the older one stands.
-	ClaimedSince time.Time `json:"claimedSince,omitzero"`
-	Finalizers   []string  `json:"finalizers,omitempty"`
-}
-
-// Handover is every lease that a dispatcher held when it stepped down.
-type Handover struct {
-	Epoch      uint64            `json:"epoch"`
-	Leases     []HandedLease     `json:"leases,omitempty"`
-	Singletons map[string]string `json:"singletons,omitempty"`
-	// Sufficient says that work can start without HELD, because Retrying has every key in back-off.
-	Sufficient bool        `json:"sufficient,omitempty"`
-	Retrying   []KeyRecord `json:"retrying,omitempty"`
-}
-
-// HandedLease is a lease with its holder.
-type HandedLease struct {
-	Lease
-	Worker string        `json:"worker"`
-	Length time.Duration `json:"length"`
-}
-
-// Stored is the content of HELD, or a change to it. In a change, an idle key is removed, and so is
-// every record of a forgotten controller.
-type Stored struct {
-	Forgotten   []string
-	Controllers []ControllerRecord
-	Keys        []KeyRecord
-}
-
-// Empty reports whether there is nothing in s.
-func (s Stored) Empty() bool { return len(s.Forgotten)+len(s.Controllers)+len(s.Keys) == 0 }
 
 func (c *Conn) heldStream(ctx context.Context) (jetstream.JetStream, jetstream.Stream, error) {
 	js, err := jetstream.New(c.nats, jetstream.WithDefaultTimeout(heldTimeout), jetstream.WithPublishAsyncTimeout(heldTimeout))
@@ -61,8 +27,8 @@ func (c *Conn) heldStream(ctx context.Context) (jetstream.JetStream, jetstream.S
 }
 
 // LoadHeld reads all of HELD.
-func (c *Conn) LoadHeld(ctx context.Context) (Stored, error) {
-	var stored Stored
+func (c *Conn) LoadHeld(ctx context.Context) (protocol.Stored, error) {
+	var stored protocol.Stored
 	_, stream, err := c.heldStream(ctx)
 	if err != nil || stream.CachedInfo().State.Msgs == 0 {
 		return stored, err
@@ -90,17 +56,17 @@ func (c *Conn) LoadHeld(ctx context.Context) (Stored, error) {
 	return stored, nil
 }
 
-func (c *Conn) addStored(stored *Stored, msg *nats.Msg) {
+func (c *Conn) addStored(stored *protocol.Stored, msg *nats.Msg) {
 	switch {
 	case strings.HasPrefix(msg.Subject, heldKeyPrefix):
-		Handle(c, msg, func(r KeyRecord) { stored.Keys = append(stored.Keys, r) })
+		Handle(c, msg, func(r protocol.KeyRecord) { stored.Keys = append(stored.Keys, r) })
 	case strings.HasPrefix(msg.Subject, heldControllerPrefix):
-		Handle(c, msg, func(r ControllerRecord) { stored.Controllers = append(stored.Controllers, r) })
+		Handle(c, msg, func(r protocol.ControllerRecord) { stored.Controllers = append(stored.Controllers, r) })
 	}
 }
 
 // WriteHeld applies a change to HELD. Repeating it does no harm.
-func (c *Conn) WriteHeld(ctx context.Context, change Stored) error {
+func (c *Conn) WriteHeld(ctx context.Context, change protocol.Stored) error {
 	js, stream, err := c.heldStream(ctx)
 	if err != nil {
 		return err
@@ -124,13 +90,13 @@ func (c *Conn) WriteHeld(ctx context.Context, change Stored) error {
 		acks = append(acks, ack)
 	}
 	for _, record := range change.Controllers {
-		put(heldControllerSubject(record.Name), Encode(record))
+		put(heldControllerSubject(record.Name), protocol.Encode(record))
 	}
 	for _, record := range change.Keys {
-		if subject := heldKeySubject(record.Controller, record.Key); record.State == KeyIdle {
+		if subject := heldKeySubject(record.Controller, record.Key); record.State == protocol.KeyIdle {
 			purges.Go(func() error { return purge(subject) })
 		} else {
-			put(subject, Encode(record))
+			put(subject, protocol.Encode(record))
 		}
 	}
 	for _, ack := range acks {
@@ -145,24 +111,24 @@ func (c *Conn) WriteHeld(ctx context.Context, change Stored) error {
 }
 
 // WriteHandover leaves the leases for the next dispatcher.
-func (c *Conn) WriteHandover(ctx context.Context, handover Handover) error {
+func (c *Conn) WriteHandover(ctx context.Context, handover protocol.Handover) error {
 	js, err := jetstream.New(c.nats)
 	if err != nil {
 		return err
 	}
-	_, err = js.Publish(ctx, subjectHandover, Encode(handover))
+	_, err = js.Publish(ctx, subjectHandover, protocol.Encode(handover))
 	return err
 }
 
 // ReadHandover returns the last handover, of whichever epoch.
-func (c *Conn) ReadHandover(ctx context.Context) (Handover, error) {
+func (c *Conn) ReadHandover(ctx context.Context) (protocol.Handover, error) {
 	_, stream, err := c.heldStream(ctx)
 	if err != nil {
-		return Handover{}, err
+		return protocol.Handover{}, err
 	}
 	msg, err := stream.GetLastMsgForSubject(ctx, subjectHandover)
 	if err != nil {
-		return Handover{}, err
+		return protocol.Handover{}, err
 	}
-	return Decode[Handover](msg.Data)
+	return protocol.Decode[protocol.Handover](msg.Data)
 }

@@ -2,13 +2,11 @@ package bus
 
 import (
 	"context"
-	"errors"
 	"strings"
 	"sync"
-)
 
-// ErrInterrupted ends a request whose answer may never come, long before its time-out would.
-var ErrInterrupted = errors.New("a connection broke or the leader changed")
+	"github.com/crdbus/crdbus/internal/protocol"
+)
 
 // line is the requests that are on their way to one role. Its zero value is ready.
 type line struct {
@@ -46,13 +44,14 @@ func (c *Conn) lineTo(subject string) *line {
 // HearHello interrupts the requests to the dispatcher, which is new or has reconnected.
 func (c *Conn) HearHello() { c.toDispatcher.interrupt() }
 
-// HearPulse interrupts the requests to the watcher if it is new or has reconnected. Pass it a
-// catalog's pulse too: until one has been heard, any watcher counts as new.
-func (c *Conn) HearPulse(pulse Pulse) {
+// HearPulse interrupts the requests to the watcher if it is new or has reconnected. Until a
+// pulse has been heard, any watcher counts as new.
+func (c *Conn) HearPulse(pulse protocol.Pulse) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if now := (Stamp{pulse.Catalog.Epoch, pulse.Reconnects}); now.Compare(c.watcher) > 0 {
+	epoch := pulse.Catalog.Epoch
+	if epoch > c.watcherEpoch || (epoch == c.watcherEpoch && pulse.Reconnects > c.watcherReconnects) {
 		c.toWatcher.interrupt()
-		c.watcher = now
+		c.watcherEpoch, c.watcherReconnects = epoch, pulse.Reconnects
 	}
 }

@@ -8,26 +8,28 @@ import (
 
 	"github.com/nats-io/nats-server/v2/server"
 	"github.com/nats-io/nats.go"
+
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 func TestARequestThatMayBeLostFailsAtOnce(t *testing.T) {
-	first := Pulse{Catalog: Stamp{Epoch: 1}}
+	first := protocol.Pulse{Catalog: protocol.Position{Epoch: 1}}
 	for name, test := range map[string]struct {
 		subject string
 		disturb func(*Conn, *server.Server)
 	}{
 		"connection lost":    {SubjectRead, func(_ *Conn, s *server.Server) { s.Shutdown() }},
 		"new dispatcher":     {SubjectReports, func(c *Conn, _ *server.Server) { c.HearHello() }},
-		"new watcher":        {SubjectRead, func(c *Conn, _ *server.Server) { c.HearPulse(Pulse{Catalog: Stamp{Epoch: 2}}) }},
-		"watcher reconnects": {SubjectFlush, func(c *Conn, _ *server.Server) { c.HearPulse(Pulse{Catalog: first.Catalog, Reconnects: 1}) }},
+		"new watcher":        {SubjectRead, func(c *Conn, _ *server.Server) { c.HearPulse(protocol.Pulse{Catalog: protocol.Position{Epoch: 2}}) }},
+		"watcher reconnects": {SubjectFlush, func(c *Conn, _ *server.Server) { c.HearPulse(protocol.Pulse{Catalog: first.Catalog, Reconnects: 1}) }},
 	} {
 		t.Run(name, func(t *testing.T) {
 			c, s := connectToNewServer(t)
 			c.HearPulse(first)
-			if _, err := Subscribe(c, test.subject, func(None, *nats.Msg) { test.disturb(c, s) }); err != nil {
+			if _, err := Subscribe(c, test.subject, func(protocol.None, *nats.Msg) { test.disturb(c, s) }); err != nil {
 				t.Fatal(err)
 			}
-			if _, err := Request[None](t.Context(), c, test.subject, None{}, time.Minute); !errors.Is(err, ErrInterrupted) {
+			if _, err := Request[protocol.None](t.Context(), c, test.subject, protocol.None{}, time.Minute); !errors.Is(err, protocol.ErrInterrupted) {
 				t.Errorf("got %v", err)
 			}
 		})

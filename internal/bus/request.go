@@ -1,6 +1,7 @@
 package bus
 
 import (
+	"bytes"
 	"context"
 	"crypto/rand"
 	"encoding/binary"
@@ -8,8 +9,11 @@ import (
 	"fmt"
 	"strings"
 	"time"
+	"unsafe"
 
 	"github.com/nats-io/nats.go"
+
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 const (
@@ -23,19 +27,19 @@ const (
 // Request asks once, and gives up when ctx ends, a message takes longer than timeout, or it is
 // interrupted.
 func Request[Reply, Req any](ctx context.Context, c *Conn, subject string, req Req, timeout time.Duration) (Reply, error) {
-	reply, _, err := RequestBodies[Reply](ctx, c, subject, req, timeout)
+	reply, _, err := requestBodies[Reply](ctx, c, subject, req, timeout)
 	return reply, err
 }
 
-// RequestBodies is Request for replies that objects follow.
-func RequestBodies[Reply, Req any](ctx context.Context, c *Conn, subject string, req Req, timeout time.Duration) (reply Reply, bodies [][]byte, err error) {
-	data, err := c.collect(ctx, subject, Encode(req), timeout)
+// requestBodies is Request for replies that objects follow.
+func requestBodies[Reply, Req any](ctx context.Context, c *Conn, subject string, req Req, timeout time.Duration) (reply Reply, bodies []string, err error) {
+	data, err := c.collect(ctx, subject, protocol.Encode(req), timeout)
 	if err != nil {
 		return reply, nil, fmt.Errorf("request to %s: %w", subject, err)
 	}
 	head, bodies, err := splitBodies(data)
 	if err == nil {
-		reply, err = Decode[Reply](head)
+		reply, err = protocol.Decode[Reply](head)
 	}
 	if err != nil {
 		c.Drop(err)
@@ -46,14 +50,14 @@ func RequestBodies[Reply, Req any](ctx context.Context, c *Conn, subject string,
 func (c *Conn) collect(ctx context.Context, subject string, request []byte, timeout time.Duration) ([]byte, error) {
 	ctx, interrupt := context.WithCancelCause(ctx)
 	defer interrupt(nil)
-	defer c.lineTo(subject).onCut(func() { interrupt(ErrInterrupted) })()
+	defer c.lineTo(subject).onCut(func() { interrupt(protocol.ErrInterrupted) })()
 	var data []byte
 	for {
 		askCtx, cancel := context.WithTimeout(ctx, timeout)
 		msg, err := c.nats.RequestWithContext(askCtx, subject, request)
 		cancel()
-		if err != nil && errors.Is(context.Cause(ctx), ErrInterrupted) {
-			return nil, ErrInterrupted
+		if err != nil && errors.Is(context.Cause(ctx), protocol.ErrInterrupted) {
+			return nil, protocol.ErrInterrupted
 		} else if err != nil {
 			return nil, err
 		}
@@ -74,7 +78,7 @@ func Respond[Reply any](c *Conn, request *nats.Msg, reply Reply, bodies ...strin
 	if !c.mayAnswer(request) {
 		return
 	}
-	out := &chunker{pending: append(Encode(reply), '\n'), bodies: bodies, size: maxChunk}
+	out := &chunker{pending: append(protocol.Encode(reply), '\n'), bodies: bodies, size: maxChunk}
 	if limit := int(c.nats.MaxPayload()); limit > 0 {
 		out.size = min(maxChunk, limit/2)
 	}
@@ -107,7 +111,7 @@ func Respond[Reply any](c *Conn, request *nats.Msg, reply Reply, bodies ...strin
 // asker's permissions, so answering there would lend the asker this role's.
 func (c *Conn) mayAnswer(request *nats.Msg) bool {
 	if strings.HasPrefix(request.Reply, "crdbus.") || strings.HasPrefix(request.Reply, "$") {
-		c.Drop(fmt.Errorf("%w: %q is not a subject for replies", ErrMalformed, request.Reply))
+		c.Drop(fmt.Errorf("%w: %q is not a subject for replies", protocol.ErrMalformed, request.Reply))
 		return false
 	}
 	return request.Reply != ""
@@ -128,4 +132,19 @@ func (c *chunker) next() (chunk []byte, last bool) {
 	n := min(c.size, len(c.pending))
 	chunk, c.pending = c.pending[:n], c.pending[n:]
 	return chunk, len(c.pending) == 0 && len(c.bodies) == 0
+}
+
+// splitBodies separates a reply's JSON line from the length-prefixed bodies after it. The
+// bodies share data's memory, so data must not change afterwards.
+func splitBodies(data []byte) (head []byte, bodies []string, err error) {
+	head, rest, _ := bytes.Cut(data, []byte{'\n'})
+	for len(rest) > 0 {
+		size, n := binary.Uvarint(rest)
+		if n <= 0 || size > uint64(len(rest)-n) {
+			return nil, nil, fmt.Errorf("%w: a body is cut short", protocol.ErrMalformed)
+		}
+		rest = rest[n:]
+		bodies, rest = append(bodies, unsafe.String(unsafe.SliceData(rest), size)), rest[size:]
+	}
+	return head, bodies, nil
 }

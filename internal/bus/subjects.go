@@ -1,14 +1,16 @@
-// Package bus is the only place that spells a subject, a stream or a message.
+// Package bus carries package protocol's messages over NATS, and is the only place that spells a
+// subject or a stream.
 //
-// It guarantees that any text is safe in a subject, that every message carries a format version,
-// that a malformed or newer message is an error and never a panic, and that a reply of any size
-// crosses a server with the stock payload limit.
+// It guarantees that any text is safe in a subject, that a malformed or newer message is counted
+// and dropped, and that a reply of any size crosses a server with the stock payload limit.
 package bus
 
 import (
 	"crypto/sha256"
 	"fmt"
 	"strings"
+
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // Subjects that the active watcher serves.
@@ -24,12 +26,12 @@ const (
 
 // Subjects that the leading dispatcher serves.
 const (
-	SubjectBeat    = "crdbus.dispatcher.beat"
-	SubjectReports = "crdbus.dispatcher.reports"
-	SubjectWake    = "crdbus.dispatcher.wake"
-	SubjectForget  = "crdbus.dispatcher.forget"
-	SubjectStatus  = "crdbus.inspect.status"
-	SubjectExplain = "crdbus.inspect.explain"
+	SubjectHeartbeat = "crdbus.dispatcher.beat"
+	SubjectReports   = "crdbus.dispatcher.reports"
+	SubjectWake      = "crdbus.dispatcher.wake"
+	SubjectForget    = "crdbus.dispatcher.forget"
+	SubjectStatus    = "crdbus.inspect.status"
+	SubjectExplain   = "crdbus.inspect.explain"
 )
 
 // Broadcasts, and wildcards over the subjects that carry a name.
@@ -58,8 +60,8 @@ const (
 )
 
 // EventSubject is where the feed carries one type of event for a kind.
-func EventSubject(kind KindID, typ EventType) string {
-	return eventsPrefix + kind.tokens() + "." + string(typ)
+func EventSubject(kind protocol.KindID, typ protocol.EventType) string {
+	return eventsPrefix + kindTokens(kind) + "." + string(typ)
 }
 
 // FeedFilter matches every event of a resource, in any version.
@@ -68,11 +70,11 @@ func FeedFilter(group, resource string) string {
 }
 
 // KindSubject holds a kind's last record.
-func KindSubject(kind KindID) string { return kindsPrefix + kind.tokens() }
+func KindSubject(kind protocol.KindID) string { return kindsPrefix + kindTokens(kind) }
 
 // WorkSubject carries the keys of one kind that are leased to one worker.
-func WorkSubject(kind KindID, worker string) string {
-	return "crdbus.work." + kind.tokens() + "." + token(worker)
+func WorkSubject(kind protocol.KindID, worker string) string {
+	return "crdbus.work." + kindTokens(kind) + "." + token(worker)
 }
 
 // RouteSubject carries one worker's routing tasks.
@@ -83,16 +85,16 @@ func IsKindRecord(subject string) bool { return strings.HasPrefix(subject, kinds
 
 // IsObjectEvent reports whether a subject carries an Event.
 func IsObjectEvent(subject string) bool {
-	return strings.HasPrefix(subject, eventsPrefix) && !strings.HasSuffix(subject, "."+string(Lifecycle))
+	return strings.HasPrefix(subject, eventsPrefix) && !strings.HasSuffix(subject, "."+string(protocol.Lifecycle))
 }
 
-func heldKeySubject(controller string, key Key) string {
+func heldKeySubject(controller string, key protocol.Key) string {
 	return heldKeyPrefix + token(controller) + "." + token(key.Namespace) + "." + token(key.Name)
 }
 
 func heldControllerSubject(controller string) string { return heldControllerPrefix + token(controller) }
 
-func (k KindID) tokens() string {
+func kindTokens(k protocol.KindID) string {
 	return groupToken(k.Group) + "." + token(k.Version) + "." + token(k.Resource)
 }
 

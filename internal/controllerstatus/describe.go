@@ -12,7 +12,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // The types of an object's conditions.
@@ -21,10 +21,10 @@ const (
 	ConditionDegraded = "Degraded"
 )
 
-var noWatcher = bus.Condition{State: bus.Unknown, Reason: bus.ReasonNoWatcher, Message: "no watcher answers on the bus"}
+var noWatcher = protocol.Condition{State: protocol.Unknown, Reason: protocol.ReasonNoWatcher, Message: "no watcher answers on the bus"}
 
 // describe gives the status that follows before. Times carry over while what they date is unchanged.
-func describe(controller bus.ControllerStatus, watcherUp bool, before Status, now time.Time) Status {
+func describe(controller protocol.ControllerStatus, watcherUp bool, before Status, now time.Time) Status {
 	keys := controller.Keys
 	status := Status{
 		State: controller.State, Message: controller.Message, Workers: controller.Workers,
@@ -33,8 +33,8 @@ func describe(controller bus.ControllerStatus, watcherUp bool, before Status, no
 		Finalizers: sets.List(sets.New(before.Finalizers...).Insert(controller.Finalizers...)),
 		Conditions: slices.Clone(before.Conditions),
 	}
-	if !watcherUp && status.State == bus.ControllerRunning {
-		status.State = bus.ControllerWaiting
+	if !watcherUp && status.State == protocol.ControllerRunning {
+		status.State = protocol.ControllerWaiting
 	}
 	for _, used := range controller.Kinds {
 		if !watcherUp {
@@ -58,13 +58,13 @@ func describe(controller bus.ControllerStatus, watcherUp bool, before Status, no
 }
 
 // remembered stands in for a controller that has an object, but of which the bus knows nothing.
-func remembered(status Status) bus.ControllerStatus {
-	controller := bus.ControllerStatus{State: bus.ControllerNoWorker, Claim: status.Claim}
+func remembered(status Status) protocol.ControllerStatus {
+	controller := protocol.ControllerStatus{State: protocol.ControllerNoWorker, Claim: status.Claim}
 	for _, kind := range status.Kinds {
-		if kind.Role == bus.For {
-			controller.Kinds = append(controller.Kinds, bus.KindStatus{Role: bus.For, Kind: bus.Kind{
+		if kind.Role == protocol.For {
+			controller.Kinds = append(controller.Kinds, protocol.KindStatus{Role: protocol.For, Kind: protocol.Kind{
 				KindID: kind.KindID, Kind: kind.Kind,
-				Condition: bus.Condition{State: bus.Unknown, Message: "no worker has asked for it since the bus was emptied"},
+				Condition: protocol.Condition{State: protocol.Unknown, Message: "no worker has asked for it since the bus was emptied"},
 			}})
 		}
 	}
@@ -80,7 +80,9 @@ func since(kind Kind, before []Kind, otherwise time.Time) metav1.Time {
 	return metav1.NewTime(otherwise.Truncate(time.Second))
 }
 
-func (k Kind) holdsKeys() bool { return !k.State.Usable() && (k.Role.Gates() || k.Role == bus.Touched) }
+func (k Kind) holdsKeys() bool {
+	return !k.State.Usable() && (k.Role.Gates() || k.Role == protocol.Touched)
+}
 
 func (k Kind) explain(conditionType string, status metav1.ConditionStatus) metav1.Condition {
 	return metav1.Condition{
@@ -93,13 +95,13 @@ func (k Kind) explain(conditionType string, status metav1.ConditionStatus) metav
 func (s Status) ready() metav1.Condition {
 	condition := metav1.Condition{Type: ConditionReady, Status: metav1.ConditionFalse, Reason: string(s.State)}
 	switch s.State {
-	case bus.ControllerRunning:
+	case protocol.ControllerRunning:
 		condition.Status = metav1.ConditionTrue
-	case bus.ControllerRefused:
+	case protocol.ControllerRefused:
 		condition.Message = s.Message
-	case bus.ControllerNoWorker:
+	case protocol.ControllerNoWorker:
 		condition.Message = "no worker runs it"
-	case bus.ControllerWaiting:
+	case protocol.ControllerWaiting:
 		if i := slices.IndexFunc(s.Kinds, func(k Kind) bool { return k.Role.Gates() && k.holdsKeys() }); i >= 0 {
 			return s.Kinds[i].explain(ConditionReady, metav1.ConditionFalse)
 		}
@@ -112,12 +114,12 @@ func (s Status) ready() metav1.Condition {
 func (s Status) degraded() metav1.Condition {
 	condition := metav1.Condition{Type: ConditionDegraded, Status: metav1.ConditionTrue}
 	troubled := slices.IndexFunc(s.Kinds, func(k Kind) bool {
-		return k.State == bus.Terminating || (!k.Role.Gates() && (k.holdsKeys() || k.State == bus.Unavailable))
+		return k.State == protocol.Terminating || (!k.Role.Gates() && (k.holdsKeys() || k.State == protocol.Unavailable))
 	})
 	switch {
 	case troubled >= 0:
 		return s.Kinds[troubled].explain(ConditionDegraded, metav1.ConditionTrue)
-	case s.Message != "" && s.State != bus.ControllerRefused:
+	case s.Message != "" && s.State != protocol.ControllerRefused:
 		condition.Reason, condition.Message = "SourceFailing", s.Message
 	case len(s.Failures) > 0:
 		condition.Reason, condition.Message = "ReconcileFailing", "see status.failures"

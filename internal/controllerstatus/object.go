@@ -22,9 +22,9 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/dynamic"
 
-	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/election"
 	"github.com/crdbus/crdbus/internal/kube"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // Resource is where the objects are served.
@@ -56,15 +56,15 @@ type Spec struct {
 
 // Status is what the dispatcher last knew of a controller.
 type Status struct {
-	State   bus.ControllerState `json:"state"`
-	Message string              `json:"message,omitempty"`
-	Workers int                 `json:"workers"`
+	State   protocol.ControllerState `json:"state"`
+	Message string                   `json:"message,omitempty"`
+	Workers int                      `json:"workers"`
 	// Held counts the keys that wait for a kind or a claimant, and WaitingFor names those kinds.
 	Held            int                `json:"held"`
 	WaitingFor      []string           `json:"waitingFor,omitempty"`
-	Keys            bus.KeyCounts      `json:"keys"`
+	Keys            protocol.KeyCounts `json:"keys"`
 	Kinds           []Kind             `json:"kinds,omitempty"`
-	Claim           *bus.Claim         `json:"claim,omitempty"`
+	Claim           *protocol.Claim    `json:"claim,omitempty"`
 	UnclaimedValues []string           `json:"unclaimedValues,omitempty"`
 	Failures        []Failure          `json:"failures,omitempty"`
 	Finalizers      []string           `json:"finalizers,omitempty"`
@@ -73,11 +73,11 @@ type Status struct {
 
 // Kind is a kind as one controller uses it.
 type Kind struct {
-	Role          bus.Role `json:"role"`
-	bus.KindID    `json:",inline"`
-	Kind          string `json:"kind,omitempty"`
-	bus.Condition `json:",inline"`
-	Since         metav1.Time `json:"since"`
+	Role               protocol.Role `json:"role"`
+	protocol.KindID    `json:",inline"`
+	Kind               string `json:"kind,omitempty"`
+	protocol.Condition `json:",inline"`
+	Since              metav1.Time `json:"since"`
 }
 
 // Failure is a key whose last reconcile failed.
@@ -88,11 +88,11 @@ type Failure struct {
 }
 
 // ForKind is the kind whose objects the controller reconciles.
-func (s Status) ForKind() bus.KindID {
-	if i := slices.IndexFunc(s.Kinds, func(k Kind) bool { return k.Role == bus.For }); i >= 0 {
+func (s Status) ForKind() protocol.KindID {
+	if i := slices.IndexFunc(s.Kinds, func(k Kind) bool { return k.Role == protocol.For }); i >= 0 {
 		return s.Kinds[i].KindID
 	}
-	return bus.KindID{}
+	return protocol.KindID{}
 }
 
 var notAlphanumeric = regexp.MustCompile(`[^a-z0-9]+`)

@@ -14,7 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/apimachinery/pkg/watch"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // restAfterWrite is how long an object is left alone, by the urgency of its next change.
@@ -57,9 +57,9 @@ func (w *Writer) known() (objects map[string]*Object, retired sets.Set[string]) 
 }
 
 // changes returns the writes that are due, the most urgent and longest overdue first.
-func (w *Writer) changes(ctx context.Context, snapshot bus.Status) []change {
+func (w *Writer) changes(ctx context.Context, snapshot protocol.Status) []change {
 	objects, retired := w.known()
-	controllers := map[string]bus.ControllerStatus{}
+	controllers := map[string]protocol.ControllerStatus{}
 	for name, object := range objects {
 		controllers[name] = remembered(object.Status)
 	}

@@ -17,8 +17,8 @@ import (
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/dynamic"
 
-	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/election"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/internal/telemetry"
 )
 
@@ -39,9 +39,9 @@ const (
 
 // Dispatcher is the source of a Writer's facts. Its methods may give up when ctx ends.
 type Dispatcher interface {
-	Status(ctx context.Context) bus.Status
+	Status(ctx context.Context) protocol.Status
 	Remember(ctx context.Context, controller string, finalizers []string)
-	Forget(ctx context.Context, controller string) bus.Forgotten
+	Forget(ctx context.Context, controller string) protocol.Forgotten
 }
 
 // Writer keeps a bus's objects up to date for one term.

@@ -15,15 +15,15 @@ import (
 	"k8s.io/apimachinery/pkg/selection"
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // Document is an object's JSON, as the API server sent it. What its methods return shares its memory.
 type Document string
 
 // Summary describes the object, with the values at paths and without labels.
-func (d Document) Summary(paths ...string) bus.Object {
-	var object bus.Object
+func (d Document) Summary(paths ...string) protocol.Object {
+	var object protocol.Object
 	gjson.Get(string(d), "metadata").ForEach(func(name, value gjson.Result) bool {
 		switch name.Str {
 		case "name":
@@ -56,17 +56,17 @@ func (d Document) Summary(paths ...string) bus.Object {
 	return object
 }
 
-func controllingOwner(references gjson.Result) bus.Owner {
+func controllingOwner(references gjson.Result) protocol.Owner {
 	for _, reference := range references.Array() {
 		if reference.Get("controller").Bool() {
-			owner := bus.Owner{Kind: reference.Get("kind").Str, Name: reference.Get("name").Str, UID: types.UID(reference.Get("uid").Str)}
+			owner := protocol.Owner{Kind: reference.Get("kind").Str, Name: reference.Get("name").Str, UID: types.UID(reference.Get("uid").Str)}
 			if group, _, grouped := strings.Cut(reference.Get("apiVersion").Str, "/"); grouped {
 				owner.Group = group
 			}
 			return owner
 		}
 	}
-	return bus.Owner{}
+	return protocol.Owner{}
 }
 
 // Labels returns the object's labels.
@@ -100,13 +100,13 @@ func (d Document) Field(path string) string {
 
 // Matcher is a compiled filter.
 type Matcher struct {
-	filter bus.Filter
+	filter protocol.Filter
 	labels labels.Selector
 	fields fields.Requirements
 }
 
 // Compile parses a filter's selectors.
-func Compile(filter bus.Filter) (Matcher, error) {
+func Compile(filter protocol.Filter) (Matcher, error) {
 	byLabel, err := labels.Parse(filter.Labels)
 	if err != nil {
 		return Matcher{}, fmt.Errorf("label selector: %w", err)

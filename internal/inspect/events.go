@@ -13,6 +13,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // Feed selects events.
@@ -60,7 +61,7 @@ func (s *Session) filters(ctx context.Context, names []string) ([]string, error)
 		return []string{bus.AllEvents}, nil
 	}
 	// The feed needs no dispatcher. Without one, an absent kind must be named in full.
-	status, _ := ask[bus.Status](ctx, s, bus.SubjectStatus, bus.None{})
+	status, _ := ask[protocol.Status](ctx, s, bus.SubjectStatus, protocol.None{})
 	var filters []string
 	for _, name := range names {
 		kind, err := s.resolve(name, status)
@@ -77,12 +78,12 @@ func (s *Session) filters(ctx context.Context, names []string) ([]string, error)
 func (s *Session) describeEvent(stored jetstream.Msg, namespace string) (line string) {
 	msg := &nats.Msg{Subject: stored.Subject(), Data: stored.Data()}
 	if !bus.IsObjectEvent(msg.Subject) {
-		bus.Handle(s.conn, msg, func(event bus.KindEvent) {
+		bus.Handle(s.conn, msg, func(event protocol.KindEvent) {
 			line = columns(string(event.Type), event.GroupResource().String(), event.Version, stateWithReason(event.Condition)) + detail(event.Message)
 		})
 		return line
 	}
-	bus.Handle(s.conn, msg, func(event bus.Event) {
+	bus.Handle(s.conn, msg, func(event protocol.Event) {
 		if key := event.Object.Key; namespace == "" || key.Namespace == "" || key.Namespace == namespace {
 			line = columns(string(event.Type), event.GroupResource().String(), event.Version, key.String())
 		}

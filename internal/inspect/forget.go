@@ -20,18 +20,19 @@ import (
 
 	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/controllerstatus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // Retired is a controller that has been forgotten, with the finalizers that it put on its kind.
 type Retired struct {
 	Name       string
-	Kind       bus.KindID
+	Kind       protocol.KindID
 	Finalizers []string
 }
 
 // Forget retires a controller by asking the dispatcher over the bus.
 func (s *Session) Forget(ctx context.Context, name string) (Retired, error) {
-	answer, err := ask[bus.Forgotten](ctx, s, bus.SubjectForget, bus.Forget{Controller: name})
+	answer, err := ask[protocol.Forgotten](ctx, s, bus.SubjectForget, protocol.Forget{Controller: name})
 	if err == nil && answer.Error != "" {
 		err = fmt.Errorf("controller %q: %s", name, answer.Error)
 	}
@@ -130,18 +131,18 @@ func (c *Cluster) PrintLeftovers(ctx context.Context, retired Retired, out io.Wr
 }
 
 // carriers returns a kind's objects by finalizer.
-func (c *Cluster) carriers(ctx context.Context, kind bus.KindID) (map[string][]bus.Key, error) {
+func (c *Cluster) carriers(ctx context.Context, kind protocol.KindID) (map[string][]protocol.Key, error) {
 	client, err := metadata.NewForConfig(c.config)
 	if err != nil {
 		return nil, err
 	}
-	carriers := map[string][]bus.Key{}
+	carriers := map[string][]protocol.Key{}
 	err = pager.New(func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
 		return client.Resource(schema.GroupVersionResource(kind)).List(ctx, options)
 	}).EachListItem(ctx, metav1.ListOptions{}, func(item runtime.Object) error {
 		if object, ok := item.(metav1.Object); ok {
 			for _, finalizer := range object.GetFinalizers() {
-				carriers[finalizer] = append(carriers[finalizer], bus.Key{Namespace: object.GetNamespace(), Name: object.GetName()})
+				carriers[finalizer] = append(carriers[finalizer], protocol.Key{Namespace: object.GetNamespace(), Name: object.GetName()})
 			}
 		}
 		return nil
@@ -153,7 +154,7 @@ func (c *Cluster) carriers(ctx context.Context, kind bus.KindID) (map[string][]b
 }
 
 // kindIsGone tells a deleted CRD, which leaves no objects, from a version that is no longer served.
-func (c *Cluster) kindIsGone(ctx context.Context, kind bus.KindID) bool {
-	crds := bus.KindID{Group: "apiextensions.k8s.io", Version: "v1", Resource: "customresourcedefinitions"}
-	return c.lacks(ctx, crds, bus.Key{Name: kind.GroupResource().String()})
+func (c *Cluster) kindIsGone(ctx context.Context, kind protocol.KindID) bool {
+	crds := protocol.KindID{Group: "apiextensions.k8s.io", Version: "v1", Resource: "customresourcedefinitions"}
+	return c.lacks(ctx, crds, protocol.Key{Name: kind.GroupResource().String()})
 }

@@ -5,8 +5,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/controllerstatus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 const startWatcher = "check that `crdbus watcher` runs, and that it reaches NATS and the API server"
@@ -22,14 +22,14 @@ type Remedy struct {
 func remedies(object *controllerstatus.Object) (all []Remedy) {
 	status := object.Status
 	switch status.State {
-	case bus.ControllerNoWorker:
+	case protocol.ControllerNoWorker:
 		all = append(all, Remedy{Reason: string(status.State), Action: "start a worker that runs it, or retire it with `crdbus forget`"})
-	case bus.ControllerRefused:
+	case protocol.ControllerRefused:
 		all = append(all, Remedy{Reason: string(status.State), Action: "make the claims differ, or retire the other controller with `crdbus forget`"})
-	case bus.ControllerRunning, bus.ControllerWaiting:
+	case protocol.ControllerRunning, protocol.ControllerWaiting:
 	}
 	if status.Keys.Unclaimed > 0 && status.Claim != nil {
-		all = append(all, Remedy{Reason: string(bus.KeyUnclaimed), Action: fmt.Sprintf(
+		all = append(all, Remedy{Reason: string(protocol.KeyUnclaimed), Action: fmt.Sprintf(
 			"start a controller that claims %s = %s, or correct those objects", status.Claim.Path, quoted(status.UnclaimedValues))})
 	}
 	for _, kind := range status.Kinds {
@@ -41,37 +41,37 @@ func remedies(object *controllerstatus.Object) (all []Remedy) {
 	return all
 }
 
-func kindRemedy(kind bus.KindID, condition bus.Condition) string {
+func kindRemedy(kind protocol.KindID, condition protocol.Condition) string {
 	name := kind.GroupResource().String()
-	if condition.State == bus.Terminating {
+	if condition.State == protocol.Terminating {
 		return "let its objects' finalizers finish; `kubectl get " + name + " -A` shows what remains"
 	}
 	switch condition.Reason {
-	case bus.ReasonNotInstalled:
+	case protocol.ReasonNotInstalled:
 		return "install the CRD " + name
-	case bus.ReasonNotEstablished:
+	case protocol.ReasonNotEstablished:
 		return "if this lasts, see the conditions in `kubectl describe crd " + name + "`"
-	case bus.ReasonListing:
+	case protocol.ReasonListing:
 		return "wait: the watcher is reading its objects"
-	case bus.ReasonVersionNotServed:
+	case protocol.ReasonVersionNotServed:
 		return "serve " + kind.Version + " in the CRD, or move the controller to a version that is served"
-	case bus.ReasonForbidden:
+	case protocol.ReasonForbidden:
 		return fmt.Sprintf("add to the watcher's ClusterRole: {apiGroups: [%q], resources: [%q], verbs: [list, watch]}", kind.Group, kind.Resource)
-	case bus.ReasonConversionFailing:
+	case protocol.ReasonConversionFailing:
 		return "repair the conversion webhook that the CRD " + name + " names"
-	case bus.ReasonTooLarge:
+	case protocol.ReasonTooLarge:
 		return "raise the watcher's --max-kind-bytes and its memory, or delete objects"
-	case bus.ReasonNotWatchable:
+	case protocol.ReasonNotWatchable:
 		return "take the kind out of the controller's sources, and read it with APIReader"
-	case bus.ReasonUnreachable:
+	case protocol.ReasonUnreachable:
 		return "check the API server, or the APIService that serves this group"
-	case bus.ReasonNoWatcher:
+	case protocol.ReasonNoWatcher:
 		return startWatcher
 	}
 	return ""
 }
 
-func reasonOf(condition bus.Condition) string {
+func reasonOf(condition protocol.Condition) string {
 	if condition.Reason == "" {
 		return string(condition.State)
 	}

@@ -23,9 +23,9 @@ import (
 	coordinationclient "k8s.io/client-go/kubernetes/typed/coordination/v1"
 	"k8s.io/client-go/rest"
 
-	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/controllerstatus"
 	"github.com/crdbus/crdbus/internal/election"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 const (
@@ -61,12 +61,12 @@ type Bus struct {
 }
 
 // controllerUnknown is the state of a controller whose report may be out of date.
-const controllerUnknown bus.ControllerState = "Unknown"
+const controllerUnknown protocol.ControllerState = "Unknown"
 
 // Controller is one controller. Its Status is nil unless its bus vouches for it.
 type Controller struct {
 	controllerstatus.Spec
-	State bus.ControllerState `json:"state"`
+	State protocol.ControllerState `json:"state"`
 	*controllerstatus.Status
 	Remedies []Remedy `json:"remedies,omitempty"`
 }

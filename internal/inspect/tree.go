@@ -10,8 +10,8 @@ import (
 	"k8s.io/apimachinery/pkg/api/meta"
 	"k8s.io/apimachinery/pkg/util/duration"
 
-	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/controllerstatus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // Style says how to write for people.
@@ -51,7 +51,7 @@ func (s Style) addController(tree treeprint.Tree, controller Controller) {
 		tree.AddNode(heading)
 		return
 	}
-	if ready := meta.FindStatusCondition(status.Conditions, controllerstatus.ConditionReady); ready != nil && status.State != bus.ControllerRunning {
+	if ready := meta.FindStatusCondition(status.Conditions, controllerstatus.ConditionReady); ready != nil && status.State != protocol.ControllerRunning {
 		heading += " for " + s.age(ready.LastTransitionTime.Time)
 	}
 	keys := status.Keys
@@ -61,7 +61,7 @@ func (s Style) addController(tree treeprint.Tree, controller Controller) {
 		branch.AddNode(columns(status.Message))
 	}
 	if keys.Unclaimed > 0 {
-		branch.AddNode(s.state(string(bus.KeyUnclaimed)) + "  " + counted(keys.Unclaimed, "object"))
+		branch.AddNode(s.state(string(protocol.KeyUnclaimed)) + "  " + counted(keys.Unclaimed, "object"))
 	}
 	for _, remedy := range controller.Remedies {
 		if remedy.Resource == "" {
@@ -97,7 +97,7 @@ func (s Style) state(word string) string {
 
 func (s Style) age(since time.Time) string { return duration.HumanDuration(max(s.Now.Sub(since), 0)) }
 
-func stateWithReason(condition bus.Condition) string {
+func stateWithReason(condition protocol.Condition) string {
 	if condition.Reason == "" {
 		return string(condition.State)
 	}

@@ -13,12 +13,13 @@ import (
 	"k8s.io/client-go/metadata"
 
 	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // Explanation is the output of `crdbus why`.
 type Explanation struct {
 	Resource string `json:"resource"`
-	bus.Key
+	protocol.Key
 	// Notes are about the object or the bus as a whole.
 	Notes       []string   `json:"notes,omitempty"`
 	Controllers []Handling `json:"controllers"`
@@ -26,15 +27,15 @@ type Explanation struct {
 
 // Handling is what one controller is doing with an object.
 type Handling struct {
-	bus.KeyRecord
-	ControllerState bus.ControllerState `json:"controllerState"`
+	protocol.KeyRecord
+	ControllerState protocol.ControllerState `json:"controllerState"`
 	// WaitingFor lists the kinds that hold the object back.
-	WaitingFor []bus.Kind `json:"waitingFor,omitempty"`
+	WaitingFor []protocol.Kind `json:"waitingFor,omitempty"`
 }
 
 // Why explains one object. The namespace is ignored for a cluster-scoped kind.
-func (s *Session) Why(ctx context.Context, kindName string, key bus.Key) (Explanation, error) {
-	status, err := ask[bus.Status](ctx, s, bus.SubjectStatus, bus.None{})
+func (s *Session) Why(ctx context.Context, kindName string, key protocol.Key) (Explanation, error) {
+	status, err := ask[protocol.Status](ctx, s, bus.SubjectStatus, protocol.None{})
 	if err != nil {
 		return Explanation{}, err
 	}
@@ -45,7 +46,7 @@ func (s *Session) Why(ctx context.Context, kindName string, key bus.Key) (Explan
 	if scopeKnown := kind.Served() || kind.UID != ""; scopeKnown && !kind.Namespaced {
 		key.Namespace = ""
 	}
-	answer, err := ask[bus.Explanation](ctx, s, bus.SubjectExplain, bus.Explain{Group: kind.Group, Resource: kind.Resource, Key: key})
+	answer, err := ask[protocol.Explanation](ctx, s, bus.SubjectExplain, protocol.Explain{Group: kind.Group, Resource: kind.Resource, Key: key})
 	if err != nil {
 		return Explanation{}, err
 	}
@@ -62,7 +63,7 @@ func (s *Session) Why(ctx context.Context, kindName string, key bus.Key) (Explan
 	}
 	for _, record := range answer.Keys {
 		handling := Handling{KeyRecord: record}
-		if i := slices.IndexFunc(status.Controllers, func(c bus.ControllerStatus) bool { return c.Name == record.Controller }); i >= 0 {
+		if i := slices.IndexFunc(status.Controllers, func(c protocol.ControllerStatus) bool { return c.Name == record.Controller }); i >= 0 {
 			handling.ControllerState, handling.WaitingFor = status.Controllers[i].State, awaited(status.Controllers[i], record)
 		}
 		explanation.Controllers = append(explanation.Controllers, handling)
@@ -70,9 +71,9 @@ func (s *Session) Why(ctx context.Context, kindName string, key bus.Key) (Explan
 	return explanation, nil
 }
 
-func awaited(controller bus.ControllerStatus, record bus.KeyRecord) (kinds []bus.Kind) {
+func awaited(controller protocol.ControllerStatus, record protocol.KeyRecord) (kinds []protocol.Kind) {
 	for _, used := range controller.Kinds {
-		touched := used.Role == bus.Touched && slices.ContainsFunc(record.Missing, func(ref bus.Ref) bool {
+		touched := used.Role == protocol.Touched && slices.ContainsFunc(record.Missing, func(ref protocol.Ref) bool {
 			return ref.Group == used.Group && ref.Version == used.Version && (ref.Kind == used.Kind.Kind || ref.Resource == used.Resource)
 		})
 		if !used.State.Usable() && (touched || used.Role.Gates()) {
@@ -83,7 +84,7 @@ func awaited(controller bus.ControllerStatus, record bus.KeyRecord) (kinds []bus
 }
 
 // lacks is true only if the API server says that the object does not exist.
-func (c *Cluster) lacks(ctx context.Context, kind bus.KindID, key bus.Key) bool {
+func (c *Cluster) lacks(ctx context.Context, kind protocol.KindID, key protocol.Key) bool {
 	ctx, cancel := context.WithTimeout(ctx, busTimeout)
 	defer cancel()
 	client, err := metadata.NewForConfig(c.config)
@@ -102,7 +103,7 @@ func (s Style) Explanation(explanation Explanation) string {
 	for _, handling := range explanation.Controllers {
 		state, reason := s.describeKey(handling.KeyRecord)
 		branch := tree.AddBranch(columns(handling.Controller) + "  " + s.state(state) + detail(reason))
-		if handling.ControllerState == bus.ControllerNoWorker || handling.ControllerState == bus.ControllerRefused {
+		if handling.ControllerState == protocol.ControllerNoWorker || handling.ControllerState == protocol.ControllerRefused {
 			branch.AddNode("its controller is " + s.state(string(handling.ControllerState)) + "; see `crdbus status`")
 		}
 		for _, kind := range handling.WaitingFor {
@@ -123,25 +124,25 @@ func (s Style) Explanation(explanation Explanation) string {
 	return draw(tree)
 }
 
-func (s Style) describeKey(record bus.KeyRecord) (state, reason string) {
+func (s Style) describeKey(record protocol.KeyRecord) (state, reason string) {
 	switch record.State {
-	case bus.KeyGated:
+	case protocol.KeyGated:
 		return "Held for " + s.age(record.Since), "its controller requires a kind that is not there"
-	case bus.KeyParked:
+	case protocol.KeyParked:
 		return "Parked for " + s.age(record.Since), "its last reconcile touched a kind that is not there"
-	case bus.KeyQueued:
+	case protocol.KeyQueued:
 		return "Queued for " + s.age(record.Since), "it waits for a free worker"
-	case bus.KeyRunning:
+	case protocol.KeyRunning:
 		return "Running", "on worker " + record.Worker
-	case bus.KeyRetrying:
+	case protocol.KeyRetrying:
 		return "Backing off", "the next attempt is in " + s.until(record.RetryAt)
-	case bus.KeyFailed:
+	case protocol.KeyFailed:
 		return "Failed", "the error is terminal, so it runs again only when something changes"
-	case bus.KeyTimed:
+	case protocol.KeyTimed:
 		return "Timed", "its last reconcile asked to be run again"
-	case bus.KeyUnclaimed:
+	case protocol.KeyUnclaimed:
 		return "Unclaimed", "no controller claims its value; start one that does, or correct the object"
-	case bus.KeyIdle:
+	case protocol.KeyIdle:
 		return "Idle", "nothing is pending"
 	}
 	return string(record.State), ""

@@ -9,33 +9,35 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // Catalog is a set of kind records. Its zero value knows nothing. It is not safe for concurrent use.
 type Catalog struct {
-	groups map[string][]bus.Kind
+	groups map[string][]protocol.Kind
 	// position is what the records reflect; newest is the highest position heard of.
-	position, newest bus.Stamp
+	position, newest protocol.Position
 }
 
 // Position is the epoch and revision that the catalog has reached.
-func (c *Catalog) Position() bus.Stamp { return c.position }
+func (c *Catalog) Position() protocol.Position { return c.position }
 
 // Behind reports whether a change was missed, so that the whole catalog must be fetched.
 func (c *Catalog) Behind() bool { return c.position.Compare(c.newest) < 0 }
 
 // Hear notes that the watcher has reached a position.
-func (c *Catalog) Hear(position bus.Stamp) {
-	c.newest = c.newest.Later(position)
+func (c *Catalog) Hear(position protocol.Position) {
+	if position.Compare(c.newest) > 0 {
+		c.newest = position
+	}
 }
 
 // Replace takes a whole catalog, unless it is no newer, and reports whether it did.
-func (c *Catalog) Replace(snapshot bus.Catalog) bool {
+func (c *Catalog) Replace(snapshot protocol.Catalog) bool {
 	if snapshot.Catalog.Compare(c.position) <= 0 {
 		return false
 	}
-	c.position, c.groups = snapshot.Catalog, map[string][]bus.Kind{}
+	c.position, c.groups = snapshot.Catalog, map[string][]protocol.Kind{}
 	for _, kind := range snapshot.Kinds {
 		c.groups[kind.Group] = append(c.groups[kind.Group], kind)
 	}
@@ -43,13 +45,13 @@ func (c *Catalog) Replace(snapshot bus.Catalog) bool {
 }
 
 // Apply takes a change if it is the next one, and reports whether it did.
-func (c *Catalog) Apply(event bus.KindEvent) bool {
-	c.Hear(bus.Stamp{Epoch: event.Epoch, Count: event.Revision})
+func (c *Catalog) Apply(event protocol.KindEvent) bool {
+	c.Hear(protocol.Position{Epoch: event.Epoch, Count: event.Revision})
 	if c.groups == nil || event.Epoch != c.position.Epoch || event.Revision != c.position.Count+1 {
 		return false
 	}
 	c.position.Count++
-	group := slices.DeleteFunc(c.groups[event.Group], func(k bus.Kind) bool { return k.KindID == event.KindID })
+	group := slices.DeleteFunc(c.groups[event.Group], func(k protocol.Kind) bool { return k.KindID == event.KindID })
 	if !event.Removed {
 		group = append(group, event.Kind)
 	}
@@ -60,11 +62,11 @@ func (c *Catalog) Apply(event bus.KindEvent) bool {
 }
 
 // Group returns a copy of one group's records.
-func (c *Catalog) Group(group string) []bus.Kind { return slices.Clone(c.groups[group]) }
+func (c *Catalog) Group(group string) []protocol.Kind { return slices.Clone(c.groups[group]) }
 
 // All returns every record.
-func (c *Catalog) All() []bus.Kind {
-	var all []bus.Kind
+func (c *Catalog) All() []protocol.Kind {
+	var all []protocol.Kind
 	for _, group := range c.groups {
 		all = append(all, group...)
 	}
@@ -72,53 +74,53 @@ func (c *Catalog) All() []bus.Kind {
 }
 
 // Lookup gives the record for ref, or makes one that says why there is none.
-func (c *Catalog) Lookup(ref bus.Ref) bus.Kind {
+func (c *Catalog) Lookup(ref protocol.Ref) protocol.Kind {
 	kind, found := Find(c.groups[ref.Group], ref)
 	if found {
 		return kind
 	}
 	if c.groups == nil {
-		kind.Condition = bus.Condition{State: bus.Unknown, Reason: bus.ReasonNoWatcher, Message: "no watcher has answered yet"}
+		kind.Condition = protocol.Condition{State: protocol.Unknown, Reason: protocol.ReasonNoWatcher, Message: "no watcher has answered yet"}
 	} else if doubt, ok := c.doubt(ref); ok {
 		kind.Condition, kind.Since = doubt.Condition, doubt.Since
 	}
 	return kind
 }
 
-func (c *Catalog) doubt(ref bus.Ref) (bus.Kind, bool) {
-	for _, id := range []bus.KindID{{Group: ref.Group, Version: ref.Version}, {}} {
+func (c *Catalog) doubt(ref protocol.Ref) (protocol.Kind, bool) {
+	for _, id := range []protocol.KindID{{Group: ref.Group, Version: ref.Version}, {}} {
 		group := c.groups[id.Group]
-		if i := slices.IndexFunc(group, func(k bus.Kind) bool { return k.KindID == id }); i >= 0 {
+		if i := slices.IndexFunc(group, func(k protocol.Kind) bool { return k.KindID == id }); i >= 0 {
 			return group[i], true
 		}
 	}
-	return bus.Kind{}, false
+	return protocol.Kind{}, false
 }
 
 // Find looks for ref among the records of its group. Without one, it describes what is missing.
 // A ref with no version matches any that is served.
-func Find(group []bus.Kind, ref bus.Ref) (kind bus.Kind, found bool) {
+func Find(group []protocol.Kind, ref protocol.Ref) (kind protocol.Kind, found bool) {
 	var served []string
-	var sibling *bus.Kind
+	var sibling *protocol.Kind
 	for i := range group {
 		k := &group[i]
 		if k.Resource == "" || (ref.Kind != k.Kind && ref.Resource != k.Resource) {
 			continue
 		}
 		switch {
-		case k.Version != ref.Version && (ref.Version != "" || k.Reason == bus.ReasonVersionNotServed):
+		case k.Version != ref.Version && (ref.Version != "" || k.Reason == protocol.ReasonVersionNotServed):
 			sibling = k
-			if k.Reason != bus.ReasonVersionNotServed {
+			if k.Reason != protocol.ReasonVersionNotServed {
 				served = append(served, k.Version)
 			}
-		case !found || kind.Reason == bus.ReasonNotEstablished: // a second CRD may ask for a Kind that is taken
+		case !found || kind.Reason == protocol.ReasonNotEstablished: // a second CRD may ask for a Kind that is taken
 			kind, found = *k, true
 		}
 	}
 	if found {
 		return kind, true
 	}
-	kind = bus.Kind{KindID: bus.KindID{Group: ref.Group, Version: ref.Version, Resource: ref.Resource}, Kind: ref.Kind}
+	kind = protocol.Kind{KindID: protocol.KindID{Group: ref.Group, Version: ref.Version, Resource: ref.Resource}, Kind: ref.Kind}
 	if sibling != nil {
 		kind.Resource, kind.Kind, kind.Namespaced = sibling.Resource, sibling.Kind, sibling.Namespaced
 		kind.Condition = NotServed(ref.Version, served)
@@ -127,17 +129,17 @@ func Find(group []bus.Kind, ref bus.Ref) (kind bus.Kind, found bool) {
 	if kind.Resource == "" {
 		kind.Resource = guessPlural(ref.Kind)
 	}
-	kind.Condition = bus.Condition{State: bus.Absent, Reason: bus.ReasonNotInstalled, Message: "its CRD is not installed"}
+	kind.Condition = protocol.Condition{State: protocol.Absent, Reason: protocol.ReasonNotInstalled, Message: "its CRD is not installed"}
 	return kind, false
 }
 
 // NotServed is the condition of a version that a kind does not serve.
-func NotServed(version string, served []string) bus.Condition {
+func NotServed(version string, served []string) protocol.Condition {
 	message := fmt.Sprintf("version %s is not served", version)
 	if len(served) > 0 {
 		message += "; served: " + strings.Join(slices.Sorted(slices.Values(served)), ", ")
 	}
-	return bus.Condition{State: bus.Unavailable, Reason: bus.ReasonVersionNotServed, Message: message}
+	return protocol.Condition{State: protocol.Unavailable, Reason: protocol.ReasonVersionNotServed, Message: message}
 }
 
 // guessPlural names an absent kind for people; requests always use the installed name. The guess in

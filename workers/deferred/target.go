@@ -8,7 +8,7 @@ import (
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/client-go/dynamic"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/internal/wrapper"
 	"github.com/crdbus/crdbus/workers"
 )
@@ -33,8 +33,8 @@ func (p *pass) kindOf(ctx context.Context, ref wrapper.Reference) (workers.Kind,
 	if err != nil {
 		return kind, err
 	}
-	switch bus.Reason(kind.Reason) {
-	case bus.ReasonForbidden, bus.ReasonTooLarge, bus.ReasonNotWatchable:
+	switch protocol.Reason(kind.Reason) {
+	case protocol.ReasonForbidden, protocol.ReasonTooLarge, protocol.ReasonNotWatchable:
 		// These stop the watcher from caching the kind for another controller, not us from writing.
 		return kind, nil
 	}

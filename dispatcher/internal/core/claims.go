@@ -7,13 +7,13 @@ import (
 
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // sharedKind is a kind that controllers divide by the value at one path.
 type sharedKind struct {
 	claimants []*variant
-	unclaimed map[bus.Key]unclaimed
+	unclaimed map[protocol.Key]unclaimed
 }
 
 type unclaimed struct {
@@ -21,7 +21,7 @@ type unclaimed struct {
 	scan  uint64
 }
 
-func sameClaim(a, b *bus.Claim) bool {
+func sameClaim(a, b *protocol.Claim) bool {
 	return a != nil && b != nil && a.Path == b.Path && slices.Equal(a.Values, b.Values)
 }
 
@@ -53,7 +53,7 @@ func (c *Core) arrangeClaims() {
 	for resource, claimants := range accepted {
 		shared := c.shared[resource]
 		if shared == nil {
-			shared = &sharedKind{unclaimed: map[bus.Key]unclaimed{}}
+			shared = &sharedKind{unclaimed: map[protocol.Key]unclaimed{}}
 			c.shared[resource] = shared
 		}
 		// Only a scan can find the objects of a claimant that has left.
@@ -83,7 +83,7 @@ func overlap(v, other *variant, resource schema.GroupResource) string {
 }
 
 // observeClaim notes whose an object is, and reports whether the variant should be woken for it.
-func (c *Core) observeClaim(v *variant, object, old *bus.Object, gone bool) bool {
+func (c *Core) observeClaim(v *variant, object, old *protocol.Object, gone bool) bool {
 	value := object.Fields[v.Claim.Path]
 	wanted := v.Claim.Wants(value, object.Finalizers, v.ownFinalizers)
 	// Without the old object, as after lost events, only memory says whose it was.
@@ -110,7 +110,7 @@ func (v *variant) sweep(scan uint64) {
 	v.ctl.deleting.sweep(scan)
 	v.mine.sweep(scan)
 	if v.shared != nil {
-		maps.DeleteFunc(v.shared.unclaimed, func(key bus.Key, u unclaimed) bool { return u.scan < scan && v.Covers(key.Namespace) })
+		maps.DeleteFunc(v.shared.unclaimed, func(key protocol.Key, u unclaimed) bool { return u.scan < scan && v.Covers(key.Namespace) })
 	}
 }
 

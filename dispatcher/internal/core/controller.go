@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // controller is one work queue. It outlives its workers, until it is forgotten.
@@ -15,14 +15,14 @@ type controller struct {
 	variants []*variant
 	active   bool
 
-	entries map[bus.Key]*entry
+	entries map[protocol.Key]*entry
 	queues  [classes]list.List
-	counts  map[bus.KeyState]int
+	counts  map[protocol.KeyState]int
 	failing map[*entry]struct{}
-	parked  map[bus.Ref]map[*entry]struct{}
+	parked  map[protocol.Ref]map[*entry]struct{}
 	// parkedAs is why each of those kinds was of no use when a key last parked on it.
-	parkedAs map[bus.Ref]bus.Reason
-	follows  map[bus.Ref]*follow
+	parkedAs map[protocol.Ref]protocol.Reason
+	follows  map[protocol.Ref]*follow
 	// deleting holds the objects that have a deletionTimestamp.
 	deleting keySet
 	recent   recent
@@ -36,11 +36,11 @@ type controller struct {
 	// cleared is set once no lease of an earlier leader can be in force unknown to us.
 	cleared      bool
 	longestLease time.Duration
-	fence        bus.Stamp
-	keyFences    map[bus.Key]bus.Stamp
+	fence        protocol.Fence
+	keyFences    map[protocol.Key]protocol.Fence
 	resyncedAt   time.Time
 	// ranSinceResync is kept while scans go on. A key in it has had the run that they ask for.
-	ranSinceResync map[bus.Key]struct{}
+	ranSinceResync map[protocol.Key]struct{}
 
 	finalizers []string
 	unsaved    bool
@@ -48,15 +48,15 @@ type controller struct {
 
 // variant is one build's declaration of a controller.
 type variant struct {
-	*bus.Controller
+	*protocol.Controller
 	ctl    *controller
 	routes []*route
 	seats  []*seat
 
-	kind bus.Kind // the For kind
+	kind protocol.Kind // the For kind
 	// settling says that the watcher is about to serve some kind. Waiting spares every key a second run.
 	open, settling bool
-	waitsFor       []bus.Ref
+	waitsFor       []protocol.Ref
 
 	claimedSince time.Time
 	shared       *sharedKind
@@ -70,9 +70,9 @@ func (c *Core) controller(name string) *controller {
 	ctl := c.controllers[name]
 	if ctl == nil {
 		ctl = &controller{
-			name: name, entries: map[bus.Key]*entry{}, counts: map[bus.KeyState]int{}, failing: map[*entry]struct{}{},
-			parked: map[bus.Ref]map[*entry]struct{}{}, follows: map[bus.Ref]*follow{}, deleting: keySet{}, resyncedAt: c.now,
-			keyFences: map[bus.Key]bus.Stamp{}, parkedAs: map[bus.Ref]bus.Reason{},
+			name: name, entries: map[protocol.Key]*entry{}, counts: map[protocol.KeyState]int{}, failing: map[*entry]struct{}{},
+			parked: map[protocol.Ref]map[*entry]struct{}{}, follows: map[protocol.Ref]*follow{}, deleting: keySet{}, resyncedAt: c.now,
+			keyFences: map[protocol.Key]protocol.Fence{}, parkedAs: map[protocol.Ref]protocol.Reason{},
 		}
 		c.controllers[name], c.ordered = ctl, append(c.ordered, ctl)
 	}
@@ -87,11 +87,11 @@ func (ctl *controller) newest() *variant {
 	return ctl.variants[len(ctl.variants)-1]
 }
 
-func (c *Core) addVariant(ctl *controller, spec bus.Controller, claimedSince time.Time) *variant {
+func (c *Core) addVariant(ctl *controller, spec protocol.Controller, claimedSince time.Time) *variant {
 	v := &variant{Controller: &spec, ctl: ctl, mine: keySet{}, claimedSince: claimedSince}
 	for i, source := range spec.Sources {
-		if source.Role == bus.For && source.Routed {
-			v.routes = append(v.routes, &route{variant: v, Source: bus.Source{Role: bus.For, Ref: source.Ref}, silent: true})
+		if source.Role == protocol.For && source.Routed {
+			v.routes = append(v.routes, &route{variant: v, Source: protocol.Source{Role: protocol.For, Ref: source.Ref}, silent: true})
 		}
 		v.routes = append(v.routes, &route{variant: v, Source: source, index: i})
 	}
@@ -131,7 +131,7 @@ func (c *Core) refresh(ctl *controller, trace string) {
 		for _, r := range v.routes {
 			r.kind = c.catalog.Lookup(r.Ref)
 			var f *feed
-			if v.refusal == "" && (r.Role != bus.For || v.Claim == nil || slices.Contains(r.kind.Paths, v.Claim.Path)) {
+			if v.refusal == "" && (r.Role != protocol.For || v.Claim == nil || slices.Contains(r.kind.Paths, v.Claim.Path)) {
 				f = c.feedOf(r.kind)
 			}
 			attached = c.bind(r, f) || attached
@@ -141,7 +141,7 @@ func (c *Core) refresh(ctl *controller, trace string) {
 				v.open, v.settling = false, true
 			case r.Role.Gates():
 				v.open = false
-				if r.kind.State != bus.Unknown && !slices.Contains(v.waitsFor, r.Ref) {
+				if r.kind.State != protocol.Unknown && !slices.Contains(v.waitsFor, r.Ref) {
 					v.waitsFor = append(v.waitsFor, r.Ref)
 				}
 			}
@@ -199,7 +199,7 @@ func (c *Core) refreshAll(trace string) {
 
 // kindAbsent reports whether no object of the controller's kind can exist.
 func (ctl *controller) kindAbsent() bool {
-	return !slices.ContainsFunc(ctl.variants, func(v *variant) bool { return v.kind.State != bus.Absent })
+	return !slices.ContainsFunc(ctl.variants, func(v *variant) bool { return v.kind.State != protocol.Absent })
 }
 
 func (c *Core) sweepControllers() {
@@ -249,16 +249,18 @@ func (c *Core) awaitingHeld() bool { return !c.restored && c.now.Sub(c.started) 
 const maxKeyFences = 4096
 
 // doubt makes a key's next reads prove that they include writes which were never flushed.
-func (c *Core) doubt(ctl *controller, key bus.Key) {
+func (c *Core) doubt(ctl *controller, key protocol.Key) {
 	fence := c.fenceAfter(c.now)
 	for _, ctl := range append(ctl.rivals(), ctl) {
 		if ctl.keyFences[key] = fence; len(ctl.keyFences) > maxKeyFences {
-			ctl.fence, ctl.keyFences = fence, map[bus.Key]bus.Stamp{}
+			ctl.fence, ctl.keyFences = fence, map[protocol.Key]protocol.Fence{}
 		}
 	}
 }
 
-func (ctl *controller) fenceOf(key bus.Key) bus.Stamp { return ctl.fence.Later(ctl.keyFences[key]) }
+func (ctl *controller) fenceOf(key protocol.Key) protocol.Fence {
+	return ctl.fence.Later(ctl.keyFences[key])
+}
 
 // Remember adds to the finalizers that a controller is known to put on its objects.
 func (c *Core) Remember(name string, finalizers []string) {
@@ -283,10 +285,10 @@ func (c *Core) learn(ctl *controller, finalizers []string) (learned bool) {
 }
 
 // Forget retires a controller that no worker runs.
-func (c *Core) Forget(name string) bus.Forgotten {
+func (c *Core) Forget(name string) protocol.Forgotten {
 	ctl := c.controllers[name]
 	if ctl == nil || ctl.newest() == nil {
-		return bus.Forgotten{Verdict: bus.Verdict{Error: "the dispatcher knows no such controller"}}
+		return protocol.Forgotten{Verdict: protocol.Verdict{Error: "the dispatcher knows no such controller"}}
 	}
 	for _, w := range c.workers {
 		// A worker that has removed the controller starts nothing of it, such as a grant still on its way.
@@ -296,8 +298,8 @@ func (c *Core) Forget(name string) bus.Forgotten {
 			}
 		}
 	}
-	if c.liveWorkers(ctl) > 0 || ctl.counts[bus.KeyRunning] > 0 {
-		return bus.Forgotten{Running: true, Verdict: bus.Verdict{Error: "a worker still runs it; stop its workers first"}}
+	if c.liveWorkers(ctl) > 0 || ctl.counts[protocol.KeyRunning] > 0 {
+		return protocol.Forgotten{Running: true, Verdict: protocol.Verdict{Error: "a worker still runs it; stop its workers first"}}
 	}
 	for _, v := range ctl.variants {
 		c.dropRoutes(v)
@@ -311,7 +313,7 @@ func (c *Core) Forget(name string) bus.Forgotten {
 		*e = entry{ctl: ctl, key: e.key, slot: e.slot, place: e.place, class: e.class, state: e.state}
 		c.settle(e)
 	}
-	answer := bus.Forgotten{Kind: ctl.newest().kind, Finalizers: ctl.finalizers}
+	answer := protocol.Forgotten{Kind: ctl.newest().kind, Finalizers: ctl.finalizers}
 	ctl.variants = nil
 	delete(c.controllers, name)
 	c.ordered = slices.DeleteFunc(c.ordered, func(other *controller) bool { return other == ctl })
@@ -322,14 +324,14 @@ func (c *Core) Forget(name string) bus.Forgotten {
 
 // keySet is a set that a scan rebuilds in place: each key has the number of the last scan started
 // when it was added, so that those which a finished scan did not meet can be swept.
-type keySet map[bus.Key]uint64
+type keySet map[protocol.Key]uint64
 
-func (s keySet) has(key bus.Key) bool {
+func (s keySet) has(key protocol.Key) bool {
 	_, ok := s[key]
 	return ok
 }
 
-func (s keySet) set(key bus.Key, member bool, scan uint64) {
+func (s keySet) set(key protocol.Key, member bool, scan uint64) {
 	if member {
 		s[key] = scan
 	} else {

@@ -14,8 +14,8 @@ import (
 
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
-	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/kinds"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 const (
@@ -33,21 +33,21 @@ type Term struct {
 	// Previous is the predecessor's epoch, or zero if there was none.
 	Previous uint64
 	// Handover is used only if it is the predecessor's.
-	Handover bus.Handover
+	Handover protocol.Handover
 }
 
 // Actions is what the caller must do.
 type Actions struct {
 	Deliveries []*Delivery
 	Scans      []Scan
-	Demand     *bus.Demand
+	Demand     *protocol.Demand
 }
 
 // Delivery is one message of grants: keys of Kind, or routing tasks if Kind is zero.
 type Delivery struct {
 	Worker string
-	Kind   bus.KindID
-	Grants bus.Grants
+	Kind   protocol.KindID
+	Grants protocol.Grants
 	// Waits has an element for each key.
 	Waits []Wait
 }
@@ -73,7 +73,7 @@ func (w Wait) Queued() time.Time {
 // Scan asks for a page of keys, to be passed to Scanned with its ID.
 type Scan struct {
 	ID      uint64
-	Request bus.KeysRequest
+	Request protocol.KeysRequest
 }
 
 // Core is the dispatcher's state.
@@ -89,11 +89,11 @@ type Core struct {
 	restored       bool
 	heldPatience   time.Duration
 	unknownLeases  bool // the predecessor may have left leases that nobody told us of
-	fence          bus.Stamp
+	fence          protocol.Fence
 	fenceIssuedAt  time.Time
 	catalog        kinds.Catalog
 	watcherHeardAt time.Time
-	demand         bus.Demand
+	demand         protocol.Demand
 	demandStale    bool
 
 	controllers map[string]*controller
@@ -104,7 +104,7 @@ type Core struct {
 	workers    map[string]*worker
 	singletons map[string]string // group to worker
 	shared     map[schema.GroupResource]*sharedKind
-	feeds      map[bus.Stamp]*feed
+	feeds      map[protocol.WatchID]*feed
 	scans      map[uint64]*route
 	timers     timers
 
@@ -116,10 +116,10 @@ type Core struct {
 func New(term Term, now time.Time) *Core {
 	c := &Core{
 		epoch: term.Epoch, successor: term.Previous != 0, started: now, now: now, nextSweep: now, heldPatience: restorePatience,
-		fence:       bus.Stamp{Epoch: term.Epoch},
-		demand:      bus.Demand{Stamp: bus.Stamp{Epoch: term.Epoch}},
+		fence:       protocol.Fence{Epoch: term.Epoch},
+		demand:      protocol.Demand{ID: protocol.DemandID{Epoch: term.Epoch}},
 		controllers: map[string]*controller{}, workers: map[string]*worker{}, singletons: map[string]string{},
-		shared: map[schema.GroupResource]*sharedKind{}, feeds: map[bus.Stamp]*feed{}, scans: map[uint64]*route{},
+		shared: map[schema.GroupResource]*sharedKind{}, feeds: map[protocol.WatchID]*feed{}, scans: map[uint64]*route{},
 	}
 	if c.successor && term.Handover.Epoch == term.Previous {
 		c.takeOver(term.Handover)
@@ -187,7 +187,7 @@ func (c *Core) activate(ctl *controller) {
 }
 
 // fenceAfter returns a fence that was issued no earlier than t. Sharing one saves the watcher proofs.
-func (c *Core) fenceAfter(t time.Time) bus.Stamp {
+func (c *Core) fenceAfter(t time.Time) protocol.Fence {
 	if !c.fenceIssuedAt.After(t) {
 		c.fence.Count++
 		c.fenceIssuedAt = c.now

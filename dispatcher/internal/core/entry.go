@@ -7,7 +7,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // class is a queue of one controller.
@@ -26,7 +26,7 @@ const maxCauses = 16
 // entry is a key that has something going on. An idle key has none.
 type entry struct {
 	ctl *controller
-	key bus.Key
+	key protocol.Key
 
 	uid        types.UID
 	generation int64
@@ -47,11 +47,11 @@ type entry struct {
 	terminal  bool
 	// A wake-up cancels retryAt, but never timerAt.
 	retryAt, timerAt time.Time
-	missing          []bus.Ref
+	missing          []protocol.Ref
 	interests        []*interest
 
 	// settle alone writes these, from the fields above.
-	state   bus.KeyState
+	state   protocol.KeyState
 	place   *list.Element
 	class   class
 	slot    int // in timers, plus one
@@ -59,7 +59,7 @@ type entry struct {
 	unsaved bool
 }
 
-func (ctl *controller) entry(key bus.Key) *entry {
+func (ctl *controller) entry(key protocol.Key) *entry {
 	e := ctl.entries[key]
 	if e == nil {
 		e = &entry{ctl: ctl, key: key}
@@ -72,10 +72,10 @@ func (e *entry) deleting() bool { return e.gone || e.ctl.deleting.has(e.key) }
 func (e *entry) due() time.Time { return earliest(e.retryAt, e.timerAt) }
 
 // Wake takes keys from outside the watch.
-func (c *Core) Wake(wakes bus.Wakes) bus.Verdict {
+func (c *Core) Wake(wakes protocol.Wakes) protocol.Verdict {
 	ctl := c.controllers[wakes.Controller]
 	if ctl == nil || ctl.newest() == nil {
-		return bus.Verdict{Error: "the dispatcher knows no such controller"}
+		return protocol.Verdict{Error: "the dispatcher knows no such controller"}
 	}
 	for _, w := range wakes.Wakes {
 		if v := ctl.newest(); v.admits(w) {
@@ -84,10 +84,10 @@ func (c *Core) Wake(wakes bus.Wakes) bus.Verdict {
 			c.wake(ctl, w)
 		}
 	}
-	return bus.Verdict{}
+	return protocol.Verdict{}
 }
 
-func (c *Core) wake(ctl *controller, w bus.Wake) {
+func (c *Core) wake(ctl *controller, w protocol.Wake) {
 	e := ctl.entry(w.Key)
 	if w.UID != "" {
 		c.identify(e, w.UID, w.Generation, w.Gone)
@@ -157,7 +157,7 @@ func (c *Core) settle(e *entry) {
 		delete(ctl.failing, e)
 	}
 	c.noteUnsaved(e)
-	if e.state == bus.KeyIdle && len(e.interests) == 0 && !e.unsaved {
+	if e.state == protocol.KeyIdle && len(e.interests) == 0 && !e.unsaved {
 		ctl.counts[e.state]--
 		e.state = ""
 		delete(ctl.entries, e.key)
@@ -182,22 +182,22 @@ func (c *Core) place(e *entry) {
 	}
 }
 
-func (e *entry) currentState() bus.KeyState {
+func (e *entry) currentState() protocol.KeyState {
 	switch {
 	case e.lease != nil:
-		return bus.KeyRunning
+		return protocol.KeyRunning
 	case e.dirty:
-		return bus.KeyQueued
+		return protocol.KeyQueued
 	case !e.retryAt.IsZero():
-		return bus.KeyRetrying
+		return protocol.KeyRetrying
 	case len(e.missing) > 0:
-		return bus.KeyParked
+		return protocol.KeyParked
 	case e.terminal:
-		return bus.KeyFailed
+		return protocol.KeyFailed
 	case !e.timerAt.IsZero():
-		return bus.KeyTimed
+		return protocol.KeyTimed
 	}
-	return bus.KeyIdle
+	return protocol.KeyIdle
 }
 
 // resyncShare is one in how many picks looks at resyncs first.

@@ -7,12 +7,12 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // feed is the events of one watch.
 type feed struct {
-	watch    bus.Stamp
+	watch    protocol.WatchID
 	sequence uint64
 	// lastEvent is the core's count of events when this feed last had one.
 	lastEvent uint64
@@ -22,7 +22,7 @@ type feed struct {
 
 // feedAt starts a feed at a sequence, unless it is known. What came before is covered by the
 // resync that binding to it causes.
-func (c *Core) feedAt(watch bus.Stamp, sequence uint64) *feed {
+func (c *Core) feedAt(watch protocol.WatchID, sequence uint64) *feed {
 	f := c.feeds[watch]
 	if f == nil {
 		f = &feed{watch: watch, sequence: sequence}
@@ -32,62 +32,62 @@ func (c *Core) feedAt(watch bus.Stamp, sequence uint64) *feed {
 }
 
 // feedOf is nil unless the watcher serves the kind.
-func (c *Core) feedOf(kind bus.Kind) *feed {
+func (c *Core) feedOf(kind protocol.Kind) *feed {
 	if kind.Watch == 0 || !kind.State.Usable() {
 		return nil
 	}
-	return c.feedAt(bus.Stamp{Epoch: c.catalog.Position().Epoch, Count: kind.Watch}, 0)
+	return c.feedAt(protocol.WatchID{Epoch: c.catalog.Position().Epoch, Count: kind.Watch}, 0)
 }
 
 // NeedsCatalog reports whether the whole catalog should be fetched and passed to Catalog.
 func (c *Core) NeedsCatalog() bool { return c.catalog.Behind() }
 
 // Catalog takes every kind record.
-func (c *Core) Catalog(catalog bus.Catalog) {
+func (c *Core) Catalog(catalog protocol.Catalog) {
 	if !c.catalog.Replace(catalog) {
 		return
 	}
 	for number, sequence := range catalog.Sequences {
-		c.feedAt(bus.Stamp{Epoch: catalog.Catalog.Epoch, Count: number}, sequence)
+		c.feedAt(protocol.WatchID{Epoch: catalog.Catalog.Epoch, Count: number}, sequence)
 	}
 	c.watcherHeardAt = c.now
 	c.refreshAll("")
 }
 
 // KindChanged takes one kind record.
-func (c *Core) KindChanged(event bus.KindEvent) {
+func (c *Core) KindChanged(event protocol.KindEvent) {
 	if c.catalog.Apply(event) {
 		c.refreshAll(event.Trace)
 	}
 }
 
 // Pulse takes the watcher's heartbeat, in order with its events.
-func (c *Core) Pulse(pulse bus.Pulse) {
+func (c *Core) Pulse(pulse protocol.Pulse) {
 	epoch := pulse.Catalog.Epoch
 	if epoch < c.catalog.Position().Epoch {
 		return
 	}
 	c.watcherHeardAt = c.now
 	c.catalog.Hear(pulse.Catalog)
-	if pulse.Demand.Compare(c.demand.Stamp) < 0 && c.demand.Stamp.Count > 0 {
+	if pulse.Demand.Compare(c.demand.ID) < 0 && c.demand.ID.Count > 0 {
 		c.sendDemand()
 	}
 	for _, number := range slices.Sorted(maps.Keys(pulse.Sequences)) {
 		sequence := pulse.Sequences[number]
-		if f := c.feedAt(bus.Stamp{Epoch: epoch, Count: number}, sequence); sequence > f.sequence {
+		if f := c.feedAt(protocol.WatchID{Epoch: epoch, Count: number}, sequence); sequence > f.sequence {
 			f.sequence = sequence
 			c.gap(f)
 		}
 	}
-	maps.DeleteFunc(c.feeds, func(watch bus.Stamp, f *feed) bool {
+	maps.DeleteFunc(c.feeds, func(watch protocol.WatchID, f *feed) bool {
 		_, live := pulse.Sequences[watch.Count]
 		return len(f.routes)+len(f.follows) == 0 && (watch.Epoch != epoch || !live)
 	})
 }
 
 // Event takes a change to an object.
-func (c *Core) Event(event bus.Event) {
-	f := c.feedAt(bus.Stamp{Epoch: event.Epoch, Count: event.Watch}, event.Sequence-1)
+func (c *Core) Event(event protocol.Event) {
+	f := c.feedAt(event.WatchID(), event.Sequence-1)
 	if event.Sequence <= f.sequence {
 		return
 	}
@@ -105,7 +105,7 @@ func (c *Core) Event(event bus.Event) {
 		if r.overtaken != nil {
 			r.overtaken[event.Object.Key] = struct{}{}
 		}
-		c.observe(r, &event.Object, event.Old, bus.Wake{Gone: event.Type == bus.Deleted, Trace: event.Trace})
+		c.observe(r, &event.Object, event.Old, protocol.Wake{Gone: event.Type == protocol.Deleted, Trace: event.Trace})
 	}
 	for _, follow := range f.follows {
 		c.wakeInterested(follow, &event.Object, event.Trace)
@@ -130,8 +130,8 @@ func (c *Core) gap(f *feed) {
 
 func (c *Core) updateDemand() {
 	c.demandStale = false
-	paths := map[bus.Ref][]string{}
-	want := func(ref bus.Ref, more ...string) { paths[ref] = append(paths[ref], more...) }
+	paths := map[protocol.Ref][]string{}
+	want := func(ref protocol.Ref, more ...string) { paths[ref] = append(paths[ref], more...) }
 	for _, ctl := range c.ordered {
 		for _, v := range ctl.variants {
 			for _, source := range v.Sources {
@@ -145,12 +145,12 @@ func (c *Core) updateDemand() {
 			want(ref)
 		}
 	}
-	wants := make([]bus.Want, 0, len(paths))
+	wants := make([]protocol.Want, 0, len(paths))
 	for _, ref := range slices.SortedFunc(maps.Keys(paths), compareRefs) {
-		wants = append(wants, bus.Want{Ref: ref, Paths: slices.Compact(slices.Sorted(slices.Values(paths[ref])))})
+		wants = append(wants, protocol.Want{Ref: ref, Paths: slices.Compact(slices.Sorted(slices.Values(paths[ref])))})
 	}
 	if !reflect.DeepEqual(wants, c.demand.Wants) {
-		c.demand.Stamp.Count++
+		c.demand.ID.Count++
 		c.demand.Wants = wants
 		c.sendDemand()
 	}
@@ -162,7 +162,7 @@ func (c *Core) sendDemand() {
 	c.actions.Demand = &demand
 }
 
-func compareRefs(a, b bus.Ref) int {
+func compareRefs(a, b protocol.Ref) int {
 	return cmp.Or(strings.Compare(a.Group, b.Group), strings.Compare(a.Kind, b.Kind),
 		strings.Compare(a.Resource, b.Resource), strings.Compare(a.Version, b.Version))
 }

@@ -4,39 +4,39 @@ import (
 	"testing"
 	"time"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // No message that decodes may crash the core, or cost a healthy controller its next wake-up.
 func FuzzMessages(f *testing.F) {
-	held := bus.Lease{Token: bus.Stamp{Epoch: 1, Count: 1}, Controller: "sites", Key: bus.Key{Name: "a"}}
-	f.Add(bus.Encode(bus.Beat{Worker: "x", Sequence: 1, Revision: 1, Declares: true, Controllers: []bus.Controller{{Name: "y"}}, Leases: []bus.Lease{held}}))
-	f.Add(bus.Encode(bus.Reports{Worker: "w", Reports: []bus.Report{{Lease: held, Interests: []bus.Interest{{Names: []string{"n", "n"}}}}}}))
-	f.Add(bus.Encode(bus.Wakes{Controller: "sites", Wakes: []bus.Wake{{Key: bus.Key{Name: "b"}, After: -1}}}))
-	f.Add(bus.Encode(bus.KeyRecord{Controller: "sites", Key: bus.Key{Name: "b"}, Attempts: -5, State: bus.KeyGated}))
+	held := protocol.Lease{Token: protocol.Token{Epoch: 1, Count: 1}, Controller: "sites", Key: protocol.Key{Name: "a"}}
+	f.Add(protocol.Encode(protocol.Heartbeat{Worker: "x", Sequence: 1, Declaration: 1, Declares: true, Controllers: []protocol.Controller{{Name: "y"}}, Leases: []protocol.Lease{held}}))
+	f.Add(protocol.Encode(protocol.Reports{Worker: "w", Reports: []protocol.Report{{Lease: held, Interests: []protocol.Interest{{Names: []string{"n", "n"}}}}}}))
+	f.Add(protocol.Encode(protocol.Wakes{Controller: "sites", Wakes: []protocol.Wake{{Key: protocol.Key{Name: "b"}, After: -1}}}))
+	f.Add(protocol.Encode(protocol.KeyRecord{Controller: "sites", Key: protocol.Key{Name: "b"}, Attempts: -5, State: protocol.KeyGated}))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		w := newWorld()
-		w.setKind("Site", bus.Established)
+		w.setKind("Site", protocol.Established)
 		w.addWorker("w", specOf("sites", options{"for": "Site"}))
-		w.change("Site", "a", func(*bus.Object) {}, false)
+		w.change("Site", "a", func(*protocol.Object) {}, false)
 		w.settle()
 
 		w.lossy = true // grants to made-up workers go nowhere
-		feed(data, func(beat bus.Beat) { w.core.Beat(beat) })
-		feed(data, func(reports bus.Reports) { w.core.Reports(reports) })
-		feed(data, func(wakes bus.Wakes) { w.core.Wake(wakes) })
-		feed(data, func(record bus.KeyRecord) { w.core.Restore(bus.Stored{Keys: []bus.KeyRecord{record}}) })
-		feed(data, func(record bus.ControllerRecord) {
-			w.core.Restore(bus.Stored{Controllers: []bus.ControllerRecord{record}})
+		feed(data, func(beat protocol.Heartbeat) { w.core.Beat(beat) })
+		feed(data, func(reports protocol.Reports) { w.core.Reports(reports) })
+		feed(data, func(wakes protocol.Wakes) { w.core.Wake(wakes) })
+		feed(data, func(record protocol.KeyRecord) { w.core.Restore(protocol.Stored{Keys: []protocol.KeyRecord{record}}) })
+		feed(data, func(record protocol.ControllerRecord) {
+			w.core.Restore(protocol.Stored{Controllers: []protocol.ControllerRecord{record}})
 		})
 		feed(data, w.core.Event)
 		w.worker("w").silent = true
 		w.pass(2*lease, w.saveHeld)
 		w.core.Status()
 
-		w.setKind("Healthy", bus.Established)
+		w.setKind("Healthy", protocol.Established)
 		healthy := w.addWorker("healthy worker", specOf("healthy controller", options{"for": "Healthy"}))
-		w.change("Healthy", "z", func(*bus.Object) {}, false)
+		w.change("Healthy", "z", func(*protocol.Object) {}, false)
 		w.transit = nil
 		w.pass(time.Second, func() {})
 		for _, delivery := range w.transit {
@@ -49,7 +49,7 @@ func FuzzMessages(f *testing.F) {
 }
 
 func feed[M any](data []byte, handle func(M)) {
-	if message, err := bus.Decode[M](data); err == nil {
+	if message, err := protocol.Decode[M](data); err == nil {
 		handle(message)
 	}
 }

@@ -3,19 +3,19 @@ package core
 import (
 	"time"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // savedState is the part of a key's record whose change is worth a write. Zero means no record.
 type savedState struct {
-	state             bus.KeyState
+	state             protocol.KeyState
 	retryAt, timerAt  int64
 	attempts, missing int
 }
 
-func (e *entry) gated() bool { return e.ctl.gated && e.state == bus.KeyQueued && !e.deleting() }
+func (e *entry) gated() bool { return e.ctl.gated && e.state == protocol.KeyQueued && !e.deleting() }
 
-func stateOf(state bus.KeyState, retryAt, timerAt time.Time, attempts, missing int) savedState {
+func stateOf(state protocol.KeyState, retryAt, timerAt time.Time, attempts, missing int) savedState {
 	return savedState{state, retryAt.UnixMilli(), timerAt.UnixMilli(), attempts, missing}
 }
 
@@ -24,16 +24,16 @@ func (e *entry) toSave() savedState {
 	state := e.state
 	switch {
 	case e.gated():
-		state = bus.KeyGated
-	case state == bus.KeyQueued || state == bus.KeyRunning:
+		state = protocol.KeyGated
+	case state == protocol.KeyQueued || state == protocol.KeyRunning:
 		// The old record stays until the run ends, so that a new leader would still make it.
 		if !e.kept && e.attempts <= e.saved.attempts && (e.timerAt.IsZero() || e.timerAt.UnixMilli() == e.saved.timerAt) {
 			return e.saved
 		}
-		state = bus.KeyQueued
-	case state == bus.KeyFailed && !e.timerAt.IsZero():
-		state = bus.KeyTimed
-	case state == bus.KeyIdle || state == bus.KeyFailed:
+		state = protocol.KeyQueued
+	case state == protocol.KeyFailed && !e.timerAt.IsZero():
+		state = protocol.KeyTimed
+	case state == protocol.KeyIdle || state == protocol.KeyFailed:
 		return savedState{}
 	}
 	return stateOf(state, e.retryAt, e.timerAt, e.attempts, len(e.missing))
@@ -48,12 +48,12 @@ func (c *Core) noteUnsaved(e *entry) {
 
 // TakeHeld returns up to limit keys' changes to HELD, and counts them as written. Write each
 // result before taking the next.
-func (c *Core) TakeHeld(limit int) (change bus.Stored) {
+func (c *Core) TakeHeld(limit int) (change protocol.Stored) {
 	change.Forgotten, c.forgotten = c.forgotten, nil
 	for _, ctl := range c.ordered {
 		if v := ctl.newest(); ctl.unsaved && v != nil {
 			ctl.unsaved = false
-			change.Controllers = append(change.Controllers, bus.ControllerRecord{
+			change.Controllers = append(change.Controllers, protocol.ControllerRecord{
 				Controller: *v.Controller, ClaimedSince: v.claimedSince, Finalizers: ctl.finalizers[:len(ctl.finalizers):len(ctl.finalizers)],
 			})
 		}
@@ -67,7 +67,7 @@ func (c *Core) TakeHeld(limit int) (change bus.Stored) {
 		if state := e.toSave(); state != e.saved {
 			record := e.record()
 			if record.State, record.Worker = state.state, ""; state == (savedState{}) {
-				record.State = bus.KeyIdle
+				record.State = protocol.KeyIdle
 			}
 			change.Keys, e.saved = append(change.Keys, record), state
 		}
@@ -77,13 +77,13 @@ func (c *Core) TakeHeld(limit int) (change bus.Stored) {
 	return change
 }
 
-func (e *entry) record() bus.KeyRecord {
-	record := bus.KeyRecord{
+func (e *entry) record() protocol.KeyRecord {
+	record := protocol.KeyRecord{
 		Controller: e.ctl.name, Key: e.key, State: e.state, Missing: e.missing, RetryAt: e.retryAt, TimerAt: e.timerAt,
 		Attempts: e.attempts, Error: e.lastError, UID: e.uid, Generation: e.generation, Gone: e.gone, Since: e.since,
 	}
 	if e.gated() {
-		record.State, record.WaitsFor = bus.KeyGated, e.ctl.newest().waitsFor
+		record.State, record.WaitsFor = protocol.KeyGated, e.ctl.newest().waitsFor
 	}
 	if e.lease != nil {
 		record.Worker = e.lease.worker.id
@@ -106,7 +106,7 @@ func (c *Core) HeldLost() {
 }
 
 // Restore takes what earlier leaders left in HELD. What this one has learned meanwhile stands.
-func (c *Core) Restore(stored bus.Stored) {
+func (c *Core) Restore(stored protocol.Stored) {
 	c.restored = true
 	for _, record := range stored.Controllers {
 		if !record.Valid() {
@@ -132,7 +132,7 @@ func (c *Core) Restore(stored bus.Stored) {
 	}
 }
 
-func (c *Core) restoreKey(e *entry, record *bus.KeyRecord) {
+func (c *Core) restoreKey(e *entry, record *protocol.KeyRecord) {
 	defer c.settle(e)
 	e.saved = stateOf(record.State, record.RetryAt, record.TimerAt, record.Attempts, len(record.Missing))
 	if e.uid != "" && record.UID != "" && e.uid != record.UID {
@@ -142,14 +142,14 @@ func (c *Core) restoreKey(e *entry, record *bus.KeyRecord) {
 		e.uid, e.generation, e.gone = record.UID, record.Generation, record.Gone
 	}
 	e.attempts, e.timerAt = max(e.attempts, record.Attempts), earliest(e.timerAt, record.TimerAt)
-	if e.lease != nil && record.State == bus.KeyQueued && record.Attempts == 0 && record.TimerAt.IsZero() {
+	if e.lease != nil && record.State == protocol.KeyQueued && record.Attempts == 0 && record.TimerAt.IsZero() {
 		c.markDirty(e, false, "") // it may have been woken after this run began
 	}
 	if e.lease != nil || e.dirty {
 		return
 	}
 	e.lastError, e.retryAt = record.Error, earliest(e.retryAt, record.RetryAt)
-	if c.park(e, record.Missing) || record.State == bus.KeyGated || record.State == bus.KeyQueued {
+	if c.park(e, record.Missing) || record.State == protocol.KeyGated || record.State == protocol.KeyQueued {
 		c.markDirty(e, false, "")
 	}
 	if e.since = record.Since; record.Trace != "" {

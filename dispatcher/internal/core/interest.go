@@ -6,13 +6,13 @@ import (
 
 	"k8s.io/apimachinery/pkg/labels"
 
-	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/document"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // interest is one wish of a key's last reconcile to be woken by other objects.
 type interest struct {
-	bus.Interest
+	protocol.Interest
 	entry    *entry
 	selector labels.Selector
 }
@@ -28,7 +28,7 @@ type bucket struct {
 // follow is a controller's interests in one kind.
 type follow struct {
 	ctl     *controller
-	ref     bus.Ref
+	ref     protocol.Ref
 	feed    *feed
 	buckets map[bucket]map[*interest]struct{}
 }
@@ -49,7 +49,7 @@ func (i *interest) buckets() []bucket {
 	return named
 }
 
-func (e *entry) interestSpecs() (specs []bus.Interest) {
+func (e *entry) interestSpecs() (specs []protocol.Interest) {
 	for _, i := range e.interests {
 		specs = append(specs, i.Interest)
 	}
@@ -58,7 +58,7 @@ func (e *entry) interestSpecs() (specs []bus.Interest) {
 
 // setInterests replaces a key's interests with those of a reconcile that was granted after
 // eventsSeen events. A new interest came too late for the events since then.
-func (c *Core) setInterests(e *entry, specs []bus.Interest, eventsSeen uint64) {
+func (c *Core) setInterests(e *entry, specs []protocol.Interest, eventsSeen uint64) {
 	if len(specs)+len(e.interests) == 0 {
 		return
 	}
@@ -144,11 +144,11 @@ func (c *Core) wakeFollowers(f *follow, trace string) {
 	}
 	for _, e := range inKeyOrder(entries) {
 		delete(f.ctl.ranSinceResync, e.key)
-		c.wake(f.ctl, bus.Wake{Key: e.key, Resync: true, Trace: trace})
+		c.wake(f.ctl, protocol.Wake{Key: e.key, Resync: true, Trace: trace})
 	}
 }
 
-func (c *Core) wakeInterested(f *follow, object *bus.Object, trace string) {
+func (c *Core) wakeInterested(f *follow, object *protocol.Object, trace string) {
 	candidates := []bucket{{}, {name: object.Name}}
 	for name, value := range object.Labels {
 		candidates = append(candidates, bucket{label: name + "=" + value})
@@ -159,7 +159,7 @@ func (c *Core) wakeInterested(f *follow, object *bus.Object, trace string) {
 			for _, b.uncontrolled = range controls {
 				for i := range f.buckets[b] {
 					if i.selector.Matches(labels.Set(object.Labels)) {
-						c.wake(f.ctl, bus.Wake{Key: i.entry.key, Trace: trace})
+						c.wake(f.ctl, protocol.Wake{Key: i.entry.key, Trace: trace})
 					}
 				}
 			}

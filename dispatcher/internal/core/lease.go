@@ -5,12 +5,12 @@ import (
 	"slices"
 	"time"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // lease is a grant in force. It covers an entry or a route.
 type lease struct {
-	bus.Lease
+	protocol.Lease
 	worker  *worker
 	ctl     *controller
 	entry   *entry
@@ -18,7 +18,7 @@ type lease struct {
 	length  time.Duration
 	expires time.Time
 	// sentWith is the first token of the message that granted it.
-	sentWith bus.Stamp
+	sentWith protocol.Token
 	// listed says that the worker is known to have received the grant.
 	listed bool
 	// provisional leases come from an earlier leader. They are confirmed only when every other
@@ -46,7 +46,7 @@ func (c *Core) dispatch(ctl *controller) {
 			c.advance(r)
 		}
 	}
-	for cleared && (newest.Limit == 0 || ctl.counts[bus.KeyRunning] < newest.Limit) {
+	for cleared && (newest.Limit == 0 || ctl.counts[protocol.KeyRunning] < newest.Limit) {
 		s := c.freestSeat(ctl)
 		if s == nil {
 			return
@@ -94,7 +94,7 @@ func (c *Core) grant(s *seat, e *entry) {
 	if ctl.ranSinceResync != nil {
 		ctl.ranSinceResync[e.key] = struct{}{}
 	}
-	delivery := c.deliver(s.worker, s.worker.offers[ctl.name], bus.Task{
+	delivery := c.deliver(s.worker, s.worker.offers[ctl.name], protocol.Task{
 		Lease: l.Lease, Attempts: e.attempts, Deleting: e.deleting(), Fence: ctl.fenceOf(e.key),
 	})
 	if !e.since.After(ctl.releasedAt) && !ctl.releasedAt.IsZero() {
@@ -112,11 +112,11 @@ func (c *Core) grant(s *seat, e *entry) {
 	e.dirty, e.causes, e.releasedAt = false, nil, time.Time{}
 }
 
-func (c *Core) newLease(s *seat, key bus.Key) *lease {
+func (c *Core) newLease(s *seat, key protocol.Key) *lease {
 	c.lastToken++
 	s.lastToken = c.lastToken
 	l := &lease{
-		Lease:  bus.Lease{Token: bus.Stamp{Epoch: c.epoch, Count: c.lastToken}, Controller: s.variant.Name, Key: key},
+		Lease:  protocol.Lease{Token: protocol.Token{Epoch: c.epoch, Count: c.lastToken}, Controller: s.variant.Name, Key: key},
 		worker: s.worker, ctl: s.variant.ctl, length: s.variant.Lease, expires: s.worker.heardAt.Add(s.variant.Lease),
 	}
 	s.worker.leases[l.Token] = l
@@ -128,7 +128,7 @@ func (c *Core) attach(l *lease, e *entry) {
 	l.worker.held[l.Controller]++
 }
 
-func (c *Core) deliver(w *worker, kind bus.KindID, task bus.Task) *Delivery {
+func (c *Core) deliver(w *worker, kind protocol.KindID, task protocol.Task) *Delivery {
 	const maxTasks = 256 // keeps a message of the longest keys under the payload limit
 	var delivery *Delivery
 	for _, d := range slices.Backward(c.actions.Deliveries) {
@@ -138,7 +138,7 @@ func (c *Core) deliver(w *worker, kind bus.KindID, task bus.Task) *Delivery {
 		}
 	}
 	if delivery == nil {
-		delivery = &Delivery{Worker: w.id, Kind: kind, Grants: bus.Grants{Beat: w.beat, Catalog: c.catalog.Position()}}
+		delivery = &Delivery{Worker: w.id, Kind: kind, Grants: protocol.Grants{Heartbeat: w.beat, Catalog: c.catalog.Position()}}
 		c.actions.Deliveries = append(c.actions.Deliveries, delivery)
 	}
 	delivery.Grants.Tasks = append(delivery.Grants.Tasks, task)
@@ -168,9 +168,9 @@ func (c *Core) release(l *lease) {
 // expire takes a lease back. It counts against the key if the worker may have died of it.
 func (c *Core) expire(l *lease, failure bool) {
 	l.ctl.tally.LeasesLost++
-	report := bus.Report{Outcome: bus.Returned, Unsure: true}
+	report := protocol.Report{Outcome: protocol.Returned, NeedsFence: true}
 	if failure {
-		report.Outcome, report.Error = bus.Failed, "the lease expired: its worker stopped answering"
+		report.Outcome, report.Error = protocol.Failed, "the lease expired: its worker stopped answering"
 		if l.entry != nil {
 			report.Missing, report.Interests = l.entry.missing, l.entry.interestSpecs()
 		}
@@ -178,7 +178,7 @@ func (c *Core) expire(l *lease, failure bool) {
 	c.conclude(l, report)
 }
 
-func (c *Core) renew(w *worker, listed bus.Lease, ack *bus.BeatAck) {
+func (c *Core) renew(w *worker, listed protocol.Lease, ack *protocol.HeartbeatReply) {
 	l := w.leases[listed.Token]
 	if l == nil && c.unknownLeases && listed.Token.Epoch < c.epoch && listed.Key.Name != "" {
 		if w.revision == 0 {
@@ -198,7 +198,7 @@ func (c *Core) renew(w *worker, listed bus.Lease, ack *bus.BeatAck) {
 }
 
 // adopt takes on an earlier leader's lease, unless a later one covers the key.
-func (c *Core) adopt(w *worker, listed bus.Lease) *lease {
+func (c *Core) adopt(w *worker, listed protocol.Lease) *lease {
 	ctl := c.controllers[listed.Controller]
 	if ctl == nil || ctl.cleared {
 		return nil
@@ -223,15 +223,15 @@ func (c *Core) adopt(w *worker, listed bus.Lease) *lease {
 
 // Handover lists the leases for a successor. It is of no use, and ok is false, while this leader
 // may not know all of its predecessor's.
-func (c *Core) Handover() (handover bus.Handover, ok bool) {
+func (c *Core) Handover() (handover protocol.Handover, ok bool) {
 	if c.unknownLeases && (!c.restored || len(c.ordered) == 0 ||
 		slices.ContainsFunc(c.ordered, func(ctl *controller) bool { return !ctl.cleared })) {
 		return handover, false
 	}
-	handover = bus.Handover{Epoch: c.epoch, Singletons: maps.Clone(c.singletons)}
+	handover = protocol.Handover{Epoch: c.epoch, Singletons: maps.Clone(c.singletons)}
 	for _, w := range c.workers {
 		for _, l := range w.leasesWhere(func(l *lease) bool { return l.entry != nil }) {
-			handover.Leases = append(handover.Leases, bus.HandedLease{Lease: l.Lease, Worker: w.id, Length: l.length})
+			handover.Leases = append(handover.Leases, protocol.HandedLease{Lease: l.Lease, Worker: w.id, Length: l.length})
 		}
 	}
 	handover.Retrying, handover.Sufficient = c.retrying()
@@ -240,7 +240,7 @@ func (c *Core) Handover() (handover bus.Handover, ok bool) {
 
 // retrying lists the keys in back-off, unless a successor must read HELD in any case: there are too
 // many, or the ages of overlapping claims are needed.
-func (c *Core) retrying() (records []bus.KeyRecord, ok bool) {
+func (c *Core) retrying() (records []protocol.KeyRecord, ok bool) {
 	for _, ctl := range c.ordered {
 		if slices.ContainsFunc(ctl.variants, func(v *variant) bool { return v.refusal != "" }) {
 			return nil, false
@@ -260,7 +260,7 @@ func (c *Core) retrying() (records []bus.KeyRecord, ok bool) {
 	return records, c.restored
 }
 
-func (c *Core) takeOver(handover bus.Handover) {
+func (c *Core) takeOver(handover protocol.Handover) {
 	for group, id := range handover.Singletons {
 		c.singletons[group] = c.worker(id).id
 	}

@@ -9,7 +9,7 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 var objectNames = []string{"a", "b", "c", "d", "e"}
@@ -34,7 +34,7 @@ func checkOneAtATime(runs []*run) error {
 }
 
 // checkNoLostWakeUp is P2: the controller has reconciled the object as it is now.
-func checkNoLostWakeUp(runs []*run, controller string, object bus.Object) error {
+func checkNoLostWakeUp(runs []*run, controller string, object protocol.Object) error {
 	if slices.ContainsFunc(runs, func(r *run) bool {
 		return r.Controller == controller && r.succeeded && r.saw.UID == object.UID && r.saw.Generation == object.Generation
 	}) {
@@ -44,11 +44,11 @@ func checkNoLostWakeUp(runs []*run, controller string, object bus.Object) error 
 }
 
 // checkStillWaiting is P5: a new leader has a waiting key's attempts, back-off and timer.
-func checkStillWaiting(before bus.KeyRecord, after []bus.KeyRecord) error {
-	if before.State != bus.KeyRetrying && before.State != bus.KeyTimed {
+func checkStillWaiting(before protocol.KeyRecord, after []protocol.KeyRecord) error {
+	if before.State != protocol.KeyRetrying && before.State != protocol.KeyTimed {
 		return nil
 	}
-	if slices.ContainsFunc(after, func(r bus.KeyRecord) bool {
+	if slices.ContainsFunc(after, func(r protocol.KeyRecord) bool {
 		return r.Controller == before.Controller && r.Attempts == before.Attempts && r.RetryAt.Equal(before.RetryAt) && r.TimerAt.Equal(before.TimerAt)
 	}) {
 		return nil
@@ -57,7 +57,7 @@ func checkStillWaiting(before bus.KeyRecord, after []bus.KeyRecord) error {
 }
 
 // checkTimerFired is P5 too: a run began soon after a timer was due.
-func checkTimerFired(runs []*run, timer bus.KeyRecord) error {
+func checkTimerFired(runs []*run, timer protocol.KeyRecord) error {
 	if slices.ContainsFunc(runs, func(r *run) bool {
 		return r.Controller == timer.Controller && r.Key == timer.Key && !r.began.Before(timer.TimerAt) && r.began.Before(timer.TimerAt.Add(time.Second))
 	}) {
@@ -68,18 +68,18 @@ func checkTimerFired(runs []*run, timer bus.KeyRecord) error {
 
 func TestCheckersRejectBadHistories(t *testing.T) {
 	at := func(seconds int) time.Time { return start.Add(time.Duration(seconds) * time.Second) }
-	key := bus.Key{Name: "a"}
+	key := protocol.Key{Name: "a"}
 	ran := func(from, to int) *run {
 		return &run{
-			Task: bus.Task{Lease: bus.Lease{Controller: "c", Key: key}}, began: at(from), succeeded: true,
-			saw: bus.Object{UID: "1", Generation: 1}, writable: []span{{at(from), at(to)}},
+			Task: protocol.Task{Lease: protocol.Lease{Controller: "c", Key: key}}, began: at(from), succeeded: true,
+			saw: protocol.Object{UID: "1", Generation: 1}, writable: []span{{at(from), at(to)}},
 		}
 	}
-	waiting := bus.KeyRecord{Controller: "c", Key: key, State: bus.KeyRetrying, Attempts: 3, TimerAt: at(5)}
+	waiting := protocol.KeyRecord{Controller: "c", Key: key, State: protocol.KeyRetrying, Attempts: 3, TimerAt: at(5)}
 	for name, err := range map[string]error{
 		"overlapping runs": checkOneAtATime([]*run{ran(0, 2), ran(1, 3)}),
-		"an unseen edit":   checkNoLostWakeUp([]*run{ran(0, 1)}, "c", bus.Object{UID: "1", Generation: 2}),
-		"lost attempts":    checkStillWaiting(waiting, []bus.KeyRecord{{Controller: "c", TimerAt: at(5)}}),
+		"an unseen edit":   checkNoLostWakeUp([]*run{ran(0, 1)}, "c", protocol.Object{UID: "1", Generation: 2}),
+		"lost attempts":    checkStillWaiting(waiting, []protocol.KeyRecord{{Controller: "c", TimerAt: at(5)}}),
 		"a late timer":     checkTimerFired([]*run{ran(4, 5), ran(9, 10)}, waiting),
 	} {
 		if err == nil {
@@ -88,8 +88,8 @@ func TestCheckersRejectBadHistories(t *testing.T) {
 	}
 }
 
-func (w *world) explain(name string) []bus.KeyRecord {
-	return w.core.Explain(bus.Explain{Group: "example.com", Resource: "sites", Key: bus.Key{Name: name}}).Keys
+func (w *world) explain(name string) []protocol.KeyRecord {
+	return w.core.Explain(protocol.Explain{Group: "example.com", Resource: "sites", Key: protocol.Key{Name: name}}).Keys
 }
 
 // Two controllers share a kind by claims, one of them gated, while messages are lost and delayed,
@@ -105,8 +105,8 @@ func TestPromisesHoldInAnyInterleaving(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		w := newWorld()
 		w.lossy = true
-		w.setKind("Site", bus.Established)
-		w.setKind("Route", bus.Established)
+		w.setKind("Site", protocol.Established)
+		w.setKind("Route", protocol.Established)
 		for _, id := range []string{"red1", "red2"} {
 			w.addWorker(id, specOf("red", options{"for": "Site", "requires": "Route", "claims": "red", "slots": "2"}))
 		}
@@ -142,7 +142,7 @@ func (w *world) randomActions() map[string]func(*rapid.T) {
 	return map[string]func(*rapid.T){
 		"edit": func(t *rapid.T) {
 			provider := rapid.SampledFrom([]string{"red", "red", "blue"}).Draw(t, "provider")
-			w.change("Site", name(t), func(o *bus.Object) { editObject(o, options{"provider": provider}) }, lost(t))
+			w.change("Site", name(t), func(o *protocol.Object) { editObject(o, options{"provider": provider}) }, lost(t))
 		},
 		"delete": func(t *rapid.T) {
 			if object := name(t); w.kinds["Site"].objects[object].UID != "" && lost(t) {
@@ -151,9 +151,9 @@ func (w *world) randomActions() map[string]func(*rapid.T) {
 		},
 		"required kind": func(t *rapid.T) {
 			if w.kinds["Route"] == nil {
-				w.setKind("Route", bus.Established)
+				w.setKind("Route", protocol.Established)
 			} else if lost(t) {
-				w.setKind("Route", bus.Absent)
+				w.setKind("Route", protocol.Absent)
 			}
 		},
 		"deliver": func(t *rapid.T) {
@@ -168,7 +168,7 @@ func (w *world) randomActions() map[string]func(*rapid.T) {
 		"finish": func(t *rapid.T) {
 			from := worker(t)
 			if i := slices.IndexFunc(from.runs, func(r *run) bool { return r.report == nil }); i >= 0 {
-				w.finish(from.runs[i], rapid.SampledFrom([]bus.Report{{}, {After: 30 * time.Second}, {Outcome: bus.Failed, Error: "oops"}}).Draw(t, "report"))
+				w.finish(from.runs[i], rapid.SampledFrom([]protocol.Report{{}, {After: 30 * time.Second}, {Outcome: protocol.Failed, Error: "oops"}}).Draw(t, "report"))
 			}
 			if !from.silent {
 				w.sendReports(from, lost(t))
@@ -186,8 +186,8 @@ func (w *world) randomActions() map[string]func(*rapid.T) {
 }
 
 func (w *world) changeLeader(t *rapid.T, how string) {
-	var handover bus.Handover
-	var waiting []bus.KeyRecord
+	var handover protocol.Handover
+	var waiting []protocol.KeyRecord
 	switch how {
 	case "stays":
 		return
@@ -211,10 +211,10 @@ func (w *world) changeLeader(t *rapid.T, how string) {
 }
 
 // heal ends the faults and lets all work succeed. It returns the timers that were still far off.
-func (w *world) heal() (timers []bus.KeyRecord) {
+func (w *world) heal() (timers []protocol.KeyRecord) {
 	w.lossy, w.transit = false, nil
 	if w.kinds["Route"] == nil {
-		w.setKind("Route", bus.Established)
+		w.setKind("Route", protocol.Established)
 	}
 	for _, worker := range w.workers {
 		worker.silent = false
@@ -223,7 +223,7 @@ func (w *world) heal() (timers []bus.KeyRecord) {
 		for _, worker := range w.workers {
 			for _, r := range worker.runs {
 				if r.report == nil {
-					w.finish(r, bus.Report{})
+					w.finish(r, protocol.Report{})
 				}
 			}
 			w.sendReports(worker, false)

@@ -6,17 +6,17 @@ import (
 	"strings"
 	"time"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // Reports ends tasks, and says whether to acknowledge. A report that comes twice, or after its
 // lease has ended, changes nothing.
-func (c *Core) Reports(reports bus.Reports) bool {
+func (c *Core) Reports(reports protocol.Reports) bool {
 	w := c.workers[reports.Worker]
 	if w == nil || (w.revision == 0 && c.unknownLeases) {
 		return false // its heartbeat comes first, and may get the leases adopted
 	}
-	w.extra = reports.Extra
+	w.extra = reports.Prefetch
 	for name := range w.extra {
 		if s := w.seats[name]; s != nil {
 			c.activate(s.variant.ctl)
@@ -25,33 +25,33 @@ func (c *Core) Reports(reports bus.Reports) bool {
 	for _, report := range reports.Reports {
 		if l := w.leases[report.Token]; l != nil {
 			c.conclude(l, report)
-		} else if ctl := c.controllers[report.Controller]; ctl != nil && report.Unsure {
+		} else if ctl := c.controllers[report.Controller]; ctl != nil && report.NeedsFence {
 			c.doubt(ctl, report.Key)
 		}
 	}
 	return true
 }
 
-func (c *Core) conclude(l *lease, report bus.Report) {
+func (c *Core) conclude(l *lease, report protocol.Report) {
 	c.release(l)
 	if l.route != nil {
 		c.routed(l, report)
 		return
 	}
 	e := l.entry
-	if report.Unsure {
+	if report.NeedsFence {
 		c.doubt(l.ctl, l.Key)
 	}
 	c.learn(l.ctl, report.Finalizers)
 	switch {
-	case report.Outcome == bus.Returned || l.ctl.newest() == nil:
+	case report.Outcome == protocol.Returned || l.ctl.newest() == nil:
 		c.markDirty(e, l.fresh, l.trace)
 	case l.superseded:
 		// How the old object fared says nothing of the new one, but this run may have been its only one.
 		c.markDirty(e, true, "")
 	default:
 		c.recordOutcome(e, report)
-		if report.After > 0 || report.Outcome == bus.Failed || report.Outcome == bus.Requeued {
+		if report.After > 0 || report.Outcome == protocol.Failed || report.Outcome == protocol.Requeued {
 			l.ctl.tally.Retries++
 		}
 		c.setInterests(e, report.Interests, l.eventsSeen)
@@ -62,22 +62,22 @@ func (c *Core) conclude(l *lease, report bus.Report) {
 	c.settle(e)
 }
 
-func (c *Core) recordOutcome(e *entry, report bus.Report) {
+func (c *Core) recordOutcome(e *entry, report protocol.Report) {
 	v := e.ctl.newest()
 	if !e.dirty {
 		e.since = c.now
 	}
-	e.lastError, e.terminal = report.Error, report.Outcome == bus.Terminal && !e.gone
+	e.lastError, e.terminal = report.Error, report.Outcome == protocol.Terminal && !e.gone
 	arrived := c.park(e, report.Missing)
 	retry := arrived
 	switch report.Outcome {
-	case bus.Done:
+	case protocol.Done:
 		if report.After > 0 && (v.Claim == nil || v.mine.has(e.key) || v.routes[0].scanning) {
 			e.timerAt = earliest(e.timerAt, c.now.Add(report.After))
 		}
-	case bus.Blocked:
+	case protocol.Blocked:
 		retry = arrived || len(e.missing) == 0
-	case bus.Terminal:
+	case protocol.Terminal:
 		if e.gone {
 			e.lastError = ""
 		}
@@ -93,7 +93,7 @@ func (c *Core) recordOutcome(e *entry, report bus.Report) {
 		return // it changed again, which is worth a try at once
 	}
 	delay := backoff(v.MinBackoff, v.MaxBackoff, e.attempts)
-	if report.Outcome == bus.Failed && report.After > 0 {
+	if report.Outcome == protocol.Failed && report.After > 0 {
 		delay = report.After
 	}
 	e.dirty, e.retryAt = false, c.now.Add(delay)
@@ -108,7 +108,7 @@ func backoff(least, most time.Duration, attempts int) time.Duration {
 }
 
 // park makes an entry wait for the kinds that are still missing, and reports whether any is not.
-func (c *Core) park(e *entry, missing []bus.Ref) (arrived bool) {
+func (c *Core) park(e *entry, missing []protocol.Ref) (arrived bool) {
 	parked := e.ctl.parked
 	for _, ref := range e.missing {
 		if delete(parked[ref], e); len(parked[ref]) == 0 {

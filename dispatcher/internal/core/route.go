@@ -4,7 +4,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 const (
@@ -19,16 +19,16 @@ const (
 
 // route turns one source's events into keys: here if it is plain, in a worker if it is routed.
 type route struct {
-	bus.Source
+	protocol.Source
 	variant *variant
 	index   int
 	// A silent route keeps track of the For objects while its routed twin decides which to wake.
 	silent bool
 
-	kind bus.Kind
+	kind protocol.Kind
 	// feed lags behind wanted only while its watch is interrupted, or has stopped with changes left to route.
 	feed, wanted *feed
-	feedKind     bus.Kind
+	feedKind     protocol.Kind
 	cursor       uint64
 
 	// A scan that is under way is finished before the next, so that frequent resyncs starve no key.
@@ -37,7 +37,7 @@ type route struct {
 	scanNumber          uint64
 	scanTrace           string
 	// overtaken holds the keys with an event since the pending page was requested.
-	overtaken map[bus.Key]struct{}
+	overtaken map[protocol.Key]struct{}
 
 	// A route has one page or one task out at a time.
 	page     uint64
@@ -47,13 +47,13 @@ type route struct {
 	failures  int
 	retryAt   time.Time
 	lastError string
-	missing   []bus.Ref
+	missing   []protocol.Ref
 	// makeUpAt is when a resync stands in for skipped events. makeUps counts those since a clean scan.
 	makeUpAt time.Time
 	makeUps  int
 }
 
-func (r *route) wakes() bool { return r.Role != bus.Requires && r.Role != bus.Reads }
+func (r *route) wakes() bool { return r.Role != protocol.Requires && r.Role != protocol.Reads }
 
 func (v *variant) scanning() bool {
 	return slices.ContainsFunc(v.routes, func(r *route) bool { return r.scanning })
@@ -69,7 +69,7 @@ func (r *route) interrupted() bool {
 func (c *Core) bind(r *route, f *feed) bool {
 	resumed := f != nil && r.wanted != f
 	r.wanted = f
-	if slices.ContainsFunc(r.missing, func(ref bus.Ref) bool { return c.catalog.Lookup(ref).State.Usable() }) {
+	if slices.ContainsFunc(r.missing, func(ref protocol.Ref) bool { return c.catalog.Lookup(ref).State.Usable() }) {
 		r.missing = nil
 		c.resync(r.variant.ctl, "")
 	}
@@ -107,7 +107,7 @@ func (c *Core) dropRoutes(v *variant) {
 // resync presents every current object to the controller's sources again, at low priority.
 func (c *Core) resync(ctl *controller, trace string) {
 	ctl.tally.Resyncs++
-	ctl.resyncedAt, ctl.ranSinceResync = c.now, map[bus.Key]struct{}{}
+	ctl.resyncedAt, ctl.ranSinceResync = c.now, map[protocol.Key]struct{}{}
 	for _, v := range ctl.variants {
 		for _, r := range v.routes {
 			if r.feed == nil || r.feed != r.wanted || !r.wakes() {
@@ -139,8 +139,8 @@ func (c *Core) advance(r *route) {
 		if r.scanAfter == "" {
 			r.scanNumber = c.lastScan
 		}
-		r.page, r.overtaken, c.scans[c.lastScan] = c.lastScan, map[bus.Key]struct{}{}, r
-		c.actions.Scans = append(c.actions.Scans, Scan{ID: r.page, Request: bus.KeysRequest{Watch: r.feed.watch, After: r.scanAfter}})
+		r.page, r.overtaken, c.scans[c.lastScan] = c.lastScan, map[protocol.Key]struct{}{}, r
+		c.actions.Scans = append(c.actions.Scans, Scan{ID: r.page, Request: protocol.KeysRequest{Watch: r.feed.watch, After: r.scanAfter}})
 		return
 	}
 	var chosen *seat
@@ -152,17 +152,17 @@ func (c *Core) advance(r *route) {
 	if chosen == nil {
 		return
 	}
-	r.task = c.newLease(chosen, bus.Key{})
+	r.task = c.newLease(chosen, protocol.Key{})
 	r.task.route, r.task.scan = r, scan && (!behind || !r.scanLast)
 	r.scanLast = r.task.scan
-	c.deliver(chosen.worker, bus.KindID{}, bus.Task{Lease: r.task.Lease, Trace: r.scanTrace, Route: &bus.Route{
+	c.deliver(chosen.worker, protocol.KindID{}, protocol.Task{Lease: r.task.Lease, Trace: r.scanTrace, Route: &protocol.Route{
 		Digest: v.Digest, Source: r.index, Kind: r.feedKind, Watch: r.feed.watch,
 		Scan: r.task.scan, AfterKey: r.scanAfter, AfterSequence: r.cursor, Finalizers: v.ownFinalizers,
 	}})
 }
 
 // Scanned takes the page that a Scan asked for. One that could not be had is passed as refused.
-func (c *Core) Scanned(id uint64, page bus.KeysPage) {
+func (c *Core) Scanned(id uint64, page protocol.KeysPage) {
 	r := c.scans[id]
 	if r == nil {
 		return
@@ -177,10 +177,10 @@ func (c *Core) Scanned(id uint64, page bus.KeysPage) {
 	}
 	for i := range page.Objects {
 		if _, stale := overtaken[page.Objects[i].Key]; !stale {
-			c.observe(r, &page.Objects[i], nil, bus.Wake{Resync: true, Version: page.Objects[i].Version(), Trace: r.scanTrace})
+			c.observe(r, &page.Objects[i], nil, protocol.Wake{Resync: true, Version: page.Objects[i].Version(), Trace: r.scanTrace})
 		}
 	}
-	if page.Next == "" && r.Role == bus.For {
+	if page.Next == "" && r.Role == protocol.For {
 		r.variant.sweep(r.scanNumber)
 	}
 	r.failures = 0
@@ -199,7 +199,7 @@ func (c *Core) failRoute(r *route, message string) {
 }
 
 // routed takes the report of a routing task.
-func (c *Core) routed(l *lease, report bus.Report) {
+func (c *Core) routed(l *lease, report protocol.Report) {
 	r, ctl := l.route, l.ctl
 	result := report.Routed
 	if result != nil && len(ctl.variants) > 0 {
@@ -217,8 +217,8 @@ func (c *Core) routed(l *lease, report bus.Report) {
 		}
 	}
 	switch {
-	case report.Outcome == bus.Returned:
-	case result == nil || (report.Outcome != bus.Done && (!result.Presented || (r.makeUps == 0 && r.failures < routeTries-1))):
+	case report.Outcome == protocol.Returned:
+	case result == nil || (report.Outcome != protocol.Done && (!result.Presented || (r.makeUps == 0 && r.failures < routeTries-1))):
 		c.failRoute(r, report.Error)
 	default:
 		c.moveOn(r, l.scan, report)
@@ -229,9 +229,9 @@ func (c *Core) routed(l *lease, report bus.Report) {
 }
 
 // moveOn takes a route past the events of a task.
-func (c *Core) moveOn(r *route, scan bool, report bus.Report) {
+func (c *Core) moveOn(r *route, scan bool, report protocol.Report) {
 	result := report.Routed
-	if r.failures = 0; report.Outcome != bus.Done {
+	if r.failures = 0; report.Outcome != protocol.Done {
 		if r.lastError = report.Error; r.makeUpAt.IsZero() {
 			r.makeUps++
 			r.makeUpAt = c.now.Add(backoff(minMakeUp, maxMakeUp, r.makeUps))
@@ -251,15 +251,15 @@ func (c *Core) moveOn(r *route, scan bool, report bus.Report) {
 }
 
 // observe routes one object by a plain source. cause has the fields that all its wake-ups share.
-func (c *Core) observe(r *route, object, old *bus.Object, cause bus.Wake) {
+func (c *Core) observe(r *route, object, old *protocol.Object, cause protocol.Wake) {
 	v := r.variant
 	if !v.Covers(object.Namespace) {
 		return
 	}
 	switch r.Role {
-	case bus.For:
+	case protocol.For:
 		c.observeOwn(r, object, old, cause)
-	case bus.Owns:
+	case protocol.Owns:
 		cause.Gone = false
 		c.wakeOwner(v, object, cause)
 		if old != nil && old.Owner != object.Owner {
@@ -269,7 +269,7 @@ func (c *Core) observe(r *route, object, old *bus.Object, cause bus.Wake) {
 	}
 }
 
-func (c *Core) observeOwn(r *route, object, old *bus.Object, cause bus.Wake) {
+func (c *Core) observeOwn(r *route, object, old *protocol.Object, cause protocol.Wake) {
 	v, ctl := r.variant, r.variant.ctl
 	wanted := v.Claim == nil || c.observeClaim(v, object, old, cause.Gone)
 	ctl.deleting.set(object.Key, object.Deleting && !cause.Gone, c.lastScan)
@@ -292,7 +292,7 @@ func (c *Core) letGo(e *entry) {
 	c.setInterests(e, nil, 0)
 }
 
-func (c *Core) wakeOwner(v *variant, child *bus.Object, cause bus.Wake) {
+func (c *Core) wakeOwner(v *variant, child *protocol.Object, cause protocol.Wake) {
 	var owned bool
 	if cause.Key, owned = child.OwnerKey(v.kind); owned {
 		c.wakeFrom(v, cause)
@@ -301,7 +301,7 @@ func (c *Core) wakeOwner(v *variant, child *bus.Object, cause bus.Wake) {
 
 // wakeFrom takes a key that one of a variant's sources yielded. Nothing is kept for a kind that has
 // no objects, since its arrival causes a resync.
-func (c *Core) wakeFrom(v *variant, w bus.Wake) {
+func (c *Core) wakeFrom(v *variant, w protocol.Wake) {
 	if v.admits(w) && (w.Gone || !v.ctl.kindAbsent()) {
 		c.wake(v.ctl, w)
 	}
@@ -309,7 +309,7 @@ func (c *Core) wakeFrom(v *variant, w bus.Wake) {
 
 // admits reports whether a key is within the variant's namespaces and claim. A key that its own
 // object woke has been checked against the claim already.
-func (v *variant) admits(w bus.Wake) bool {
-	return w.Name != "" && len(w.Namespace)+len(w.Name) <= bus.MaxKeyBytes && v.Covers(w.Namespace) &&
+func (v *variant) admits(w protocol.Wake) bool {
+	return w.Name != "" && len(w.Namespace)+len(w.Name) <= protocol.MaxKeyBytes && v.Covers(w.Namespace) &&
 		(v.Claim == nil || w.UID != "" || v.mine.has(w.Key))
 }

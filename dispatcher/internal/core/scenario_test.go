@@ -14,7 +14,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 var update = flag.Bool("update", false, "rewrite the scenarios' expectations")
@@ -90,12 +90,12 @@ func (w *world) command(t *testing.T, verb string, args []string) {
 	}
 	switch verb {
 	case "kind":
-		w.setKind(args[0], bus.State(args[1]))
+		w.setKind(args[0], protocol.State(args[1]))
 	case "worker":
 		w.addWorker(args[0], specOf(args[1], opts))
 	case "edit":
 		for name := range strings.SplitSeq(args[1], ",") {
-			w.change(args[0], name, func(o *bus.Object) { editObject(o, opts) }, opts.has("lost"))
+			w.change(args[0], name, func(o *protocol.Object) { editObject(o, opts) }, opts.has("lost"))
 		}
 	case "delete":
 		w.change(args[0], args[1], nil, opts.has("lost"))
@@ -117,7 +117,7 @@ func (w *world) command(t *testing.T, verb string, args []string) {
 	case "kill":
 		w.worker(args[0]).silent, w.worker(args[0]).dead = true, true
 	case "leader":
-		var handover bus.Handover
+		var handover protocol.Handover
 		if args[0] == "hands-over" {
 			handover, _ = w.core.Handover()
 		}
@@ -140,25 +140,25 @@ func (w *world) command(t *testing.T, verb string, args []string) {
 	}
 }
 
-func specOf(name string, opts options) bus.Controller {
-	spec := bus.Controller{
+func specOf(name string, opts options) protocol.Controller {
+	spec := protocol.Controller{
 		Name: name, Digest: opts["build"], Concurrency: max(1, opts.number("slots")), Limit: opts.number("limit"), Singleton: opts["singleton"],
 	}
-	for _, role := range []bus.Role{bus.For, bus.Owns, bus.Requires} {
+	for _, role := range []protocol.Role{protocol.For, protocol.Owns, protocol.Requires} {
 		if kind := opts[strings.ToLower(string(role))]; kind != "" {
-			spec.Sources = append(spec.Sources, bus.Source{Role: role, Ref: refTo(kind)})
+			spec.Sources = append(spec.Sources, protocol.Source{Role: role, Ref: refTo(kind)})
 		}
 	}
 	if opts.has("claims") {
-		spec.Claim = &bus.Claim{Path: claimPath, Values: strings.Split(opts["claims"], ",")}
+		spec.Claim = &protocol.Claim{Path: claimPath, Values: strings.Split(opts["claims"], ",")}
 	}
 	return spec
 }
 
-func editObject(o *bus.Object, opts options) {
+func editObject(o *protocol.Object, opts options) {
 	o.Deleting, o.ResourceVersion = opts.has("deleting"), opts["version"]
 	if kind, name, ok := strings.Cut(opts["owner"], "/"); ok {
-		o.Owner = bus.Owner{Group: "example.com", Kind: kind, Name: name, UID: "owner"}
+		o.Owner = protocol.Owner{Group: "example.com", Kind: kind, Name: name, UID: "owner"}
 	}
 	if opts.has("provider") {
 		o.Fields = map[string]string{claimPath: opts["provider"]}
@@ -170,16 +170,16 @@ func editObject(o *bus.Object, opts options) {
 
 func (w *world) report(t *testing.T, verb, id, key string, opts options) {
 	t.Helper()
-	report := bus.Report{Finalizers: strings.Fields(opts["finalizer"]), Unsure: opts.has("unsure")}
+	report := protocol.Report{Finalizers: strings.Fields(opts["finalizer"]), NeedsFence: opts.has("unsure")}
 	if verb != "done" {
-		report.Outcome, report.Error = bus.Outcome(verb), "oops"
+		report.Outcome, report.Error = protocol.Outcome(verb), "oops"
 	}
 	report.After, _ = time.ParseDuration(opts["after"])
 	if opts.has("missing") {
-		report.Missing = []bus.Ref{refTo(opts["missing"])}
+		report.Missing = []protocol.Ref{refTo(opts["missing"])}
 	}
 	if kind, name, ok := strings.Cut(opts["follows"], "/"); ok {
-		report.Interests = []bus.Interest{{Ref: refTo(kind), Names: []string{name}}}
+		report.Interests = []protocol.Interest{{Ref: refTo(kind), Names: []string{name}}}
 	}
 	worker := w.worker(id)
 	i := slices.IndexFunc(worker.runs, func(r *run) bool { return r.Key.Name == key })

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 const (
@@ -16,38 +16,38 @@ const (
 )
 
 // Status describes every controller, in time that does not grow with the number of keys queued.
-func (c *Core) Status() bus.Status {
-	status := bus.Status{
+func (c *Core) Status() protocol.Status {
+	status := protocol.Status{
 		Epoch:     c.epoch,
 		Settled:   !c.awaitingHeld() && (!c.successor || c.now.Sub(c.started) > meetingTime),
-		WatcherUp: c.now.Sub(c.watcherHeardAt) < bus.PulseSilence,
+		WatcherUp: c.now.Sub(c.watcherHeardAt) < protocol.PulseSilence,
 	}
 	for _, ctl := range c.ordered {
 		if ctl.newest() != nil {
 			status.Controllers = append(status.Controllers, c.describe(ctl))
 		}
 	}
-	slices.SortFunc(status.Controllers, func(a, b bus.ControllerStatus) int { return strings.Compare(a.Name, b.Name) })
+	slices.SortFunc(status.Controllers, func(a, b protocol.ControllerStatus) int { return strings.Compare(a.Name, b.Name) })
 	return status
 }
 
-func (c *Core) describe(ctl *controller) bus.ControllerStatus {
+func (c *Core) describe(ctl *controller) protocol.ControllerStatus {
 	newest := ctl.newest()
-	status := bus.ControllerStatus{
-		Name: ctl.name, State: bus.ControllerRunning, Message: newest.refusal, Workers: c.liveWorkers(ctl),
+	status := protocol.ControllerStatus{
+		Name: ctl.name, State: protocol.ControllerRunning, Message: newest.refusal, Workers: c.liveWorkers(ctl),
 		Kinds: c.kindsOf(ctl), Claim: newest.Claim, Finalizers: slices.Clone(ctl.finalizers),
-		Keys: bus.KeyCounts{
-			Parked: ctl.counts[bus.KeyParked], Queued: ctl.counts[bus.KeyQueued], Running: ctl.counts[bus.KeyRunning],
-			Retrying: ctl.counts[bus.KeyRetrying], Failed: ctl.counts[bus.KeyFailed], Timed: ctl.counts[bus.KeyTimed],
+		Keys: protocol.KeyCounts{
+			Parked: ctl.counts[protocol.KeyParked], Queued: ctl.counts[protocol.KeyQueued], Running: ctl.counts[protocol.KeyRunning],
+			Retrying: ctl.counts[protocol.KeyRetrying], Failed: ctl.counts[protocol.KeyFailed], Timed: ctl.counts[protocol.KeyTimed],
 		},
 	}
 	switch {
 	case newest.refusal != "" && !ctl.open:
-		status.State = bus.ControllerRefused
+		status.State = protocol.ControllerRefused
 	case status.Workers == 0:
-		status.State = bus.ControllerNoWorker
+		status.State = protocol.ControllerNoWorker
 	case !ctl.open:
-		status.State = bus.ControllerWaiting
+		status.State = protocol.ControllerWaiting
 	}
 	if ctl.gated {
 		status.Keys.Gated = status.Keys.Queued - ctl.queues[deletions].Len()
@@ -86,13 +86,13 @@ func firstFailures(failing map[*entry]struct{}) []*entry {
 	return inKeyOrder(some)[:min(len(some), sampleSize)]
 }
 
-func (c *Core) kindsOf(ctl *controller) (kinds []bus.KindStatus) {
-	add := func(role bus.Role, ref bus.Ref) {
+func (c *Core) kindsOf(ctl *controller) (kinds []protocol.KindStatus) {
+	add := func(role protocol.Role, ref protocol.Ref) {
 		kind := c.catalog.Lookup(ref)
-		if !slices.ContainsFunc(kinds, func(k bus.KindStatus) bool {
-			return k.KindID == kind.KindID && (k.Role == role || role == bus.Follows)
+		if !slices.ContainsFunc(kinds, func(k protocol.KindStatus) bool {
+			return k.KindID == kind.KindID && (k.Role == role || role == protocol.Follows)
 		}) {
-			kinds = append(kinds, bus.KindStatus{Role: role, Kind: kind})
+			kinds = append(kinds, protocol.KindStatus{Role: role, Kind: kind})
 		}
 	}
 	for _, v := range slices.Backward(ctl.variants) {
@@ -101,22 +101,22 @@ func (c *Core) kindsOf(ctl *controller) (kinds []bus.KindStatus) {
 		}
 	}
 	for _, ref := range slices.SortedFunc(maps.Keys(ctl.follows), compareRefs) {
-		add(bus.Follows, ref)
+		add(protocol.Follows, ref)
 	}
 	for _, ref := range slices.SortedFunc(maps.Keys(ctl.parked), compareRefs) {
-		add(bus.Touched, ref)
+		add(protocol.Touched, ref)
 	}
 	return kinds
 }
 
 // Explain says what each controller of a kind is doing with one object.
-func (c *Core) Explain(question bus.Explain) (answer bus.Explanation) {
+func (c *Core) Explain(question protocol.Explain) (answer protocol.Explanation) {
 	for _, ctl := range c.ordered {
 		v := ctl.newest()
 		if v == nil || v.kind.Group != question.Group || v.kind.Resource != question.Resource || !v.Covers(question.Key.Namespace) {
 			continue
 		}
-		record := bus.KeyRecord{Controller: ctl.name, Key: question.Key, State: bus.KeyIdle}
+		record := protocol.KeyRecord{Controller: ctl.name, Key: question.Key, State: protocol.KeyIdle}
 		if e := ctl.entries[question.Key]; e != nil {
 			record = e.record()
 		} else if v.Claim != nil && !v.mine.has(question.Key) {
@@ -126,7 +126,7 @@ func (c *Core) Explain(question bus.Explain) (answer bus.Explanation) {
 			if _, ok := v.shared.unclaimed[question.Key]; !ok {
 				continue
 			}
-			record.State = bus.KeyUnclaimed
+			record.State = protocol.KeyUnclaimed
 		}
 		answer.Keys = append(answer.Keys, record)
 	}

@@ -3,7 +3,7 @@ package core
 import (
 	"time"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // Tally counts what has happened to a controller in this term.
@@ -15,7 +15,7 @@ type Tally struct {
 
 // Measure is what metrics show of a controller.
 type Measure struct {
-	bus.ControllerStatus
+	protocol.ControllerStatus
 	Tally
 	// OldestHeld is how long the first of its gated or parked keys has waited.
 	OldestHeld time.Duration
@@ -35,7 +35,7 @@ func (c *Core) heldSince(ctl *controller) time.Time {
 	since := c.now
 	if ctl.gated || len(ctl.parked) > 0 {
 		for _, e := range ctl.entries {
-			if e.gated() || e.state == bus.KeyParked {
+			if e.gated() || e.state == protocol.KeyParked {
 				since = earliest(since, e.since)
 			}
 		}

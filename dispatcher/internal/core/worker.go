@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // workerMemory is how long a silent worker's build still counts, so that a pause causes no resync.
@@ -21,9 +21,9 @@ type worker struct {
 	unreachable        bool
 
 	seats  map[string]*seat
-	offers map[string]bus.KindID
+	offers map[string]protocol.KindID
 	extra  map[string]int
-	leases map[bus.Stamp]*lease
+	leases map[protocol.Token]*lease
 	// held counts the leases on keys, by controller.
 	held map[string]int
 }
@@ -40,7 +40,7 @@ func (c *Core) worker(id string) *worker {
 	if w == nil {
 		w = &worker{
 			id: id, heardAt: c.now, keepUntil: c.now.Add(workerMemory),
-			seats: map[string]*seat{}, leases: map[bus.Stamp]*lease{}, held: map[string]int{},
+			seats: map[string]*seat{}, leases: map[protocol.Token]*lease{}, held: map[string]int{},
 		}
 		c.workers[id] = w
 	}
@@ -48,9 +48,9 @@ func (c *Core) worker(id string) *worker {
 }
 
 // Beat takes a heartbeat. Send its acknowledgement only while the term is valid.
-func (c *Core) Beat(beat bus.Beat) bus.BeatAck {
+func (c *Core) Beat(beat protocol.Heartbeat) protocol.HeartbeatReply {
 	w := c.worker(beat.Worker)
-	ack := bus.BeatAck{Epoch: c.epoch, Revision: w.revision}
+	ack := protocol.HeartbeatReply{Epoch: c.epoch, Declaration: w.revision}
 	if beat.Sequence <= w.beat {
 		for _, listed := range beat.Leases {
 			ack.Pending = append(ack.Pending, listed.Token)
@@ -59,16 +59,16 @@ func (c *Core) Beat(beat bus.Beat) bus.BeatAck {
 	}
 	w.beat, w.heardAt, w.keepUntil = beat.Sequence, c.now, c.now.Add(workerMemory)
 	w.unreachable = false
-	w.serving, w.draining, w.offers, w.extra = beat.Serving, beat.Draining, beat.Offers, beat.Extra
+	w.serving, w.draining, w.offers, w.extra = beat.Serving, beat.Draining, beat.Offers, beat.Prefetch
 	if beat.Leaving {
 		c.removeWorker(w, true)
 		return ack
 	}
-	if beat.Declares && beat.Revision != w.revision {
-		w.revision, ack.Revision = beat.Revision, beat.Revision
+	if beat.Declares && beat.Declaration != w.revision {
+		w.revision, ack.Declaration = beat.Declaration, beat.Declaration
 		c.declare(w, beat.Controllers)
 	}
-	if beat.Complete {
+	if beat.DisownsUnlisted {
 		c.recallUnlisted(w, beat.Leases)
 	}
 	for _, listed := range beat.Leases {
@@ -101,21 +101,21 @@ func (c *Core) Beat(beat bus.Beat) bus.BeatAck {
 
 // Undelivered takes back a message of grants that had no subscriber. Its worker gets no more until
 // it is heard from, so only the keys that it had before it died wait for their leases.
-func (c *Core) Undelivered(first bus.Stamp) {
+func (c *Core) Undelivered(first protocol.Token) {
 	for _, w := range c.workers {
 		if w.leases[first] == nil {
 			continue
 		}
 		w.unreachable = true
 		for _, l := range w.leasesWhere(func(l *lease) bool { return l.sentWith == first }) {
-			c.conclude(l, bus.Report{Outcome: bus.Returned})
+			c.conclude(l, protocol.Report{Outcome: protocol.Returned})
 		}
 	}
 }
 
 // recallUnlisted takes back the grants that never reached a worker, and those that it gave up.
-func (c *Core) recallUnlisted(w *worker, listed []bus.Lease) {
-	held := make(map[bus.Stamp]bool, len(listed))
+func (c *Core) recallUnlisted(w *worker, listed []protocol.Lease) {
+	held := make(map[protocol.Token]bool, len(listed))
 	for _, l := range listed {
 		held[l.Token] = true
 	}
@@ -127,8 +127,8 @@ func (c *Core) recallUnlisted(w *worker, listed []bus.Lease) {
 // drained reports whether the variant's kind is gone, with no deletion left to reconcile.
 func (v *variant) drained() bool {
 	ctl := v.ctl
-	if !v.kind.Missing() || ctl.queues[deletions].Len() > 0 || ctl.counts[bus.KeyRunning] > 0 ||
-		slices.ContainsFunc(v.routes, func(r *route) bool { return r.Role == bus.For && r.feed != nil }) {
+	if !v.kind.Missing() || ctl.queues[deletions].Len() > 0 || ctl.counts[protocol.KeyRunning] > 0 ||
+		slices.ContainsFunc(v.routes, func(r *route) bool { return r.Role == protocol.For && r.feed != nil }) {
 		return false
 	}
 	for e := range ctl.failing {
@@ -140,7 +140,7 @@ func (v *variant) drained() bool {
 }
 
 // declare replaces a worker's controllers.
-func (c *Core) declare(w *worker, specs []bus.Controller) {
+func (c *Core) declare(w *worker, specs []protocol.Controller) {
 	before := w.seats
 	w.seats = map[string]*seat{}
 	var changed []*controller
@@ -174,7 +174,7 @@ func (c *Core) declare(w *worker, specs []bus.Controller) {
 }
 
 // seat reports whether the worker is the only live one of its build, which is as good as a restart.
-func (c *Core) seat(w *worker, ctl *controller, spec bus.Controller) bool {
+func (c *Core) seat(w *worker, ctl *controller, spec protocol.Controller) bool {
 	var v *variant
 	if i := slices.IndexFunc(ctl.variants, func(v *variant) bool { return v.Digest == spec.Digest }); i >= 0 {
 		v = ctl.variants[i]

@@ -10,7 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/crdbus/crdbus/dispatcher/internal/core"
-	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 const (
@@ -37,23 +37,23 @@ type world struct {
 	lossy   bool
 	transit []*core.Delivery
 
-	heldKeys        map[string]bus.KeyRecord
-	heldControllers map[string]bus.ControllerRecord
+	heldKeys        map[string]protocol.KeyRecord
+	heldControllers map[string]protocol.ControllerRecord
 
 	runs []*run
 	log  []string
 }
 
 type simKind struct {
-	record   bus.Kind
+	record   protocol.Kind
 	sequence uint64
-	objects  map[string]bus.Object
+	objects  map[string]protocol.Object
 }
 
 type simWorker struct {
 	reconnected bool
 	id          string
-	spec        bus.Controller
+	spec        protocol.Controller
 	silent      bool
 	dead        bool // it has no subscription either
 	sequence    uint64
@@ -63,14 +63,14 @@ type simWorker struct {
 
 // run is one reconcile, as its worker lived it.
 type run struct {
-	bus.Task
+	protocol.Task
 	worker  string
 	began   time.Time
-	saw     bus.Object
+	saw     protocol.Object
 	pending bool
 	// writable are the times in which the worker would have let it write.
 	writable  []span
-	report    *bus.Report
+	report    *protocol.Report
 	succeeded bool
 }
 
@@ -79,20 +79,22 @@ type span struct{ from, to time.Time }
 func newWorld() *world {
 	w := &world{
 		now: start, kinds: map[string]*simKind{}, revision: 1,
-		heldKeys: map[string]bus.KeyRecord{}, heldControllers: map[string]bus.ControllerRecord{},
+		heldKeys: map[string]protocol.KeyRecord{}, heldControllers: map[string]protocol.ControllerRecord{},
 	}
-	w.elect(bus.Handover{})
+	w.elect(protocol.Handover{})
 	return w
 }
 
-func refTo(kind string) bus.Ref { return bus.Ref{Group: "example.com", Version: "v1", Kind: kind} }
+func refTo(kind string) protocol.Ref {
+	return protocol.Ref{Group: "example.com", Version: "v1", Kind: kind}
+}
 
 func (w *world) say(format string, args ...any) {
 	w.log = append(w.log, fmt.Sprintf("%6.2fs ", w.now.Sub(start).Seconds())+fmt.Sprintf(format, args...))
 }
 
-func (w *world) pulse() bus.Pulse {
-	pulse := bus.Pulse{Catalog: bus.Stamp{Epoch: 1, Count: w.revision}, Sequences: map[uint64]uint64{}}
+func (w *world) pulse() protocol.Pulse {
+	pulse := protocol.Pulse{Catalog: protocol.Position{Epoch: 1, Count: w.revision}, Sequences: map[uint64]uint64{}}
 	for _, kind := range w.kinds {
 		pulse.Sequences[kind.record.Watch] = kind.sequence
 	}
@@ -100,15 +102,15 @@ func (w *world) pulse() bus.Pulse {
 }
 
 // elect starts a new leader from what HELD has.
-func (w *world) elect(handover bus.Handover) {
+func (w *world) elect(handover protocol.Handover) {
 	w.core = core.New(core.Term{Epoch: w.epoch + 1, Previous: w.epoch, Handover: handover}, w.now)
 	w.epoch++
-	catalog := bus.Catalog{Pulse: w.pulse()}
+	catalog := protocol.Catalog{Pulse: w.pulse()}
 	for _, kind := range w.kinds {
 		catalog.Kinds = append(catalog.Kinds, kind.record)
 	}
 	w.core.Catalog(catalog)
-	var stored bus.Stored
+	var stored protocol.Stored
 	for _, name := range slices.Sorted(maps.Keys(w.heldControllers)) {
 		stored.Controllers = append(stored.Controllers, w.heldControllers[name])
 	}
@@ -122,53 +124,53 @@ func (w *world) saveHeld() {
 	change := w.core.TakeHeld(1 << 20)
 	for _, name := range change.Forgotten {
 		delete(w.heldControllers, name)
-		maps.DeleteFunc(w.heldKeys, func(_ string, r bus.KeyRecord) bool { return r.Controller == name })
+		maps.DeleteFunc(w.heldKeys, func(_ string, r protocol.KeyRecord) bool { return r.Controller == name })
 	}
 	for _, record := range change.Controllers {
 		w.heldControllers[record.Name] = record
 	}
 	for _, record := range change.Keys {
 		name := record.Controller + " " + record.Key.Name
-		if w.heldKeys[name] = record; record.State == bus.KeyIdle {
+		if w.heldKeys[name] = record; record.State == protocol.KeyIdle {
 			delete(w.heldKeys, name)
 		}
 	}
 }
 
-func (w *world) setKind(name string, state bus.State) {
+func (w *world) setKind(name string, state protocol.State) {
 	kind := w.kinds[name]
 	if kind == nil {
 		w.watches++
-		kind = &simKind{objects: map[string]bus.Object{}, record: bus.Kind{
-			KindID: bus.KindID{Group: "example.com", Version: "v1", Resource: strings.ToLower(name) + "s"},
+		kind = &simKind{objects: map[string]protocol.Object{}, record: protocol.Kind{
+			KindID: protocol.KindID{Group: "example.com", Version: "v1", Resource: strings.ToLower(name) + "s"},
 			Kind:   name, Watch: w.watches, Paths: []string{claimPath},
 		}}
 		w.kinds[name] = kind
 	}
-	if kind.record.State = state; state == bus.Absent {
+	if kind.record.State = state; state == protocol.Absent {
 		for _, object := range slices.Sorted(maps.Keys(kind.objects)) {
 			w.change(name, object, nil, false)
 		}
 		delete(w.kinds, name)
 	}
 	w.revision++
-	w.core.KindChanged(bus.KindEvent{Kind: kind.record, Epoch: 1, Revision: w.revision, Removed: state == bus.Absent})
+	w.core.KindChanged(protocol.KindEvent{Kind: kind.record, Epoch: 1, Revision: w.revision, Removed: state == protocol.Absent})
 }
 
 // change edits or creates an object, or deletes it if edit is nil.
-func (w *world) change(kindName, name string, edit func(*bus.Object), lost bool) {
+func (w *world) change(kindName, name string, edit func(*protocol.Object), lost bool) {
 	kind := w.kinds[kindName]
 	object, exists := kind.objects[name]
 	old := object
 	kind.sequence++
-	event := bus.Event{Type: bus.Modified, Epoch: 1, Watch: kind.record.Watch, Sequence: kind.sequence, Old: &old}
+	event := protocol.Event{Type: protocol.Modified, Epoch: 1, Watch: kind.record.Watch, Sequence: kind.sequence, Old: &old}
 	if !exists {
 		w.lastUID++
-		object = bus.Object{Key: bus.Key{Name: name}, UID: types.UID(fmt.Sprint("uid", w.lastUID))}
-		event.Type, event.Old = bus.Added, nil
+		object = protocol.Object{Key: protocol.Key{Name: name}, UID: types.UID(fmt.Sprint("uid", w.lastUID))}
+		event.Type, event.Old = protocol.Added, nil
 	}
 	if edit == nil {
-		event.Type = bus.Deleted
+		event.Type = protocol.Deleted
 		delete(kind.objects, name)
 	} else {
 		object.Generation++
@@ -180,7 +182,7 @@ func (w *world) change(kindName, name string, edit func(*bus.Object), lost bool)
 	}
 }
 
-func (w *world) addWorker(id string, spec bus.Controller) *simWorker {
+func (w *world) addWorker(id string, spec protocol.Controller) *simWorker {
 	spec.Lease, spec.MinBackoff, spec.MaxBackoff = lease, time.Second, time.Minute
 	spec.Digest += fmt.Sprint(spec.Sources, spec.Claim)
 	worker := &simWorker{id: id, spec: spec, sentAt: map[uint64]time.Time{}}
@@ -192,11 +194,11 @@ func (w *world) addWorker(id string, spec bus.Controller) *simWorker {
 func (w *world) beat(worker *simWorker, ackLost bool) {
 	worker.sequence++
 	worker.sentAt[worker.sequence] = w.now
-	beat := bus.Beat{
-		Worker: worker.id, Sequence: worker.sequence, Revision: 1, Declares: true, Controllers: []bus.Controller{worker.spec},
-		Offers: map[string]bus.KindID{worker.spec.Name: {Resource: "any"}},
+	beat := protocol.Heartbeat{
+		Worker: worker.id, Sequence: worker.sequence, Declaration: 1, Declares: true, Controllers: []protocol.Controller{worker.spec},
+		Offers: map[string]protocol.KindID{worker.spec.Name: {Resource: "any"}},
 	}
-	if beat.Complete, worker.reconnected = worker.reconnected, false; beat.Complete {
+	if beat.DisownsUnlisted, worker.reconnected = worker.reconnected, false; beat.DisownsUnlisted {
 		clear(worker.sentAt)
 		worker.sentAt[worker.sequence] = w.now
 	}
@@ -244,7 +246,7 @@ func (w *world) deliver(delivery *core.Delivery) {
 		if kind := w.kinds[worker.spec.Sources[0].Ref.Kind]; kind != nil {
 			r.saw = kind.objects[task.Key.Name]
 		}
-		r.writable = []span{{w.now, worker.sentAt[delivery.Grants.Beat].Add(lease * 9 / 10)}}
+		r.writable = []span{{w.now, worker.sentAt[delivery.Grants.Heartbeat].Add(lease * 9 / 10)}}
 		worker.runs, w.runs = append(worker.runs, r), append(w.runs, r)
 		notes := ""
 		if task.Attempts > 0 {
@@ -260,14 +262,14 @@ func (w *world) deliver(delivery *core.Delivery) {
 	}
 }
 
-func (w *world) finish(r *run, report bus.Report) {
+func (w *world) finish(r *run, report protocol.Report) {
 	report.Lease = r.Lease
-	r.report, r.succeeded = &report, report.Outcome == bus.Done
+	r.report, r.succeeded = &report, report.Outcome == protocol.Done
 	r.stopWriting(w.now)
 }
 
 func (w *world) sendReports(worker *simWorker, ackLost bool) {
-	reports := bus.Reports{Worker: worker.id}
+	reports := protocol.Reports{Worker: worker.id}
 	for _, r := range worker.runs {
 		if r.report != nil {
 			reports.Reports = append(reports.Reports, *r.report)
@@ -302,12 +304,12 @@ func (w *world) settle() {
 }
 
 // page is small, so that scans take several.
-func (w *world) page(request bus.KeysRequest) bus.KeysPage {
+func (w *world) page(request protocol.KeysRequest) protocol.KeysPage {
 	for _, kind := range w.kinds {
 		if kind.record.Watch != request.Watch.Count {
 			continue
 		}
-		var page bus.KeysPage
+		var page protocol.KeysPage
 		for _, name := range slices.Sorted(maps.Keys(kind.objects)) {
 			if len(page.Objects) == 2 {
 				page.Next = page.Objects[1].Name
@@ -319,7 +321,7 @@ func (w *world) page(request bus.KeysRequest) bus.KeysPage {
 		}
 		return page
 	}
-	return bus.KeysPage{Refused: true}
+	return protocol.KeysPage{Refused: true}
 }
 
 // pass lets time go by, with the watcher and every worker that is not silent doing their part.

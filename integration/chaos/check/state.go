@@ -8,6 +8,7 @@ import (
 
 	"github.com/crdbus/crdbus/integration/chaos/history"
 	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 const (
@@ -150,18 +151,18 @@ func faultsStayLocal(r record) error {
 
 func waitsHaveReasons(r record) error {
 	want := map[string]history.Wait{
-		history.Stranded: {State: string(bus.ControllerWaiting), Reason: "phantoms." + history.Group},
-		failing:          {State: string(bus.KeyRetrying)},
-		alarm:            {State: string(bus.KeyTimed)},
+		history.Stranded: {State: string(protocol.ControllerWaiting), Reason: "phantoms." + history.Group},
+		failing:          {State: string(protocol.KeyRetrying)},
+		alarm:            {State: string(protocol.KeyTimed)},
 	}
 	if r.last.Gadgets == nil {
-		want[history.Gated] = history.Wait{State: string(bus.ControllerWaiting), Reason: "gadgets." + history.Group}
+		want[history.Gated] = history.Wait{State: string(protocol.ControllerWaiting), Reason: "gadgets." + history.Group}
 		for name := range r.last.Deferred {
 			want["deferred/"+name] = history.Wait{State: "Waiting"}
 		}
 	}
 	for _, key := range parkedKeys(r.last) {
-		want[key] = history.Wait{State: string(bus.KeyParked), Reason: history.KindGadget}
+		want[key] = history.Wait{State: string(protocol.KeyParked), Reason: history.KindGadget}
 	}
 	for subject, wait := range want {
 		if got := r.last.Waits[subject]; got.State != wait.State || got.Reason == "" || !strings.Contains(got.Reason, wait.Reason) {

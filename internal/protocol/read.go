@@ -1,4 +1,4 @@
-package bus
+package protocol
 
 import (
 	"time"
@@ -9,7 +9,8 @@ import (
 // MaxWatcherWait bounds how long the watcher holds a request while it catches up.
 const MaxWatcherWait = 3 * time.Second
 
-// Mark is the trace that acknowledged writes left on one resource.
+// Mark says how to recognise some acknowledged writes to one resource, so that the watcher can
+// tell when it has seen them.
 type Mark struct {
 	Group    string `json:"group,omitempty"`
 	Resource string `json:"resource"`
@@ -47,38 +48,40 @@ type Read struct {
 	IndexBytes int `json:"indexBytes,omitempty"`
 	// The answer must include the writes in Mark, and every write made before Fence was issued.
 	Mark  Mark   `json:"mark,omitzero"`
-	Fence Stamp  `json:"fence,omitzero"`
+	Fence Fence  `json:"fence,omitzero"`
 	Trace string `json:"traceparent,omitempty"`
 }
 
 // Answer heads the objects of a read, which follow as bodies.
 type Answer struct {
-	// Refused says that the watcher cannot vouch for the kind, so the API server must answer.
+	// Refused says that the watcher's copy may be stale, so the API server must answer.
 	Refused bool   `json:"refused,omitempty"`
 	Version uint64 `json:"version,omitempty"`
 	// Next is the After of the following page, if there is one.
 	Next string `json:"next,omitempty"`
 	// Remaining counts the objects after a page that no selector narrowed.
 	Remaining int64 `json:"remaining,omitempty"`
-	// Unindexed has the revision of each of the last bodies. No filter was applied to those.
+	// Unindexed describes the last bodies, which have no index values yet and were not filtered. It
+	// holds the serial of each: a number that the watcher changes whenever it stores the object anew.
 	Unindexed []uint64 `json:"unindexed,omitempty"`
 	// Backlog counts the unindexed objects that did not fit. If there are any, no matches are given.
-	Backlog int   `json:"backlog,omitempty"`
-	Watch   Stamp `json:"watch,omitzero"`
+	Backlog int     `json:"backlog,omitempty"`
+	Watch   WatchID `json:"watch,omitzero"`
 }
 
 // IndexValues posts what a worker's index function gave for some objects.
 type IndexValues struct {
-	Watch   Stamp        `json:"watch"`
+	Watch   WatchID      `json:"watch"`
 	Index   string       `json:"index"`
 	Entries []IndexEntry `json:"entries"`
 }
 
-// IndexEntry holds the values of one revision of an object.
+// IndexEntry holds the values of one object. Serial is the one that Answer.Unindexed gave, so
+// that the watcher can ignore the values of an object that has changed since.
 type IndexEntry struct {
-	Key      Key      `json:"key"`
-	Revision uint64   `json:"revision"`
-	Values   []string `json:"values,omitempty"`
+	Key    Key      `json:"key"`
+	Serial uint64   `json:"revision"`
+	Values []string `json:"values,omitempty"`
 }
 
 // Flush asks the watcher to answer once it has seen some writes.
@@ -87,15 +90,15 @@ type Flush struct {
 	Trace string `json:"traceparent,omitempty"`
 }
 
-// Flushed answers a Flush.
+// Flushed answers a Flush. Seen is false if the watcher ran out of time.
 type Flushed struct {
 	Seen bool `json:"seen"`
 }
 
 // KeysRequest asks for the next page of a watch's objects, without bodies or labels.
 type KeysRequest struct {
-	Watch Stamp  `json:"watch"`
-	After string `json:"after,omitempty"`
+	Watch WatchID `json:"watch"`
+	After string  `json:"after,omitempty"`
 }
 
 // KeysPage answers a KeysRequest.
@@ -107,8 +110,8 @@ type KeysPage struct {
 
 // ChangesRequest asks for the changes of a watch that follow a sequence.
 type ChangesRequest struct {
-	Watch Stamp  `json:"watch"`
-	After uint64 `json:"after"`
+	Watch WatchID `json:"watch"`
+	After uint64  `json:"after"`
 }
 
 // Changes heads two bodies for each change, old and new; the one that does not exist is empty.

@@ -1,4 +1,4 @@
-package bus
+package protocol
 
 import (
 	"time"
@@ -6,21 +6,24 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 )
 
-// Beat is a worker's heartbeat. It renews leases and says all that a new dispatcher needs to know.
-type Beat struct {
+// Heartbeat renews a worker's leases, and says all that a new dispatcher needs to know of it.
+type Heartbeat struct {
 	Worker   string `json:"worker"`
 	Sequence uint64 `json:"sequence"`
-	// Revision counts changes to the worker's controllers. They are left out once acknowledged.
-	Revision    uint64       `json:"revision"`
+	// Declaration numbers the worker's set of controllers, and rises when the set changes.
+	// Controllers is sent, with Declares set, only until the dispatcher has confirmed that number.
+	Declaration uint64       `json:"revision"`
 	Declares    bool         `json:"declares,omitempty"`
 	Controllers []Controller `json:"controllers,omitempty"`
 	// Offers names, for each controller that takes keys, the kind that it is subscribed to.
 	Offers map[string]KindID `json:"offers,omitempty"`
-	Extra  map[string]int    `json:"extra,omitempty"`
-	Leases []Lease           `json:"leases,omitempty"`
-	// Complete says that grants may have been lost, and that the worker will start none that
-	// follows an earlier beat. So a lease that is not listed can go to another worker at once.
-	Complete bool `json:"complete,omitempty"`
+	// Prefetch is as in Reports.
+	Prefetch map[string]int `json:"extra,omitempty"`
+	Leases   []Lease        `json:"leases,omitempty"`
+	// DisownsUnlisted is set when grants may have been lost on their way. The worker promises not
+	// to start a grant that was made before this heartbeat and that Leases does not list, so the
+	// dispatcher can give those keys to another worker at once.
+	DisownsUnlisted bool `json:"complete,omitempty"`
 	// Serving says that the worker has had work, so a singleton should stay with it.
 	Serving  bool `json:"serving,omitempty"`
 	Draining bool `json:"draining,omitempty"`
@@ -29,19 +32,19 @@ type Beat struct {
 
 // Lease names a grant. Key is empty for a routing task.
 type Lease struct {
-	Token      Stamp  `json:"token"`
+	Token      Token  `json:"token"`
 	Controller string `json:"controller"`
 	Key        Key    `json:"key,omitzero"`
 }
 
-// BeatAck renews every lease of the beat that it does not list.
-type BeatAck struct {
+// HeartbeatReply renews each of the heartbeat's leases, except those in Refused and Pending.
+type HeartbeatReply struct {
 	Epoch uint64 `json:"epoch"`
-	// Revision is that of the controllers that the dispatcher knows.
-	Revision uint64  `json:"revision"`
-	Refused  []Stamp `json:"refused,omitempty"`
+	// Declaration is the last of the worker's declarations that the dispatcher has.
+	Declaration uint64  `json:"revision"`
+	Refused     []Token `json:"refused,omitempty"`
 	// Pending leases are neither renewed nor lost: a new leader has yet to adopt them.
-	Pending []Stamp `json:"pending,omitempty"`
+	Pending []Token `json:"pending,omitempty"`
 	// Drained lists controllers whose kind is gone and whose work is done.
 	Drained []string `json:"drained,omitempty"`
 	// Resynced says when each singleton controller that the worker serves was last resynced.
@@ -50,12 +53,13 @@ type BeatAck struct {
 	Rejected map[string]string `json:"rejected,omitempty"`
 }
 
-// Grants leases tasks to a worker. They last as long as the heartbeat numbered Beat does.
+// Grants leases tasks to a worker.
 type Grants struct {
-	Beat uint64 `json:"beat"`
+	// Heartbeat is the sequence of the worker's last heartbeat. The leases are timed from it.
+	Heartbeat uint64 `json:"beat"`
 	// Catalog is the position that the worker's kind records must have reached.
-	Catalog Stamp  `json:"catalog"`
-	Tasks   []Task `json:"tasks"`
+	Catalog Position `json:"catalog"`
+	Tasks   []Task   `json:"tasks"`
 }
 
 // Task is a key to reconcile or, with Route set, events to turn into keys.
@@ -63,17 +67,17 @@ type Task struct {
 	Lease
 	Attempts int    `json:"attempts,omitempty"`
 	Deleting bool   `json:"deleting,omitempty"`
-	Fence    Stamp  `json:"fence,omitzero"`
+	Fence    Fence  `json:"fence,omitzero"`
 	Route    *Route `json:"route,omitempty"`
 	Trace    string `json:"traceparent,omitempty"`
 }
 
 // Route asks a worker to put changes, or a page of current objects, through a source's Go code.
 type Route struct {
-	Digest string `json:"digest"`
-	Source int    `json:"source"`
-	Kind   Kind   `json:"kind"`
-	Watch  Stamp  `json:"watch"`
+	Digest string  `json:"digest"`
+	Source int     `json:"source"`
+	Kind   Kind    `json:"kind"`
+	Watch  WatchID `json:"watch"`
 	// Scan selects the objects after AfterKey; otherwise it is the changes after AfterSequence.
 	Scan          bool   `json:"scan,omitempty"`
 	AfterKey      string `json:"afterKey,omitempty"`
@@ -99,8 +103,8 @@ const (
 type Reports struct {
 	Worker  string   `json:"worker"`
 	Reports []Report `json:"reports,omitempty"`
-	// Extra is how many more leases than its concurrency each controller can take.
-	Extra map[string]int `json:"extra,omitempty"`
+	// Prefetch is how many more leases than its concurrency each controller can take.
+	Prefetch map[string]int `json:"extra,omitempty"`
 }
 
 // Report ends one task.
@@ -110,10 +114,10 @@ type Report struct {
 	Error   string  `json:"error,omitempty"`
 	// After sets a timer when the task is Done, and replaces the back-off when it Failed.
 	After time.Duration `json:"after,omitempty"`
-	// Unsure says that the watcher may not have seen the task's writes.
-	Unsure    bool       `json:"unsure,omitempty"`
-	Missing   []Ref      `json:"missing,omitempty"`
-	Interests []Interest `json:"interests,omitempty"`
+	// NeedsFence says that the watcher may not have seen all of the task's writes.
+	NeedsFence bool       `json:"unsure,omitempty"`
+	Missing    []Ref      `json:"missing,omitempty"`
+	Interests  []Interest `json:"interests,omitempty"`
 	// Finalizers are those that the reconcile added to its object.
 	Finalizers []string `json:"finalizers,omitempty"`
 	Routed     *Routed  `json:"routed,omitempty"`

@@ -1,4 +1,4 @@
-package bus
+package protocol
 
 import (
 	"time"
@@ -110,6 +110,12 @@ type Kind struct {
 	Paths []string `json:"paths,omitempty"`
 }
 
+// Is reports whether ref names this version of the kind.
+func (k Kind) Is(ref Ref) bool {
+	return ref.Group == k.Group && ref.Version == k.Version &&
+		((ref.Kind != "" && ref.Kind == k.Kind) || (ref.Resource != "" && ref.Resource == k.Resource))
+}
+
 // GroupVersionKind names the kind as a scheme does.
 func (k Kind) GroupVersionKind() schema.GroupVersionKind {
 	return schema.GroupVersionKind{Group: k.Group, Version: k.Version, Kind: k.Kind}
@@ -120,7 +126,8 @@ type KindEvent struct {
 	Type EventType `json:"type"`
 	Kind
 	Epoch uint64 `json:"epoch"`
-	// Revision counts the catalog's changes. Zero only repeats what the catalog implies.
+	// Revision counts the catalog's changes within the epoch. It is zero when the event changes
+	// nothing in the catalog, and only repeats a record for readers of the feed.
 	Revision uint64 `json:"revision,omitempty"`
 	// Removed says that the record leaves the catalog.
 	Removed bool   `json:"removed,omitempty"`
@@ -129,8 +136,8 @@ type KindEvent struct {
 
 // Pulse is the watcher's heartbeat. It lets a subscriber notice a lost last message.
 type Pulse struct {
-	Catalog Stamp `json:"catalog"`
-	Demand  Stamp `json:"demand"`
+	Catalog Position `json:"catalog"`
+	Demand  DemandID `json:"demand"`
 	// Reconnects rises whenever requests to the watcher may have been lost.
 	Reconnects uint64 `json:"reconnects,omitempty"`
 	// Sequences holds the last event of each watch.
@@ -151,9 +158,9 @@ type Catalog struct {
 
 // Demand is every kind that some controller needs watched.
 type Demand struct {
-	Stamp Stamp  `json:"stamp"`
-	Fence Stamp  `json:"fence"`
-	Wants []Want `json:"wants"`
+	ID    DemandID `json:"stamp"`
+	Fence Fence    `json:"fence"`
+	Wants []Want   `json:"wants"`
 }
 
 // Want asks for a watch whose events carry the fields at Paths.

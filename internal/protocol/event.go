@@ -1,4 +1,4 @@
-package bus
+package protocol
 
 import (
 	"strconv"
@@ -57,7 +57,16 @@ type Object struct {
 
 // Version is the resourceVersion, or zero if that is not a number.
 func (o Object) Version() uint64 {
-	version, _ := strconv.ParseUint(o.ResourceVersion, 10, 64)
+	return ParseVersion(o.ResourceVersion)
+}
+
+// ParseVersion reads a resourceVersion. It gives zero for one that is not a number, which an
+// aggregated API may send, and which cannot be ordered.
+func ParseVersion(resourceVersion string) uint64 {
+	version, err := strconv.ParseUint(resourceVersion, 10, 64)
+	if err != nil {
+		return 0
+	}
 	return version
 }
 
@@ -85,3 +94,6 @@ type Event struct {
 	Old   *Object `json:"old,omitempty"`
 	Trace string  `json:"traceparent,omitempty"`
 }
+
+// WatchID names the watch that saw the change.
+func (e *Event) WatchID() WatchID { return WatchID{Epoch: e.Epoch, Count: e.Watch} }

@@ -1,30 +1,11 @@
-package bus
+package protocol
 
 import (
 	"errors"
-	"math/rand"
 	"reflect"
-	"strings"
 	"testing"
-	"testing/quick"
 	"time"
 )
-
-func TestTokensAreSafeAndDistinct(t *testing.T) {
-	texts := []string{"", "%", ".", "_", "a.b", "a_b", "a..b", "*", ">", "a b", "a\r\nPUB x", "system:node", "é", "%2A",
-		strings.Repeat("a", 253), strings.Repeat(":", 253), strings.Repeat(":", 254)}
-	seen := map[string]string{}
-	for _, text := range texts {
-		got := token(text)
-		if got == "" || len(got) > maxToken || strings.ContainsAny(got, ".*> \t\r\n") {
-			t.Errorf("token(%q) = %q", text, got)
-		}
-		if other, taken := seen[got]; taken {
-			t.Errorf("%q and %q both give %q", text, other, got)
-		}
-		seen[got] = text
-	}
-}
 
 func TestDecodeTellsMalformedFromNewer(t *testing.T) {
 	for data, want := range map[string]error{
@@ -83,61 +64,4 @@ func opens[M any](t *testing.T, stored string, want M) {
 	if got := string(Encode(want)); got != stored {
 		t.Errorf("writes %s\nwant   %s", got, stored)
 	}
-}
-
-func TestChunksJoinIntoTheSameBodies(t *testing.T) {
-	roundTrip := func(bodies []string, size uint8) bool {
-		out := &chunker{pending: append(Encode(None{}), '\n'), bodies: bodies, size: int(size) + 1}
-		var data []byte
-		for last := false; !last; {
-			var chunk []byte
-			if chunk, last = out.next(); len(chunk) > out.size {
-				return false
-			}
-			data = append(data, chunk...)
-		}
-		_, got, err := splitBodies(data)
-		if err != nil || len(got) != len(bodies) {
-			return false
-		}
-		for i := range got {
-			if string(got[i]) != bodies[i] {
-				return false
-			}
-		}
-		return true
-	}
-	if err := quick.Check(roundTrip, &quick.Config{Rand: rand.New(rand.NewSource(1))}); err != nil { // seeded on purpose
-		t.Error(err)
-	}
-}
-
-func FuzzDecode(f *testing.F) {
-	f.Add(Encode(Beat{Worker: "w", Leases: []Lease{{Controller: "c"}}}))
-	f.Add(Encode(Reports{Reports: []Report{{Routed: &Routed{Wakes: []Wake{{}}}}}}))
-	f.Add(append(Encode(Answer{Unindexed: []uint64{1}}), "\n\x03abc\xff\xff"...))
-	f.Fuzz(func(t *testing.T, data []byte) {
-		head, _, err := splitBodies(data)
-		for _, err := range []error{
-			err, reencodes[Beat](head), reencodes[Reports](head), reencodes[Grants](head), reencodes[Event](head),
-			reencodes[KindEvent](head), reencodes[Read](head), reencodes[Answer](head), reencodes[KeyRecord](head),
-			reencodes[ControllerRecord](head), reencodes[Handover](head), reencodes[Demand](head),
-		} {
-			if err != nil && !errors.Is(err, ErrMalformed) && !errors.Is(err, ErrNewerFormat) {
-				t.Errorf("an error that would not be counted: %v", err)
-			}
-		}
-	})
-}
-
-// reencodes checks that whatever is accepted can be passed on.
-func reencodes[M any](data []byte) error {
-	message, err := Decode[M](data)
-	if err != nil {
-		return err
-	}
-	if _, err := Decode[M](Encode(message)); err != nil {
-		return errors.New("accepted once, but not twice: " + err.Error())
-	}
-	return nil
 }

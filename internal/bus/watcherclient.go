@@ -1,0 +1,45 @@
+package bus
+
+import (
+	"context"
+	"time"
+
+	"github.com/crdbus/crdbus/internal/protocol"
+)
+
+// watcherTimeout leaves the watcher time to answer after its own longest wait.
+const watcherTimeout = protocol.MaxWatcherWait + time.Second
+
+// Watcher asks whichever watcher leads.
+func (c *Conn) Watcher() protocol.Watcher { return watcherClient{c} }
+
+type watcherClient struct{ conn *Conn }
+
+func (w watcherClient) Catalog(ctx context.Context) (protocol.Catalog, error) {
+	catalog, err := Request[protocol.Catalog](ctx, w.conn, SubjectCatalog, protocol.None{}, protocol.PulseSilence)
+	if err == nil && len(catalog.Kinds) > 0 {
+		w.conn.HearPulse(catalog.Pulse)
+	}
+	return catalog, err
+}
+
+func (w watcherClient) Read(ctx context.Context, read protocol.Read) (protocol.Answer, []string, error) {
+	return requestBodies[protocol.Answer](ctx, w.conn, SubjectRead, read, watcherTimeout)
+}
+
+func (w watcherClient) Keys(ctx context.Context, request protocol.KeysRequest) (protocol.KeysPage, error) {
+	return Request[protocol.KeysPage](ctx, w.conn, SubjectKeys, request, watcherTimeout)
+}
+
+func (w watcherClient) Changes(ctx context.Context, request protocol.ChangesRequest) (protocol.Changes, []string, error) {
+	return requestBodies[protocol.Changes](ctx, w.conn, SubjectChanges, request, watcherTimeout)
+}
+
+func (w watcherClient) Flush(ctx context.Context, flush protocol.Flush) (protocol.Flushed, error) {
+	return Request[protocol.Flushed](ctx, w.conn, SubjectFlush, flush, watcherTimeout)
+}
+
+func (w watcherClient) PostIndex(ctx context.Context, values protocol.IndexValues) error {
+	_, err := Request[protocol.None](ctx, w.conn, SubjectIndex, values, watcherTimeout)
+	return err
+}
