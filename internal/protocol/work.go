@@ -30,11 +30,14 @@ type Heartbeat struct {
 	Leaving  bool `json:"leaving,omitempty"`
 }
 
-// Lease names a grant. Key is empty for a routing task.
+// Lease names a grant. A worker repeats it unchanged in its heartbeats and its report.
 type Lease struct {
 	Token      Token  `json:"token"`
 	Controller string `json:"controller"`
-	Key        Key    `json:"key,omitzero"`
+	// Key may be empty, like any request that a handler adds. A routing task has none.
+	Key Key `json:"key,omitzero"`
+	// Routing says that the lease is on a routing task, and not on Key.
+	Routing bool `json:"routing,omitempty"`
 }
 
 // HeartbeatReply renews each of the heartbeat's leases, except those in Refused and Pending.
@@ -161,7 +164,9 @@ type Wake struct {
 // Wakes wakes keys of one controller from outside a report.
 type Wakes struct {
 	Controller string `json:"controller"`
-	Wakes      []Wake `json:"wakes"`
+	// Digest names the build that yielded the keys. It is empty if the sender runs none.
+	Digest string `json:"digest,omitempty"`
+	Wakes  []Wake `json:"wakes"`
 	// Keep has the keys stored until they have run, since no resync need bring them back.
 	Keep bool `json:"keep,omitempty"`
 }
