@@ -140,6 +140,13 @@ func (b *Builder) Backoff(least, most time.Duration) *Builder {
 	return b.check(least > 0 && most >= least, "Backoff: need 0 < %s <= %s", least, most)
 }
 
+// TimerCapsBackoff keeps a key that polls from slowing down when it fails: its back-off grows no
+// longer than its last RequeueAfter, or a second. One that is returned beside an error counts too.
+func (b *Builder) TimerCapsBackoff() *Builder {
+	b.spec.TimerCapsBackoff = true
+	return b
+}
+
 // Lease sets how long a silent worker keeps its keys. The default is 2 s. A longer lease rides out
 // longer pauses, and delays recovery from a crash by as much.
 func (b *Builder) Lease(d time.Duration) *Builder {

@@ -88,7 +88,7 @@ func (h *heartbeat) adjustOffers(controllers []*controller) bool {
 		kind, _ := h.kinds.lookup(c.spec.Sources[0].Ref)
 		offered, wasOffered := h.offers[name]
 		switch {
-		case c.removing.Load():
+		case c.removing.Load() || protocol.Stops(h.problems.all()[name]):
 		case kind.State.Usable() && kind.Watch != 0:
 			offers[name] = kind.KindID
 		case wasOffered && (!kind.Missing() || !slices.Contains(h.drained, name)):
@@ -146,7 +146,7 @@ func (h *heartbeat) beat(ctx context.Context, controllers []*controller, revisio
 	h.sequence++
 	beat := protocol.Heartbeat{
 		Worker: h.id, Sequence: h.sequence, Declaration: revision, Declares: !h.isAcknowledged(revision),
-		Offers: h.offers, Prefetch: h.extraSlots(), Serving: h.serving.Load(), Draining: h.draining.Load(),
+		Offers: h.offers, Problems: h.problems.all(), Prefetch: h.extraSlots(), Serving: h.serving.Load(), Draining: h.draining.Load(),
 	}
 	if beat.Declares {
 		for _, c := range controllers {

@@ -100,6 +100,9 @@ func (c *controller) reconcile(t *task) (*session, protocol.Report) {
 	}
 	report := s.close()
 	report.Outcome, report.After = outcomeOf(result, err, len(report.Missing) > 0)
+	if c.spec.TimerCapsBackoff && result.RequeueAfter > 0 {
+		report.BackoffCap = max(result.RequeueAfter, time.Second)
+	}
 	report.Trace = traceOf(ctx)
 	c.metrics.end(ctx, began, report, err)
 	if err != nil {

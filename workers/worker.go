@@ -91,6 +91,7 @@ type Worker struct {
 	ambient  *session
 	recorder *eventSink
 	metrics  metrics
+	problems problemSet
 
 	started, draining, serving atomic.Bool
 	// beatNow asks for a heartbeat ahead of time.

@@ -129,8 +129,23 @@ func Find(group []protocol.Kind, ref protocol.Ref) (kind protocol.Kind, found bo
 	if kind.Resource == "" {
 		kind.Resource = guessPlural(ref.Kind)
 	}
-	kind.Condition = protocol.Condition{State: protocol.Absent, Reason: protocol.ReasonNotInstalled, Message: "its CRD is not installed"}
+	kind.Condition = absence(group, ref)
 	return kind, false
+}
+
+// absence says why none of a group's records is ref.
+func absence(group []protocol.Kind, ref protocol.Ref) protocol.Condition {
+	asked := strings.TrimSuffix(ref.Resource, "."+ref.Group)
+	for i := range group {
+		if k := &group[i]; asked != "" && (strings.EqualFold(asked, k.Kind) || strings.EqualFold(asked, k.Resource)) {
+			return protocol.Condition{State: protocol.Absent, Reason: protocol.ReasonMisnamed, Message: "its plural is " + k.Resource}
+		}
+	}
+	message := "its CRD is not installed"
+	if !strings.Contains(ref.Group, ".") { // a CRD's group has a dot
+		message = "the API server has no such kind"
+	}
+	return protocol.Condition{State: protocol.Absent, Reason: protocol.ReasonNotInstalled, Message: message}
 }
 
 // NotServed is the condition of a version that a kind does not serve.

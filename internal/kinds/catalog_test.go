@@ -53,3 +53,16 @@ func TestAMissedChangeLeavesTheCatalogBehind(t *testing.T) {
 		t.Fatal("a snapshot older than the last change heard of was thought enough")
 	}
 }
+
+func TestAKindThatIsAskedForByTheWrongWordIsNotCalledUninstalled(t *testing.T) {
+	catalog := catalogOf(record("v1", "gates", "Gateway", protocol.Established, ""))
+	for resource, want := range map[string]protocol.Reason{
+		"gateway": protocol.ReasonMisnamed, "Gateway": protocol.ReasonMisnamed, "Gates": protocol.ReasonMisnamed,
+		"gates.g": protocol.ReasonMisnamed, "fences": protocol.ReasonNotInstalled,
+	} {
+		got := catalog.Lookup(protocol.Ref{Group: "g", Version: "v1", Resource: resource})
+		if got.State != protocol.Absent || got.Reason != want {
+			t.Errorf("%s: got %+v, want %s", resource, got.Condition, want)
+		}
+	}
+}

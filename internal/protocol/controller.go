@@ -61,6 +61,8 @@ type Controller struct {
 	MinBackoff  time.Duration `json:"minBackoff"`
 	MaxBackoff  time.Duration `json:"maxBackoff"`
 	ResyncEvery time.Duration `json:"resyncEvery,omitempty"`
+	// TimerCapsBackoff has the worker fill in Report.BackoffCap.
+	TimerCapsBackoff bool `json:"timerCapsBackoff,omitempty"`
 }
 
 // Valid reports whether a dispatcher can run the controller.

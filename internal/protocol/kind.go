@@ -63,6 +63,7 @@ const (
 	ReasonNoWatcher         Reason = "NoWatcher"
 	ReasonUnreachable       Reason = "Unreachable"
 	ReasonNotInstalled      Reason = "NotInstalled"
+	ReasonMisnamed          Reason = "Misnamed" // it was asked for by a word that is not its plural
 	ReasonNotEstablished    Reason = "NotEstablished"
 	ReasonListing           Reason = "Listing"
 	ReasonForbidden         Reason = "Forbidden"

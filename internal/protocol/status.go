@@ -28,18 +28,19 @@ type KeyRecord struct {
 	Key        Key      `json:"key"`
 	State      KeyState `json:"state"`
 	// WaitsFor lists the missing kinds of a gated key; Missing those that a reconcile touched.
-	WaitsFor   []Ref     `json:"waitsFor,omitempty"`
-	Missing    []Ref     `json:"missing,omitempty"`
-	RetryAt    time.Time `json:"retryAt,omitzero"`
-	TimerAt    time.Time `json:"timerAt,omitzero"`
-	Attempts   int       `json:"attempts,omitempty"`
-	Error      string    `json:"error,omitempty"`
-	UID        types.UID `json:"uid,omitempty"`
-	Generation int64     `json:"generation,omitempty"`
-	Gone       bool      `json:"gone,omitempty"`
-	Since      time.Time `json:"since,omitzero"`
-	Worker     string    `json:"worker,omitempty"`
-	Trace      string    `json:"traceparent,omitempty"`
+	WaitsFor   []Ref         `json:"waitsFor,omitempty"`
+	Missing    []Ref         `json:"missing,omitempty"`
+	RetryAt    time.Time     `json:"retryAt,omitzero"`
+	TimerAt    time.Time     `json:"timerAt,omitzero"`
+	BackoffCap time.Duration `json:"backoffCap,omitempty"`
+	Attempts   int           `json:"attempts,omitempty"`
+	Error      string        `json:"error,omitempty"`
+	UID        types.UID     `json:"uid,omitempty"`
+	Generation int64         `json:"generation,omitempty"`
+	Gone       bool          `json:"gone,omitempty"`
+	Since      time.Time     `json:"since,omitzero"`
+	Worker     string        `json:"worker,omitempty"`
+	Trace      string        `json:"traceparent,omitempty"`
 }
 
 // ControllerState says whether a controller gets work.
@@ -51,6 +52,7 @@ const (
 	ControllerWaiting  ControllerState = "Waiting"
 	ControllerNoWorker ControllerState = "NoWorker"
 	ControllerRefused  ControllerState = "Refused"
+	ControllerStopped  ControllerState = "Stopped" // every worker has a problem that stops it
 )
 
 // KeyCounts counts a controller's keys by state.
@@ -85,6 +87,7 @@ type ControllerStatus struct {
 	UnclaimedValues []string    `json:"unclaimedValues,omitempty"`
 	Failures        []KeyRecord `json:"failures,omitempty"`
 	Finalizers      []string    `json:"finalizers,omitempty"`
+	Problems        []Problem   `json:"problems,omitempty"`
 }
 
 // Status answers on SubjectStatus.

@@ -17,6 +17,8 @@ type Heartbeat struct {
 	Controllers []Controller `json:"controllers,omitempty"`
 	// Offers names, for each controller that takes keys, the kind that it is subscribed to.
 	Offers map[string]KindID `json:"offers,omitempty"`
+	// Problems has, by controller, all that the worker has to report at present.
+	Problems map[string][]Problem `json:"problems,omitempty"`
 	// Prefetch is as in Reports.
 	Prefetch map[string]int `json:"extra,omitempty"`
 	Leases   []Lease        `json:"leases,omitempty"`
@@ -117,6 +119,8 @@ type Report struct {
 	Error   string  `json:"error,omitempty"`
 	// After sets a timer when the task is Done, and replaces the back-off when it Failed.
 	After time.Duration `json:"after,omitempty"`
+	// BackoffCap is the longest back-off of the key from now on. A task that is Done without one lifts it.
+	BackoffCap time.Duration `json:"backoffCap,omitempty"`
 	// NeedsFence says that the watcher may not have seen all of the task's writes.
 	NeedsFence bool       `json:"unsure,omitempty"`
 	Missing    []Ref      `json:"missing,omitempty"`

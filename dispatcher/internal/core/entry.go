@@ -45,6 +45,8 @@ type entry struct {
 	attempts  int
 	lastError string
 	terminal  bool
+	// backoffCap, unless zero, bounds the back-off.
+	backoffCap time.Duration
 	// A wake-up cancels retryAt, but never timerAt.
 	retryAt, timerAt time.Time
 	missing          []protocol.Ref

@@ -1,6 +1,7 @@
 package core
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/crdbus/crdbus/internal/protocol"
@@ -81,6 +82,7 @@ func (e *entry) record() protocol.KeyRecord {
 	record := protocol.KeyRecord{
 		Controller: e.ctl.name, Key: e.key, State: e.state, Missing: e.missing, RetryAt: e.retryAt, TimerAt: e.timerAt,
 		Attempts: e.attempts, Error: e.lastError, UID: e.uid, Generation: e.generation, Gone: e.gone, Since: e.since,
+		BackoffCap: e.backoffCap,
 	}
 	if e.gated() {
 		record.State, record.WaitsFor = protocol.KeyGated, e.ctl.newest().waitsFor
@@ -141,6 +143,7 @@ func (c *Core) restoreKey(e *entry, record *protocol.KeyRecord) {
 	if e.uid == "" {
 		e.uid, e.generation, e.gone = record.UID, record.Generation, record.Gone
 	}
+	e.backoffCap = cmp.Or(e.backoffCap, record.BackoffCap)
 	e.attempts, e.timerAt = max(e.attempts, record.Attempts), earliest(e.timerAt, record.TimerAt)
 	if e.lease != nil && record.State == protocol.KeyQueued && record.Attempts == 0 && record.TimerAt.IsZero() {
 		c.markDirty(e, false, "") // it may have been woken after this run began

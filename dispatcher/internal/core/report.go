@@ -68,6 +68,9 @@ func (c *Core) recordOutcome(e *entry, report protocol.Report) {
 		e.since = c.now
 	}
 	e.lastError, e.terminal = report.Error, report.Outcome == protocol.Terminal && !e.gone
+	if report.Outcome == protocol.Done || report.BackoffCap > 0 {
+		e.backoffCap = report.BackoffCap
+	}
 	arrived := c.park(e, report.Missing)
 	retry := arrived
 	switch report.Outcome {
@@ -93,6 +96,9 @@ func (c *Core) recordOutcome(e *entry, report protocol.Report) {
 		return // it changed again, which is worth a try at once
 	}
 	delay := backoff(v.MinBackoff, v.MaxBackoff, e.attempts)
+	if e.backoffCap > 0 {
+		delay = min(delay, e.backoffCap)
+	}
 	if report.Outcome == protocol.Failed && report.After > 0 {
 		delay = report.After
 	}

@@ -71,7 +71,20 @@ func (c *Core) describe(ctl *controller) protocol.ControllerStatus {
 	for _, e := range firstFailures(ctl.failing) {
 		status.Failures = append(status.Failures, e.record())
 	}
+	status.AddProblems(c.problemsOf(ctl))
 	return status
+}
+
+// problemsOf has an element for each of the controller's live workers.
+func (c *Core) problemsOf(ctl *controller) (byWorker [][]protocol.Problem) {
+	for _, v := range slices.Backward(ctl.variants) {
+		for _, s := range v.seats {
+			if c.now.Sub(s.worker.heardAt) < v.Lease {
+				byWorker = append(byWorker, s.worker.problems[ctl.name])
+			}
+		}
+	}
+	return byWorker
 }
 
 // firstFailures gives the same sample each time, unless too many keys fail to look at them all.

@@ -20,10 +20,11 @@ type worker struct {
 	serving, draining  bool
 	unreachable        bool
 
-	seats  map[string]*seat
-	offers map[string]protocol.KindID
-	extra  map[string]int
-	leases map[protocol.Token]*lease
+	seats    map[string]*seat
+	offers   map[string]protocol.KindID
+	problems map[string][]protocol.Problem
+	extra    map[string]int
+	leases   map[protocol.Token]*lease
 	// held counts the leases on keys, by controller.
 	held map[string]int
 }
@@ -60,6 +61,7 @@ func (c *Core) Beat(beat protocol.Heartbeat) protocol.HeartbeatReply {
 	w.beat, w.heardAt, w.keepUntil = beat.Sequence, c.now, c.now.Add(workerMemory)
 	w.unreachable = false
 	w.serving, w.draining, w.offers, w.extra = beat.Serving, beat.Draining, beat.Offers, beat.Prefetch
+	w.problems = beat.Problems
 	if beat.Leaving {
 		c.removeWorker(w, true)
 		return ack
