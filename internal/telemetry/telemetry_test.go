@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptest"
-	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -43,13 +42,6 @@ func TestTracingIsOffWithoutAnEndpoint(t *testing.T) {
 		t.Fatalf("error %v, tracing %v", err, Tracing())
 	}
 	shutdown(t.Context())
-}
-
-func TestAnUnknownProtocolIsRefused(t *testing.T) {
-	t.Setenv("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "smoke")
-	if _, err := newExporter(t.Context()); err == nil || !strings.Contains(err.Error(), "grpc or http/protobuf") {
-		t.Errorf("got %v", err)
-	}
 }
 
 func TestTransportPassesOnOnlyAnExistingTrace(t *testing.T) {

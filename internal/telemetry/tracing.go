@@ -1,13 +1,13 @@
 // Package telemetry connects crdbus to OpenTelemetry and Prometheus, and bounds repeated logs.
 //
 // Tracing is off until an OTLP endpoint is set or the program installs its own provider. Spans
-// leave through a bounded queue that drops when full, so a dead collector slows nothing.
+// leave through a bounded queue that drops when full, so a dead collector slows nothing. No OTEL_*
+// variable ends a process: platforms inject them into every pod, and a bad one is only logged.
 package telemetry
 
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"log/slog"
 	"os"
 	"strings"
@@ -48,13 +48,7 @@ func Start(ctx context.Context, service string) (shutdown func(context.Context),
 	defer installed.Unlock()
 	if !Tracing() && exportWanted() {
 		// A process that is stopped as it starts has not failed.
-		provider, err := newProvider(context.WithoutCancel(ctx), service)
-		if err != nil {
-			return nil, fmt.Errorf("start tracing: %w", err)
-		}
-		installed.provider = provider
-		otel.SetTracerProvider(provider)
-		otel.SetErrorHandler(&errorLog{})
+		install(context.WithoutCancel(ctx), service)
 	}
 	installed.users++
 
@@ -65,7 +59,8 @@ func Start(ctx context.Context, service string) (shutdown func(context.Context),
 func release(ctx context.Context) {
 	installed.Lock()
 	defer installed.Unlock()
-	if installed.users--; installed.users > 0 || installed.provider == nil {
+	installed.users--
+	if installed.users > 0 || installed.provider == nil {
 		return
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), flushTimeout)
@@ -95,30 +90,36 @@ func otlpSetting(name string) string {
 	return cmp.Or(os.Getenv("OTEL_EXPORTER_OTLP_TRACES_"+name), os.Getenv("OTEL_EXPORTER_OTLP_"+name))
 }
 
-func newProvider(ctx context.Context, service string) (*sdktrace.TracerProvider, error) {
+func install(ctx context.Context, service string) {
+	otel.SetErrorHandler(&errorLog{})
+	exporter, err := newExporter(ctx)
+	if err != nil {
+		slog.Warn("tracing is off; check the OTEL_EXPORTER_OTLP_* variables", "error", err)
+		return
+	}
+	// With an error, origin still has every attribute that could be read.
 	origin, err := resource.New(ctx,
 		resource.WithAttributes(attribute.String("service.name", service)),
 		resource.WithHost(), resource.WithProcessPID(), resource.WithTelemetrySDK(),
 		resource.WithFromEnv())
 	if err != nil {
-		return nil, fmt.Errorf("check OTEL_RESOURCE_ATTRIBUTES: %w", err)
+		slog.Warn("spans may lack some resource attributes; check OTEL_RESOURCE_ATTRIBUTES", "error", err)
 	}
-	exporter, err := newExporter(ctx)
-	if err != nil {
-		return nil, err
-	}
-	return sdktrace.NewTracerProvider(sdktrace.WithResource(origin), sdktrace.WithBatcher(exporter)), nil
+	installed.provider = sdktrace.NewTracerProvider(sdktrace.WithResource(origin), sdktrace.WithBatcher(exporter))
+	otel.SetTracerProvider(installed.provider)
 }
 
 func newExporter(ctx context.Context) (sdktrace.SpanExporter, error) {
-	switch protocol := otlpSetting("PROTOCOL"); protocol {
+	switch protocol := strings.ToLower(strings.TrimSpace(otlpSetting("PROTOCOL"))); protocol {
 	case "grpc":
 		return otlptracegrpc.New(ctx)
+	case "http/json":
+		return otlptracehttp.New(ctx, otlptracehttp.WithEncoding(otlptracehttp.EncodingJSON))
 	case "", "http/protobuf":
-		return otlptracehttp.New(ctx)
 	default:
-		return nil, fmt.Errorf("OTEL_EXPORTER_OTLP_PROTOCOL is %q: use grpc or http/protobuf", protocol)
+		slog.Warn("OTEL_EXPORTER_OTLP_PROTOCOL is not grpc, http/protobuf or http/json; using http/protobuf", "value", protocol)
 	}
+	return otlptracehttp.New(ctx)
 }
 
 type errorLog struct{ throttle Throttle }
