@@ -39,13 +39,15 @@ func TestBadSettingsEndEveryRoleWithTheRemedy(t *testing.T) {
 	for name, c := range map[string]struct {
 		pipeline *testbed.Pipeline
 		remedy   string
+		roles    []string
 	}{
-		"missing kubeconfig": {f.As(testbed.Access{Kubeconfig: filepath.Join(t.TempDir(), "missing")}), "point --kubeconfig or KUBECONFIG at"},
-		"wrong token":        {f.As(testbed.NewAccess(t, wrongToken)), "log in again"},
-		"wrong authority":    {f.As(testbed.NewAccess(t, wrongAuthority)), "certificate-authority"},
-		"no JetStream":       {testbed.NewPipelineOn(t, f.cluster, noJetStream), "--jetstream"},
+		"missing kubeconfig": {f.As(testbed.Access{Kubeconfig: filepath.Join(t.TempDir(), "missing")}), "point --kubeconfig or KUBECONFIG at", roleCommands},
+		"wrong token":        {f.As(testbed.NewAccess(t, wrongToken)), "log in again", roleCommands},
+		"wrong authority":    {f.As(testbed.NewAccess(t, wrongAuthority)), "certificate-authority", roleCommands},
+		// A worker stores nothing, and cannot tell such a server from a leaf node.
+		"no JetStream": {testbed.NewPipelineOn(t, f.cluster, noJetStream), "--jetstream", []string{"watcher", "dispatcher"}},
 	} {
-		for _, role := range roleCommands {
+		for _, role := range c.roles {
 			t.Run(name+"/"+role, func(t *testing.T) {
 				child := c.pipeline.Spawn(t, testbed.Crdbus(t), role)
 				ctx, cancel := context.WithTimeout(t.Context(), testbed.Patience)

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
 
@@ -32,6 +33,7 @@ type Options struct {
 // delivered late.
 type Conn struct {
 	nats     *nats.Conn
+	role     string
 	log      *slog.Logger
 	throttle telemetry.Throttle
 	dropped  metric.Int64Counter
@@ -63,7 +65,7 @@ func Connect(opts Options) (*Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &Conn{log: opts.Logger, dropped: dropped}
+	c := &Conn{role: opts.Role, log: opts.Logger, dropped: dropped}
 	if c.log == nil {
 		c.log = slog.Default()
 	}
@@ -151,11 +153,7 @@ func (c *Conn) Verify(ctx context.Context) error {
 	for {
 		changed := c.Changed()
 		if c.Connected() {
-			if enabled, _ := c.nats.ConnectedServerJetStream(); enabled {
-				return nil
-			} else if c.Connected() {
-				return errors.New("the NATS server has no JetStream: start it with --jetstream")
-			}
+			return c.verifyJetStream(ctx)
 		}
 		c.mu.Lock()
 		err := c.lastErr
@@ -169,6 +167,27 @@ func (c *Conn) Verify(ctx context.Context) error {
 			return ctx.Err()
 		}
 	}
+}
+
+// streamOfRole names a stream that a role keeps. The other roles need no JetStream.
+var streamOfRole = map[string]string{"watcher": StreamEvents, "dispatcher": StreamHeld}
+
+// verifyJetStream fails only if JetStream is surely out of the role's reach. A server without JetStream of
+// its own, such as a leaf node, may still lead to one that has it.
+func (c *Conn) verifyJetStream(ctx context.Context) error {
+	stream, needed := streamOfRole[c.role]
+	if local, _ := c.nats.ConnectedServerJetStream(); local || !needed {
+		return nil
+	}
+	js, err := jetstream.New(c.nats, jetstream.WithDefaultTimeout(time.Second))
+	if err != nil {
+		return err
+	}
+	_, err = js.Stream(ctx, stream)
+	if errors.Is(err, nats.ErrNoResponders) || errors.Is(err, jetstream.ErrJetStreamNotEnabled) {
+		return errors.New("the NATS server has no JetStream: start it with --jetstream, or connect to one that has it")
+	}
+	return nil
 }
 
 // Flush returns once the server has handled everything sent so far.
