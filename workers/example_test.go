@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"log"
+	"os"
+	"sync"
 	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
@@ -18,13 +20,15 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/handler"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	"sigs.k8s.io/controller-runtime/pkg/manager/signals"
+	metricsserver "sigs.k8s.io/controller-runtime/pkg/metrics/server"
 	"sigs.k8s.io/controller-runtime/pkg/predicate"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/crdbus/crdbus/workers"
 )
 
-// The examples without an output need the KUBECONFIG and NATS_URL that "make dev" prints.
+// The examples without an output need the KUBECONFIG and NATS_URL that "make dev" prints. The
+// integration tests run each of them on a cluster.
 
 func check(err error) {
 	if err != nil {
@@ -79,7 +83,7 @@ func ExampleOptions_singleton() {
 
 // The manager keeps its webhooks, probes and metrics, and runs the worker on every replica.
 func ExampleWorker_Start() {
-	mgr, err := manager.New(config.GetConfigOrDie(), manager.Options{})
+	mgr, err := manager.New(config.GetConfigOrDie(), manager.Options{Metrics: metricsserver.Options{BindAddress: os.Getenv("METRICS_ADDRESS")}})
 	check(err)
 	w, err := workers.New(workers.Options{Config: mgr.GetConfig(), Scheme: mgr.GetScheme()})
 	check(err)
@@ -129,14 +133,14 @@ func (announce announcer) Reconcile(_ context.Context, service *corev1.Service) 
 	return reconcile.Result{}, nil
 }
 
-// Something outside the cluster wakes a key.
+// Something outside the cluster, here a clock, wakes a key.
 func ExampleWorker_Wake() {
 	ctx := signals.SetupSignalHandler()
 	w, err := workers.New(workers.Options{})
 	check(err)
 	check(w.Controller("services").For(&corev1.Service{}).Complete(printKey))
 	go func() {
-		for range time.Tick(time.Minute) {
+		for range time.Tick(time.Second) {
 			if err := w.Wake(ctx, "services", client.ObjectKey{Namespace: "default", Name: "kubernetes"}); err != nil {
 				log.Print(err)
 			}
@@ -152,8 +156,14 @@ func ExampleWorker_Remove() {
 	check(err)
 	go func() { check(w.Run(ctx)) }()
 
-	check(w.Controller("jobs").For(workers.Resource("batch/v1", "jobs")).Complete(printKey))
-	time.Sleep(time.Minute)
+	ran := make(chan struct{})
+	noteRun := sync.OnceFunc(func() { close(ran) })
+	check(w.Controller("jobs").For(workers.Resource("batch/v1", "jobs")).
+		Complete(reconcile.Func(func(context.Context, reconcile.Request) (reconcile.Result, error) {
+			noteRun()
+			return reconcile.Result{}, nil
+		})))
+	<-ran
 	check(w.Remove(ctx, "jobs"))
 	finalizers, err := w.Forget(ctx, "jobs")
 	check(err)
