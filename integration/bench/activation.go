@@ -2,14 +2,10 @@ package main
 
 import (
 	"context"
-	"errors"
 	"sync"
-	"time"
 
 	"k8s.io/apiextensions-apiserver/pkg/apihelpers"
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/util/wait"
 	clientfeatures "k8s.io/client-go/features"
 	"sigs.k8s.io/controller-runtime/pkg/builder"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -19,7 +15,6 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 func init() {
@@ -40,29 +35,10 @@ func activation(b *bench) {
 	pipeline.SpawnWatcher(b)
 	pipeline.SpawnDispatcher(b)
 
-	// side times one new kind. start returns once reconciler would run if the kind came.
-	side := func(name string, start func(t testbed.T, crd testbed.CRD, reconciler reconcile.Reconciler)) func(testbed.T) {
+	side := func(name string, start startController) func(testbed.T) {
 		return func(t testbed.T) {
-			crd := testbed.NewCRD("Widget")
-			reconciled := make(chan time.Time, 1)
-			note := sync.OnceFunc(func() { reconciled <- time.Now() })
-			start(t, crd, reconcile.Func(func(context.Context, reconcile.Request) (reconcile.Result, error) {
-				note()
-				return reconcile.Result{}, nil
-			}))
-
-			began := time.Now()
-			testbed.Must(t, cluster.Client.Create(t.Context(), crd.DeepCopy()))
-			applyAtOnce(t, cluster, crd)
-			stored := time.Since(began)
-			select {
-			case at := <-reconciled:
-				b.record(activationDelay, name, milliseconds(at.Sub(began)))
-			case <-time.After(testbed.Patience):
-				t.Fatalf("%s never reconciled", name)
-			case <-t.Context().Done():
-				t.Fatalf("interrupted")
-			}
+			stored, reconciled := b.timeLateCRD(t, start)
+			b.record(activationDelay, name, milliseconds(reconciled))
 			if name == ours {
 				b.record(activationDelay, floor, milliseconds(stored))
 			}
@@ -70,12 +46,7 @@ func activation(b *bench) {
 	}
 
 	b.trials(
-		side(ours, func(t testbed.T, crd testbed.CRD, reconciler reconcile.Reconciler) {
-			w := pipeline.NewWorker(t)
-			testbed.Must(t, w.Controller(crd.Name).For(crd.Empty()).Complete(reconciler))
-			pipeline.RunWorker(t, w)
-			pipeline.WaitController(t, crd.Name, func(c protocol.ControllerStatus) bool { return c.Workers == 1 && c.Kinds[0].State == protocol.Absent })
-		}),
+		side(ours, startOn(pipeline)),
 		side(defaults, func(t testbed.T, crd testbed.CRD, reconciler reconcile.Reconciler) {
 			startBehindCRDWatch(t, cluster, crd, reconciler)
 		}),
@@ -88,17 +59,6 @@ func activation(b *bench) {
 	// The baseline often races discovery and then waits ten seconds, so its best trial counts.
 	median, best := b.summary(activationDelay, ours).Median, min(b.summary(activationDelay, defaults).Min, b.summary(activationDelay, tuned).Min)
 	b.target(median <= best/2, "crdbus's median, %s ms, is at most half of the baselines' best trial, %s ms", figure(median), figure(best))
-}
-
-// applyAtOnce uses server-side apply, because a create stalls for two seconds on a new kind.
-func applyAtOnce(t testbed.T, cluster *testbed.Cluster, crd testbed.CRD) {
-	object := crd.Object(metav1.NamespaceDefault, "first", nil)
-	var refusal error
-	err := wait.PollUntilContextTimeout(t.Context(), 2*time.Millisecond, testbed.Patience, true, func(ctx context.Context) (bool, error) {
-		_, refusal = cluster.Objects(crd).Namespace(object.GetNamespace()).Apply(ctx, object.GetName(), object, metav1.ApplyOptions{FieldManager: "bench"})
-		return refusal == nil, nil
-	})
-	testbed.Must(t, errors.Join(err, refusal))
 }
 
 // startBehindCRDWatch does what operators write by hand: it watches CRDs, and adds the controller

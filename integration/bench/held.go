@@ -4,10 +4,6 @@ import (
 	"io"
 	"time"
 
-	"k8s.io/apiextensions-apiserver/pkg/apihelpers"
-	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
-	"sigs.k8s.io/controller-runtime/pkg/client"
-
 	"github.com/nats-io/nats.go"
 
 	"github.com/crdbus/crdbus/integration/bench/load"
@@ -59,19 +55,4 @@ func awaitStored(t testbed.T, f *fleet, keys int) {
 		}
 		return err
 	})
-}
-
-// establish creates a CRD, and returns when a watch of its own saw it established.
-func (b *bench) establish(t testbed.T, crd testbed.CRD) time.Time {
-	watch, err := b.cluster().Client.Watch(t.Context(), &apiextensionsv1.CustomResourceDefinitionList{}, client.MatchingFields{"metadata.name": crd.Name})
-	testbed.Must(t, err)
-	defer watch.Stop()
-	testbed.Must(t, b.cluster().Client.Create(t.Context(), crd.DeepCopy()))
-	for event := range watch.ResultChan() {
-		if seen, ok := event.Object.(*apiextensionsv1.CustomResourceDefinition); ok && apihelpers.IsCRDConditionTrue(seen, apiextensionsv1.Established) {
-			return time.Now()
-		}
-	}
-	t.Fatalf("the watch of %s ended", crd.Name)
-	return time.Time{}
 }

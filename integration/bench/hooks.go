@@ -5,14 +5,10 @@ import (
 	"os"
 	"strconv"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"time"
 
-	"k8s.io/apiextensions-apiserver/pkg/apihelpers"
-	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/watch"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/crdbus/crdbus/integration/testbed"
@@ -40,43 +36,19 @@ func hookActivation(b *bench) {
 		parents, late := testbed.NewCRD("Thing"), testbed.NewCRD("Late")
 		cluster.Install(t, parents)
 		cluster.Apply(t, parents.Object(metav1.NamespaceDefault, "parent", nil))
-		called := make(chan time.Time, 1)
-		note := sync.OnceFunc(func() { called <- time.Now() })
+		called := newFirstCall()
 		load := &hookLoad{hookShape: hookShape{childKind: late.GVK()}, cluster: cluster, kind: parents}
 		controller := load.applyController(t, func(w http.ResponseWriter, _ *http.Request) {
-			note()
+			called.note()
 			_, _ = w.Write([]byte("{}"))
 		})
 		cluster.WaitEvent(t, controller, "WaitingForKind", late.Name)
 
-		definitions, err := cluster.Client.Watch(t.Context(), &apiextensionsv1.CustomResourceDefinitionList{}, client.MatchingFields{"metadata.name": late.Name})
-		testbed.Must(t, err)
-		testbed.Must(t, cluster.Client.Create(t.Context(), late.DeepCopy()))
-		established := watchUntil(t, definitions, func(crd *apiextensionsv1.CustomResourceDefinition) bool {
-			return apihelpers.IsCRDConditionTrue(crd, apiextensionsv1.Established)
-		})
-		select {
-		case at := <-called:
-			b.record(firstHookCall, "crdbus", milliseconds(at.Sub(established)))
-		case <-time.After(testbed.Patience):
-			t.Fatalf("the hook was never called")
-		}
+		established := b.establish(t, late)
+		b.record(firstHookCall, "crdbus", milliseconds(called.await(t).Sub(established)))
 	})
 	median := b.summary(firstHookCall, "crdbus").Median
 	b.target(median <= 100, "the median, %s ms, is at most 100 ms", figure(median))
-}
-
-// watchUntil returns the time at which done first holds.
-func watchUntil[Object client.Object](t testbed.T, events watch.Interface, done func(Object) bool) time.Time {
-	defer events.Stop()
-	defer time.AfterFunc(5*testbed.Patience, events.Stop).Stop()
-	for event := range events.ResultChan() {
-		if object, ok := event.Object.(Object); ok && done(object) {
-			return time.Now()
-		}
-	}
-	t.Fatalf("the watch ended before what it waited for")
-	return time.Time{}
 }
 
 func hookParents(b *bench) {

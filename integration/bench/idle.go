@@ -1,10 +1,7 @@
 package main
 
 import (
-	"context"
 	"time"
-
-	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/crdbus/crdbus/integration/bench/load"
 	"github.com/crdbus/crdbus/integration/testbed"
@@ -22,26 +19,8 @@ func idle(b *bench) {
 	f := b.fleet(b, load.Spec{Engine: load.Crdbus, Work: load.Read, Concurrency: 1})
 	late := func(side string) func(testbed.T) {
 		return func(t testbed.T) {
-			crd, reconciled := testbed.NewCRD("Late"), make(chan time.Time, 1)
-			w := f.pipeline.NewWorker(t)
-			testbed.Must(t, w.Controller(crd.Name).For(crd.Empty()).Complete(reconcile.Func(func(context.Context, reconcile.Request) (reconcile.Result, error) {
-				select {
-				case reconciled <- time.Now():
-				default:
-				}
-				return reconcile.Result{}, nil
-			})))
-			f.pipeline.RunWorker(t, w)
-			f.pipeline.WaitController(t, crd.Name, func(c protocol.ControllerStatus) bool { return c.Workers == 1 && c.Kinds[0].State == protocol.Absent })
-			began := time.Now()
-			testbed.Must(t, cluster.Client.Create(t.Context(), crd.DeepCopy()))
-			applyAtOnce(t, cluster, crd)
-			select {
-			case at := <-reconciled:
-				b.record(activationDelay, side, milliseconds(at.Sub(began)))
-			case <-time.After(testbed.Patience):
-				t.Fatalf("%s was never reconciled", crd.Name)
-			}
+			_, reconciled := b.timeLateCRD(t, startOn(f.pipeline))
+			b.record(activationDelay, side, milliseconds(reconciled))
 		}
 	}
 	b.trials(late(empty))

@@ -136,13 +136,13 @@ func (p *replica) spared() bool { return p.first && p.rig.Spare.Load() }
 
 func (r *Rig) aimAtNATSLeader(s Shot) (string, *sync.Mutex, func()) {
 	leader := r.NATS.leader(s.Pick)
-	return leader.name, &r.NATS.mu, func() { r.NATS.restart([]*node{leader}, func() { time.Sleep(s.Hold) }) }
+	return leader.Name, &r.NATS.mu, func() { r.NATS.restart([]*node{leader}, func() { time.Sleep(s.Hold) }) }
 }
 
 // aimAtRoutes also parts the replicas on that node from those on the others.
 func (r *Rig) aimAtRoutes(s Shot) (string, *sync.Mutex, func()) {
 	leader := r.NATS.leader(s.Pick)
-	return leader.name, &r.NATS.mu, func() { leader.routes.breakFor(r.t, s.Hold, (*testbed.TCPProxy).Freeze) }
+	return leader.Name, &r.NATS.mu, func() { leader.routes.breakFor(r.t, s.Hold, (*testbed.TCPProxy).Freeze) }
 }
 
 func atAllNATS(before, whileDown func(*Rig, Shot)) func(*Rig, Shot) (string, *sync.Mutex, func()) {
@@ -159,7 +159,7 @@ func (r *Rig) wipe(Shot) {
 		r.options.BeforeWipe()
 	}
 	for _, node := range r.NATS.nodes {
-		testbed.Must(r.t, os.RemoveAll(filepath.Join(r.NATS.StoreDir, node.name)))
+		testbed.Must(r.t, os.RemoveAll(filepath.Join(r.NATS.StoreDir, node.Name)))
 	}
 }
 

@@ -3,7 +3,6 @@ package rig
 import (
 	"context"
 	"fmt"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -18,16 +17,6 @@ import (
 	"github.com/crdbus/crdbus/integration/testbed"
 	"github.com/crdbus/crdbus/internal/bus"
 )
-
-// Nodes must not learn each other's own addresses, nor clients the nodes', or they would go round
-// the proxies. So each advertises a port where nothing listens.
-const nodeConfig = `
-server_name: %q
-listen: %q
-http: %q
-jetstream { store_dir: %q, max_file_store: 4GB }
-cluster { name: faults, listen: %q, advertise: %q, no_advertise: true, routes: [%s] }
-`
 
 // NATS is a cluster of three server processes.
 type NATS struct {
@@ -45,8 +34,7 @@ type NATS struct {
 
 type node struct {
 	*process.Process
-	name, config            string
-	address, monitor, route string
+	testbed.NATSNode
 	// routes has the proxies to and from the other nodes.
 	routes link
 	starts int
@@ -56,25 +44,22 @@ func newNATS(t testbed.T, logDir string) *NATS {
 	n := &NATS{t: t, logDir: logDir, StoreDir: t.TempDir()}
 	var urls []string
 	for i := range n.nodes {
-		n.nodes[i] = &node{
-			name: fmt.Sprint("nats-", i+1), config: filepath.Join(t.TempDir(), "nats.conf"),
-			address: testbed.FreeAddress(t), monitor: testbed.FreeAddress(t), route: testbed.FreeAddress(t),
-		}
-		urls = append(urls, "nats://"+n.nodes[i].address)
+		name := fmt.Sprint("nats-", i+1)
+		n.nodes[i] = &node{NATSNode: testbed.NewNATSNode(t, name, filepath.Join(n.StoreDir, name))}
+		urls = append(urls, "nats://"+n.nodes[i].Address)
 	}
 	n.URL = strings.Join(urls, ",")
 	for _, from := range n.nodes {
-		routes := []string{fmt.Sprintf(`"nats://%s"`, from.route)}
+		// A node that learned another's own address would go round the proxies, so each advertises a
+		// port where nothing listens.
+		from.Routes, from.Advertise = []string{from.Route}, testbed.FreeAddress(t)
 		for _, to := range n.nodes {
 			if to != from {
-				proxy := testbed.NewTCPProxy(t, to.route)
+				proxy := testbed.NewTCPProxy(t, to.Route)
 				from.routes.proxies, to.routes.proxies = append(from.routes.proxies, proxy), append(to.routes.proxies, proxy)
-				routes = append(routes, fmt.Sprintf(`"nats://%s"`, proxy.Address))
+				from.Routes = append(from.Routes, proxy.Address)
 			}
 		}
-		config := fmt.Appendf(nil, nodeConfig, from.name, from.address, from.monitor, filepath.Join(n.StoreDir, from.name),
-			from.route, testbed.FreeAddress(t), strings.Join(routes, ","))
-		testbed.Must(t, os.WriteFile(from.config, config, 0o600))
 	}
 	n.start(n.nodes[:]...)
 	return n
@@ -83,14 +68,13 @@ func newNATS(t testbed.T, logDir string) *NATS {
 func (n *NATS) start(nodes ...*node) {
 	for _, node := range nodes {
 		node.starts++
-		cmd := testbed.Command(testbed.Build(n.t, "integration/chaos/natsnode"), []string{"GORACE=atexit_sleep_ms=0"}, node.config)
-		child, err := process.Start(cmd, filepath.Join(n.logDir, fmt.Sprintf("%s.%03d.log", node.name, node.starts)))
+		child, err := process.Start(node.Command(n.t), filepath.Join(n.logDir, fmt.Sprintf("%s.%03d.log", node.Name, node.starts)))
 		testbed.Must(n.t, err)
 		n.t.Cleanup(child.Kill)
 		node.Process = child
 	}
 	for _, node := range nodes {
-		testbed.Must(n.t, node.WaitForLog(n.t.Context(), "Server is ready"))
+		testbed.Must(n.t, node.WaitForLog(n.t.Context(), testbed.NATSReady))
 	}
 }
 
@@ -102,14 +86,14 @@ func (n *NATS) AwaitStorage() {
 }
 
 func (n *node) ready() error {
-	_, err := fetch(n.monitor, "/healthz", time.Second)
+	_, err := fetch(n.Monitor, "/healthz", time.Second)
 	return err
 }
 
 // leader gives the node that leads the stream of held keys, or else the one at pick.
 func (n *NATS) leader(pick int) *node {
 	name, _ := n.leaderName()
-	if i := slices.IndexFunc(n.nodes[:], func(node *node) bool { return node.name == name }); i >= 0 {
+	if i := slices.IndexFunc(n.nodes[:], func(node *node) bool { return node.Name == name }); i >= 0 {
 		pick = i
 	}
 	return n.nodes[pick%len(n.nodes)]

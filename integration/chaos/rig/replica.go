@@ -83,7 +83,7 @@ func (r *Rig) addReplica(role role, builtin bool) {
 	if r.NATS != nil {
 		var urls []string
 		for _, node := range r.NATS.nodes {
-			proxy := testbed.NewTCPProxy(t, node.address)
+			proxy := testbed.NewTCPProxy(t, node.Address)
 			proxy.Tap(r.options.Tap)
 			p.links[toNATS].proxies, urls = append(p.links[toNATS].proxies, proxy), append(urls, "nats://"+proxy.Address)
 		}

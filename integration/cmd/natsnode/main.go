@@ -1,4 +1,5 @@
-// Natsnode is one node of a fault run's NATS cluster: a stock server that can lose its disk.
+// Natsnode is the NATS server that benchmarks and fault runs start as a child: a stock server that
+// can lose its disk.
 //
 //	natsnode CONFIG
 //
