@@ -12,6 +12,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	corev1 "k8s.io/client-go/kubernetes/typed/core/v1"
+
+	"github.com/crdbus/crdbus/internal/retry"
 )
 
 const requestTimeout = 10 * time.Second
@@ -60,8 +62,7 @@ func (s Secrets) update(ctx context.Context, name types.NamespacedName, change f
 		}
 		return data, err
 	}
-	schedule := backoff.NewExponentialBackOff(backoff.WithMaxInterval(30*time.Second), backoff.WithMaxElapsedTime(0))
-	data, err := backoff.RetryNotifyWithData(attempt, backoff.WithContext(schedule, ctx), func(err error, _ time.Duration) {
+	data, err := backoff.RetryNotifyWithData(attempt, retry.Until(ctx, 500*time.Millisecond, 30*time.Second), func(err error, _ time.Duration) {
 		s.Logger.Warn("cannot use a Secret of the bus; retrying", "secret", name.String(), "error", err)
 	})
 	if err != nil {

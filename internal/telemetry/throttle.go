@@ -6,6 +6,8 @@ import (
 
 	"github.com/cenkalti/backoff/v4"
 	"k8s.io/utils/lru"
+
+	"github.com/crdbus/crdbus/internal/retry"
 )
 
 const (
@@ -22,7 +24,7 @@ type Throttle struct {
 
 type silence struct {
 	until    time.Time
-	schedule *backoff.ExponentialBackOff
+	schedule backoff.BackOff
 }
 
 // Allow reports whether to log about key now: at once the first time, then ever more rarely. A
@@ -40,9 +42,7 @@ func (t *Throttle) Allow(key string) bool {
 		return false
 	}
 	if !known || now.Sub(quiet.until) > longestSilence {
-		quiet = &silence{schedule: backoff.NewExponentialBackOff(
-			backoff.WithInitialInterval(firstSilence), backoff.WithMultiplier(3), backoff.WithRandomizationFactor(0),
-			backoff.WithMaxInterval(longestSilence), backoff.WithMaxElapsedTime(0))}
+		quiet = &silence{schedule: retry.Schedule(firstSilence, longestSilence, backoff.WithMultiplier(3), backoff.WithRandomizationFactor(0))}
 		t.keys.Add(key, quiet)
 	}
 	quiet.until = now.Add(quiet.schedule.NextBackOff())

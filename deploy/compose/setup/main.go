@@ -29,6 +29,8 @@ import (
 
 	"github.com/crdbus/crdbus/internal/install"
 	"github.com/crdbus/crdbus/internal/kube"
+
+	"github.com/crdbus/crdbus/internal/retry"
 )
 
 // The compose file's mounts, and the image's user.
@@ -76,7 +78,7 @@ func (s settings) run(ctx context.Context) error {
 	var kubeconfig *clientcmdapi.Config
 	var config *rest.Config
 	var last error
-	schedule := backoff.NewExponentialBackOff(backoff.WithMaxInterval(2 * time.Second))
+	schedule := retry.Until(ctx, 500*time.Millisecond, 2*time.Second, backoff.WithMaxElapsedTime(backoff.DefaultMaxElapsedTime))
 	err := backoff.RetryNotify(func() (err error) {
 		if kubeconfig, err = s.loadKubeconfig(); err != nil {
 			return err
@@ -89,7 +91,7 @@ func (s settings) run(ctx context.Context) error {
 			return backoff.Permanent(err)
 		}
 		return probe(ctx)
-	}, backoff.WithContext(schedule, ctx), func(err error, _ time.Duration) {
+	}, schedule, func(err error, _ time.Duration) {
 		last = err
 		slog.Info("waiting for the cluster", "reason", err)
 	})
