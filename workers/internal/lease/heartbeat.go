@@ -1,0 +1,115 @@
+package lease
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/crdbus/crdbus/internal/leaseholder"
+	"github.com/crdbus/crdbus/internal/protocol"
+)
+
+const (
+	// slowestPace is the lease length that paces the heartbeats of a worker whose leases are all
+	// longer, or that has no controller. The dispatcher forgets a worker that is silent for long.
+	slowestPace = 2 * time.Second
+	// leaveTimeout bounds the wait for the reply to the last heartbeat.
+	leaveTimeout = time.Second
+)
+
+// sendHeartbeats sends one heartbeat at a time until ctx ends.
+func (h *Holder) sendHeartbeats(ctx context.Context, inbox Inbox, work Work) {
+	offers := offers{kinds: h.opts.Kinds, inbox: inbox}
+	waits := waitLog{kinds: h.opts.Kinds, log: h.opts.Log}
+	timer := time.NewTimer(slowestPace)
+	defer timer.Stop()
+	for due := true; ; {
+		kindsChanged, busChanged := h.opts.Kinds.Changed(), inbox.Changed()
+		state, problems := work.State(), h.problems.all()
+		waits.update(state.Controllers)
+		offersChanged := offers.update(state.Controllers, problems)
+		if due || offersChanged {
+			every, timeout := leaseholder.Pace(shortestLease(state.Controllers))
+			timer.Reset(every)
+			heartbeat := h.declare(state)
+			heartbeat.Offers, heartbeat.Problems, heartbeat.Prefetch = offers.current, problems, work.Prefetch()
+			reply := h.exchange(ctx, heartbeat, timeout)
+			offers.drained = reply.Drained
+			for controller, at := range reply.Resynced {
+				work.Resynced(ctx, controller, at)
+			}
+		}
+
+		due = true
+		select {
+		case <-kindsChanged:
+			due = false // Most kinds are of no concern to this worker.
+		case <-busChanged:
+			h.confirmed.forget()
+		case <-h.helloHeard:
+			h.confirmed.forget()
+		case <-h.heartbeatDue:
+		case <-timer.C:
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+func shortestLease(controllers []Controller) time.Duration {
+	shortest := slowestPace
+	for _, c := range controllers {
+		shortest = min(shortest, c.Spec.Lease)
+	}
+	return shortest
+}
+
+// declare starts a heartbeat, with the controllers in it unless the dispatcher has them.
+func (h *Holder) declare(state State) protocol.Heartbeat {
+	heartbeat := protocol.Heartbeat{Worker: h.opts.Worker, Declaration: state.Declaration, Serving: state.Serving, Draining: state.Draining}
+	if !h.confirmed.has(state.Declaration) {
+		// Whatever made the dispatcher miss the declaration may have lost some of its grants too.
+		heartbeat.Declares, heartbeat.DisownsUnlisted = true, true
+		for _, c := range state.Controllers {
+			heartbeat.Controllers = append(heartbeat.Controllers, c.Spec)
+		}
+	}
+	return heartbeat
+}
+
+// exchange sends a heartbeat, and applies its outcome to the leases. The reply is empty if none came.
+func (h *Holder) exchange(ctx context.Context, heartbeat protocol.Heartbeat, timeout time.Duration) protocol.HeartbeatReply {
+	h.leases.update(func(rules *leaseholder.Table) { rules.Send(&heartbeat, time.Now()) })
+	reply, err := h.opts.Dispatcher.Heartbeat(ctx, heartbeat, timeout)
+	if err != nil {
+		if ctx.Err() == nil {
+			h.unanswered(err)
+		}
+		return protocol.HeartbeatReply{}
+	}
+	h.leases.update(func(rules *leaseholder.Table) { rules.Answered(heartbeat, reply) })
+	for controller, reason := range h.confirmed.record(reply) {
+		h.opts.Log.Error("the dispatcher refuses a controller", "controller", controller, "reason", reason)
+	}
+	if reply.Declaration != heartbeat.Declaration && !heartbeat.Declares {
+		h.HeartbeatNow() // This dispatcher does not know the worker's controllers yet.
+	}
+	return reply
+}
+
+func (h *Holder) unanswered(err error) {
+	h.leases.update(func(rules *leaseholder.Table) { rules.Unanswered(err, time.Now()) })
+	// The connection logs its own faults.
+	if !errors.Is(err, protocol.ErrInterrupted) && !errors.Is(err, protocol.ErrBusDown) && h.opts.MayLog("dispatcher") {
+		h.opts.Log.Info("waiting for a dispatcher", "error", err)
+	}
+}
+
+// leave lets the dispatcher give this worker's keys to others at once.
+func (h *Holder) leave(ctx context.Context) {
+	h.Revoke(All, ErrShuttingDown)
+	heartbeat := protocol.Heartbeat{Worker: h.opts.Worker, Leaving: true}
+	h.leases.update(func(rules *leaseholder.Table) { rules.Send(&heartbeat, time.Now()) })
+	// If this is lost, the dispatcher takes the keys back when their leases run out.
+	_, _ = h.opts.Dispatcher.Heartbeat(ctx, heartbeat, leaveTimeout)
+}

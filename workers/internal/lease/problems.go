@@ -1,0 +1,51 @@
+package lease
+
+import (
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/crdbus/crdbus/internal/protocol"
+)
+
+// maxProblemBytes bounds a problem's message, which every heartbeat carries.
+const maxProblemBytes = 1024
+
+// SetProblems replaces what heartbeats say is wrong with a controller, from the next one on. While
+// one of the problems stops the controller, the worker does not offer to take its keys.
+func (h *Holder) SetProblems(controller string, problems []protocol.Problem) {
+	h.problems.set(controller, problems)
+}
+
+// problemSet holds the problems of each controller. Its zero value is empty.
+type problemSet struct {
+	mu sync.Mutex
+	// byController is replaced and never modified, so heartbeats can share it.
+	byController map[string][]protocol.Problem
+}
+
+func (s *problemSet) set(controller string, problems []protocol.Problem) {
+	problems = slices.Clone(problems)
+	for i, problem := range problems {
+		problems[i].Message = strings.ToValidUTF8(problem.Message[:min(len(problem.Message), maxProblemBytes)], "")
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if slices.Equal(s.byController[controller], problems) {
+		return
+	}
+	changed := map[string][]protocol.Problem{}
+	maps.Copy(changed, s.byController)
+	changed[controller] = problems
+	if len(problems) == 0 {
+		delete(changed, controller)
+	}
+	s.byController = changed
+}
+
+func (s *problemSet) all() map[string][]protocol.Problem {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.byController
+}
