@@ -130,6 +130,9 @@ func (ctl *controller) rivals() (rivals []*controller) {
 }
 
 func (e *entry) rivalLease() *lease {
+	if e.key.Name == "" {
+		return nil // It stands for no object, so the claimants do not share it.
+	}
 	for _, rival := range e.ctl.rivals() {
 		if other := rival.entries[e.key]; other != nil && other.lease != nil {
 			return other.lease

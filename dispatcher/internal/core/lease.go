@@ -180,7 +180,7 @@ func (c *Core) expire(l *lease, failure bool) {
 
 func (c *Core) renew(w *worker, listed protocol.Lease, ack *protocol.HeartbeatReply) {
 	l := w.leases[listed.Token]
-	if l == nil && c.unknownLeases && listed.Token.Epoch < c.epoch && listed.Key.Name != "" {
+	if l == nil && c.unknownLeases && listed.Token.Epoch < c.epoch && !listed.Routing {
 		if w.revision == 0 {
 			ack.Pending = append(ack.Pending, listed.Token)
 			return

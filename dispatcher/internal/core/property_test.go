@@ -1,8 +1,12 @@
 package core_test
 
 import (
+	"cmp"
+	"errors"
 	"flag"
 	"fmt"
+	"maps"
+	"math/rand/v2"
 	"slices"
 	"testing"
 	"time"
@@ -12,90 +16,13 @@ import (
 	"github.com/crdbus/crdbus/internal/protocol"
 )
 
-var objectNames = []string{"a", "b", "c", "d", "e"}
+const actionsPerTrial = 150
 
-// checkOneAtATime is P3: no two runs of one object could write at the same moment.
-func checkOneAtATime(runs []*run) error {
-	for i, first := range runs {
-		for _, second := range runs[i+1:] {
-			if first.Key != second.Key {
-				continue
-			}
-			for _, a := range first.writable {
-				for _, b := range second.writable {
-					if a.from.Before(a.to) && b.from.Before(b.to) && a.from.Before(b.to) && b.from.Before(a.to) {
-						return fmt.Errorf("%s and %s could both write %s at %s", first.worker, second.worker, first.Key, b.from.Sub(start))
-					}
-				}
-			}
-		}
-	}
-	return nil
-}
-
-// checkNoLostWakeUp is P2: the controller has reconciled the object as it is now.
-func checkNoLostWakeUp(runs []*run, controller string, object protocol.Object) error {
-	if slices.ContainsFunc(runs, func(r *run) bool {
-		return r.Controller == controller && r.succeeded && r.saw.UID == object.UID && r.saw.Generation == object.Generation
-	}) {
-		return nil
-	}
-	return fmt.Errorf("%s never reconciled generation %d of %s", controller, object.Generation, object.Key)
-}
-
-// checkStillWaiting is P5: a new leader has a waiting key's attempts, back-off and timer.
-func checkStillWaiting(before protocol.KeyRecord, after []protocol.KeyRecord) error {
-	if before.State != protocol.KeyRetrying && before.State != protocol.KeyTimed {
-		return nil
-	}
-	if slices.ContainsFunc(after, func(r protocol.KeyRecord) bool {
-		return r.Controller == before.Controller && r.Attempts == before.Attempts && r.RetryAt.Equal(before.RetryAt) && r.TimerAt.Equal(before.TimerAt)
-	}) {
-		return nil
-	}
-	return fmt.Errorf("%+v became %+v", before, after)
-}
-
-// checkTimerFired is P5 too: a run began soon after a timer was due.
-func checkTimerFired(runs []*run, timer protocol.KeyRecord) error {
-	if slices.ContainsFunc(runs, func(r *run) bool {
-		return r.Controller == timer.Controller && r.Key == timer.Key && !r.began.Before(timer.TimerAt) && r.began.Before(timer.TimerAt.Add(time.Second))
-	}) {
-		return nil
-	}
-	return fmt.Errorf("the timer of %s, due at %s, did not fire", timer.Key, timer.TimerAt.Sub(start))
-}
-
-func TestCheckersRejectBadHistories(t *testing.T) {
-	at := func(seconds int) time.Time { return start.Add(time.Duration(seconds) * time.Second) }
-	key := protocol.Key{Name: "a"}
-	ran := func(from, to int) *run {
-		return &run{
-			Task: protocol.Task{Lease: protocol.Lease{Controller: "c", Key: key}}, began: at(from), succeeded: true,
-			saw: protocol.Object{UID: "1", Generation: 1}, writable: []span{{at(from), at(to)}},
-		}
-	}
-	waiting := protocol.KeyRecord{Controller: "c", Key: key, State: protocol.KeyRetrying, Attempts: 3, TimerAt: at(5)}
-	for name, err := range map[string]error{
-		"overlapping runs": checkOneAtATime([]*run{ran(0, 2), ran(1, 3)}),
-		"an unseen edit":   checkNoLostWakeUp([]*run{ran(0, 1)}, "c", protocol.Object{UID: "1", Generation: 2}),
-		"lost attempts":    checkStillWaiting(waiting, []protocol.KeyRecord{{Controller: "c", TimerAt: at(5)}}),
-		"a late timer":     checkTimerFired([]*run{ran(4, 5), ran(9, 10)}, waiting),
-	} {
-		if err == nil {
-			t.Errorf("%s passed", name)
-		}
-	}
-}
-
-func (w *world) explain(name string) []protocol.KeyRecord {
-	return w.core.Explain(protocol.Explain{Group: "example.com", Resource: "sites", Key: protocol.Key{Name: name}}).Keys
-}
-
-// Two controllers share a kind by claims, one of them gated, while messages are lost and delayed,
-// workers pause, and leaders change.
+// Two controllers share a kind by claims. One is gated, and has an old and a new build, of which the
+// new claims more and routes in Go code. Meanwhile messages are lost and delayed, workers pause and
+// restart, and both the dispatcher and the watcher are replaced.
 func TestPromisesHoldInAnyInterleaving(t *testing.T) {
-	for name, value := range map[string]string{"rapid.seed": "1", "rapid.checks": "300", "rapid.steps": "120", "rapid.nofailfile": "true"} {
+	for name, value := range map[string]string{"rapid.seed": "1", "rapid.checks": "300", "rapid.nofailfile": "true"} {
 		if f := flag.Lookup(name); f.Value.String() == f.DefValue {
 			if err := f.Value.Set(value); err != nil {
 				t.Fatal(err)
@@ -103,139 +30,299 @@ func TestPromisesHoldInAnyInterleaving(t *testing.T) {
 		}
 	}
 	rapid.Check(t, func(t *rapid.T) {
-		w := newWorld()
-		w.lossy = true
-		w.setKind("Site", protocol.Established)
-		w.setKind("Route", protocol.Established)
-		for _, id := range []string{"red1", "red2"} {
-			w.addWorker(id, specOf("red", options{"for": "Site", "requires": "Route", "claims": "red", "slots": "2"}))
-		}
-		w.addWorker("blue1", specOf("blue", options{"for": "Site", "claims": "blue", "slots": "2"}))
-		actions := w.randomActions()
-		actions[""] = func(*rapid.T) { w.settle() }
-		t.Repeat(actions)
-
-		timers := w.heal()
-		if err := checkOneAtATime(w.runs); err != nil {
+		trial := newTrial(rapid.Uint64().Draw(t, "seed"), "")
+		if err := trial.run(); err != nil {
+			for _, line := range trial.log {
+				t.Log(line)
+			}
 			t.Fatal(err)
-		}
-		for _, object := range w.kinds["Site"].objects {
-			if err := checkNoLostWakeUp(w.runs, object.Fields[claimPath], object); err != nil {
-				t.Fatal(err)
-			}
-		}
-		for _, timer := range timers {
-			if err := checkTimerFired(w.runs, timer); err != nil {
-				t.Fatal(err)
-			}
-		}
-		if len(w.heldKeys) > 0 {
-			t.Fatalf("HELD is not empty at rest: %+v", w.heldKeys)
 		}
 	})
 }
 
-func (w *world) randomActions() map[string]func(*rapid.T) {
-	name := func(t *rapid.T) string { return rapid.SampledFrom(objectNames).Draw(t, "object") }
-	worker := func(t *rapid.T) *simWorker { return w.workers[rapid.IntRange(0, len(w.workers)-1).Draw(t, "worker")] }
-	lost := func(t *rapid.T) bool { return rapid.IntRange(0, 4).Draw(t, "loss") == 4 }
-	return map[string]func(*rapid.T){
-		"edit": func(t *rapid.T) {
-			provider := rapid.SampledFrom([]string{"red", "red", "blue"}).Draw(t, "provider")
-			w.change("Site", name(t), func(o *protocol.Object) { editObject(o, options{"provider": provider}) }, lost(t))
-		},
-		"delete": func(t *rapid.T) {
-			if object := name(t); w.kinds["Site"].objects[object].UID != "" && lost(t) {
-				w.change("Site", object, nil, lost(t))
-			}
-		},
-		"required kind": func(t *rapid.T) {
-			if w.kinds["Route"] == nil {
-				w.setKind("Route", protocol.Established)
-			} else if lost(t) {
-				w.setKind("Route", protocol.Absent)
-			}
-		},
-		"deliver": func(t *rapid.T) {
-			for len(w.transit) > 0 && !lost(t) {
-				i := rapid.IntRange(0, len(w.transit)-1).Draw(t, "grant")
-				if !lost(t) {
-					w.deliver(w.transit[i])
-				}
-				w.transit = slices.Delete(w.transit, i, i+1)
-			}
-		},
-		"finish": func(t *rapid.T) {
-			from := worker(t)
-			if i := slices.IndexFunc(from.runs, func(r *run) bool { return r.report == nil }); i >= 0 {
-				w.finish(from.runs[i], rapid.SampledFrom([]protocol.Report{{}, {After: 30 * time.Second}, {Outcome: protocol.Failed, Error: "oops"}}).Draw(t, "report"))
-			}
-			if !from.silent {
-				w.sendReports(from, lost(t))
-			}
-		},
-		"reconnect": func(t *rapid.T) { worker(t).reconnected = true },
-		"beat":      func(t *rapid.T) { w.beat(worker(t), lost(t)) },
-		"pause":     func(t *rapid.T) { worker(t).silent = rapid.IntRange(0, 2).Draw(t, "silent") == 2 },
-		"time":      func(t *rapid.T) { w.pass(step*time.Duration(rapid.IntRange(1, 60).Draw(t, "steps")), func() {}) },
-		"save":      func(*rapid.T) { w.saveHeld() },
-		"leader": func(t *rapid.T) {
-			w.changeLeader(t, rapid.SampledFrom([]string{"stays", "stays", "hands over", "crashes", "crashes unsaved", "wiped"}).Draw(t, "leader"))
-		},
+// fault is a way in which the world breaks its side of the protocol.
+type fault string
+
+const (
+	slowWorkerClock       fault = "a worker's clock runs at half speed"
+	pulseWithoutSequences fault = "the pulse does not show a lost last event"
+	forgetfulHeld         fault = "HELD drops the count of attempts"
+	undeclaredClaim       fault = "the old build declares the new build's claim"
+)
+
+func TestTrialsCatchPlantedFaults(t *testing.T) {
+	for planted, want := range map[fault]error{
+		slowWorkerClock: errTwoAtOnce, pulseWithoutSequences: errLostWakeUp, forgetfulHeld: errLostWait,
+	} {
+		caught := false
+		for seed := uint64(0); seed < 300 && !caught; seed++ {
+			caught = errors.Is(newTrial(seed, planted).run(), want)
+		}
+		if !caught {
+			t.Errorf("no trial noticed that %s", planted)
+		}
 	}
 }
 
-func (w *world) changeLeader(t *rapid.T, how string) {
+// The first sites move between red and blue. The green ones stay green, which only the new build of
+// red claims, and carry red's finalizer.
+var (
+	movingSites = []string{"a", "b", "c", "d"}
+	greenSites  []string
+	claimantOf  = map[string]string{"red": "red", "green": "red", "blue": "blue"}
+)
+
+// trial is one random history.
+type trial struct {
+	*world
+	random *rand.Rand
+	// live has the current worker of each place. A restart puts a new one there.
+	live []*simWorker
+	err  error
+}
+
+func newTrial(seed uint64, planted fault) *trial {
+	t := &trial{world: newWorld(), random: rand.New(rand.NewPCG(seed, 0))}
+	t.lossy, t.planted = true, planted
+	t.onGrant = func(worker *simWorker, task protocol.Task) {
+		if slices.Contains(greenSites, task.Key.Name) {
+			t.fail(checkRightBuild(worker, "green", t.live, t.now))
+		}
+	}
+	for _, kind := range []string{"Site", "Page", "Theme", "Route"} {
+		t.setKind(kind, protocol.Established)
+	}
+	red := options{"for": "Site", "owns": "Page", "requires": "Route", "claims": "red", "declares": "red", "slots": "2"}
+	newRed := maps.Clone(red)
+	newRed["claims"], newRed["routed"], newRed["watches"] = "red,green", "", "Theme"
+	blue := options{"for": "Site", "owns": "Page", "watches": "Theme", "claims": "blue", "slots": "2"}
+	for _, spec := range []protocol.Controller{specOf("red", red), specOf("red", red), specOf("red", newRed), specOf("blue", blue)} {
+		t.live = append(t.live, t.addWorker(fmt.Sprint(spec.Name, len(t.workers)), spec))
+	}
+	return t
+}
+
+func (t *trial) fail(err error) { t.err = cmp.Or(t.err, err) }
+
+func (t *trial) oneIn(n int) bool { return t.random.IntN(n) == 0 }
+func (t *trial) lost() bool       { return t.oneIn(5) }
+
+func pick[T any](t *trial, from ...T) T { return from[t.random.IntN(len(from))] }
+
+func (t *trial) run() error {
+	actions := []func(){
+		t.editSite, t.editSite, t.editOther, t.deleteSite, t.toggleRequiredKind, t.changeWatcher, t.changeLeader, t.saveHeld, t.answerScans,
+		t.deliverSome, t.deliverSome, t.deliverSome, t.finishSome, t.finishSome, t.disturbWorker, t.disturbWorker, t.passTime,
+	}
+	for range actionsPerTrial {
+		pick(t, actions...)()
+		t.settle()
+	}
+	timers := t.heal()
+	t.fail(checkOneAtATime(t.runs))
+	t.checkEverythingWasSeen()
+	for _, timer := range timers {
+		t.fail(checkTimerFired(t.runs, timer))
+	}
+	if len(t.heldKeys) > 0 {
+		t.fail(fmt.Errorf("HELD is not empty at rest: %+v", t.heldKeys))
+	}
+	return t.err
+}
+
+func (t *trial) checkEverythingWasSeen() {
+	kinds := t.watcher.kinds
+	for name, site := range kinds["Site"].objects {
+		claimant := claimantOf[site.Fields[claimPath]]
+		t.fail(checkNoLostWakeUp(t.runs, claimant, site.Key, "Site", site))
+		for _, kind := range []string{"Page", "Theme"} {
+			if related, ok := kinds[kind].objects[name]; ok {
+				t.fail(checkNoLostWakeUp(t.runs, claimant, site.Key, kind, related))
+			}
+		}
+	}
+	if theme, ok := kinds["Theme"].objects["shared"]; ok {
+		t.fail(checkNoLostWakeUp(t.runs, "red", protocol.Key{}, "Theme", theme))
+		t.fail(checkNoLostWakeUp(t.runs, "blue", protocol.Key{}, "Theme", theme))
+	}
+}
+
+func (t *trial) anySite() string { return pick(t, slices.Concat(movingSites, greenSites)...) }
+
+func (t *trial) edit(kind, name string, opts options) {
+	lost := t.lost()
+	t.say("edit %s %s %v, lost: %v", kind, name, opts, lost)
+	t.change(kind, name, func(o *protocol.Object) { editObject(o, opts) }, lost)
+}
+
+func (t *trial) editSite() {
+	name := t.anySite()
+	if slices.Contains(greenSites, name) {
+		t.edit("Site", name, options{"provider": "green", "finalizer": "red"})
+	} else {
+		t.edit("Site", name, options{"provider": pick(t, "red", "red", "blue")})
+	}
+}
+
+// editOther edits the page or the theme of a site, which has the site's name, or the theme that maps to the empty key.
+func (t *trial) editOther() {
+	switch name := t.anySite(); t.random.IntN(3) {
+	case 0:
+		t.edit("Page", name, options{"owner": "Site/" + name})
+	case 1:
+		t.edit("Theme", name, options{targetLabel: name})
+	default:
+		t.edit("Theme", "shared", options{targetLabel: `""`})
+	}
+}
+
+func (t *trial) deleteSite() {
+	if name := t.anySite(); t.watcher.kinds["Site"].objects[name].UID != "" && t.oneIn(3) {
+		t.say("delete %s", name)
+		t.change("Site", name, nil, t.lost())
+	}
+}
+
+func (t *trial) toggleRequiredKind() {
+	if t.watcher.kinds["Route"] == nil {
+		t.say("Route arrives")
+		t.setKind("Route", protocol.Established)
+	} else if t.oneIn(5) {
+		t.say("Route goes")
+		t.setKind("Route", protocol.Absent)
+	}
+}
+
+func (t *trial) changeWatcher() {
+	switch t.random.IntN(8) {
+	case 0:
+		t.say("new watcher")
+		t.watcher.replace()
+	case 1:
+		kind := pick(t, "Site", "Page", "Theme")
+		t.say("new watch of %s", kind)
+		t.watcher.watchAgain(t.watcher.kinds[kind])
+		t.setKind(kind, protocol.Established)
+	}
+}
+
+func (t *trial) changeLeader() {
+	if !t.oneIn(3) {
+		return
+	}
 	var handover protocol.Handover
 	var waiting []protocol.KeyRecord
+	how := pick(t, "hands over", "crashes", "crashes unsaved", "is wiped")
+	t.say("the leader %s", how)
 	switch how {
-	case "stays":
-		return
-	case "wiped":
-		clear(w.heldKeys)
-		clear(w.heldControllers)
+	case "is wiped":
+		t.wipeHeld()
 	case "hands over", "crashes":
-		if w.saveHeld(); how == "hands over" {
-			handover, _ = w.core.Handover()
+		t.saveHeld()
+		if how == "hands over" {
+			handover, _ = t.core.Handover()
 		}
-		for _, name := range objectNames {
-			waiting = append(waiting, w.explain(name)...)
+		for _, name := range slices.Concat(movingSites, greenSites, []string{`""`}) {
+			waiting = append(waiting, t.explain(name)...)
 		}
 	}
-	w.elect(handover)
+	t.elect(handover)
 	for _, before := range waiting {
-		if err := checkStillWaiting(before, w.explain(before.Key.Name)); err != nil {
-			t.Fatal(err)
+		t.fail(checkStillWaiting(before, t.explain(keyText(before.Key))))
+	}
+}
+
+func (t *trial) deliverSome() {
+	for len(t.transit) > 0 && !t.lost() {
+		i := t.random.IntN(len(t.transit))
+		if delivery := t.transit[i]; !t.lost() && !t.worker(delivery.Worker).dead {
+			t.deliver(delivery)
+		}
+		t.transit = slices.Delete(t.transit, i, i+1)
+	}
+}
+
+func (t *trial) finishSome() {
+	for _, worker := range t.live {
+		for _, r := range worker.runs {
+			switch {
+			case !r.underWay() || t.oneIn(3):
+			case r.Route != nil:
+				t.finish(r, t.route(worker, r.Route))
+			default:
+				t.finish(r, pick(t, protocol.Report{}, protocol.Report{After: 30 * time.Second}, protocol.Report{Outcome: protocol.Failed, Error: "oops"}))
+				t.say("%s ends %s: %q %s", worker.id, keyText(r.Key), r.report.Outcome, r.report.After)
+			}
+		}
+		if !worker.silent {
+			t.sendReports(worker, t.lost())
 		}
 	}
 }
 
-// heal ends the faults and lets all work succeed. It returns the timers that were still far off.
-func (w *world) heal() (timers []protocol.KeyRecord) {
-	w.lossy, w.transit = false, nil
-	if w.kinds["Route"] == nil {
-		w.setKind("Route", protocol.Established)
+func (t *trial) disturbWorker() {
+	place := t.random.IntN(len(t.live))
+	worker := t.live[place]
+	switch what := pick(t, "pauses", "resumes", "resumes", "reconnects", "is heard", "is heard", "loses the bus", "restarts"); {
+	case worker.dead:
+		t.restart(place)
+	case what == "pauses" || what == "resumes":
+		worker.silent = what == "pauses"
+		t.say("%s %s", worker.id, what)
+	case what == "reconnects":
+		worker.reconnected = true
+	case what == "is heard":
+		t.heartbeat(worker, t.lost())
+	case what == "loses the bus":
+		worker.leases.Unanswered(protocol.ErrBusDown, t.now)
+	default:
+		t.say("%s leaves", worker.id)
+		t.leave(worker)
 	}
-	for _, worker := range w.workers {
-		worker.silent = false
+}
+
+func (t *trial) restart(place int) {
+	spec := t.live[place].spec
+	spec.Digest = ""
+	t.live[place] = t.addWorker(fmt.Sprint(spec.Name, len(t.workers)), spec)
+	t.say("%s starts, claiming %v", t.live[place].id, spec.Claim.Values)
+}
+
+func (t *trial) passTime() { t.pass(step*time.Duration(1+t.random.IntN(60)), func() {}) }
+
+// heal ends the faults and lets all work succeed. It returns the timers that were still far off.
+func (t *trial) heal() (timers []protocol.KeyRecord) {
+	t.say("the faults end")
+	t.lossy, t.transit = false, nil
+	if t.watcher.kinds["Route"] == nil {
+		t.setKind("Route", protocol.Established)
+	}
+	for place, worker := range t.live {
+		if worker.dead {
+			t.restart(place)
+		} else {
+			worker.silent = false
+		}
 	}
 	work := func() {
-		for _, worker := range w.workers {
+		for _, worker := range t.live {
 			for _, r := range worker.runs {
-				if r.report == nil {
-					w.finish(r, protocol.Report{})
+				if r.underWay() && r.Route != nil {
+					t.finish(r, t.route(worker, r.Route))
+				} else if r.underWay() {
+					t.finish(r, protocol.Report{})
 				}
 			}
-			w.sendReports(worker, false)
+			t.sendReports(worker, false)
 		}
-		w.saveHeld()
+		t.saveHeld()
 	}
-	w.pass(3*lease, work)
-	for _, record := range w.heldKeys {
-		if record.TimerAt.After(w.now) {
+	t.pass(4*lease, work)
+	for _, record := range t.heldKeys {
+		if record.TimerAt.After(t.now) {
 			timers = append(timers, record)
 		}
 	}
-	w.pass(2*time.Minute, work)
+	t.pass(time.Minute+2*lease, work)
 	return timers
 }

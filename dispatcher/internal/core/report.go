@@ -75,7 +75,7 @@ func (c *Core) recordOutcome(e *entry, report protocol.Report) {
 	retry := arrived
 	switch report.Outcome {
 	case protocol.Done:
-		if report.After > 0 && (v.Claim == nil || v.mine.has(e.key) || v.routes[0].scanning) {
+		if report.After > 0 && (v.Claim == nil || e.key.Name == "" || v.mine.has(e.key) || v.routes[0].scanning) {
 			e.timerAt = earliest(e.timerAt, c.now.Add(report.After))
 		}
 	case protocol.Blocked:

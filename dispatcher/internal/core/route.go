@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/internal/routing"
 )
 
 const (
@@ -153,6 +154,7 @@ func (c *Core) advance(r *route) {
 		return
 	}
 	r.task = c.newLease(chosen, protocol.Key{})
+	r.task.Routing = true
 	r.task.route, r.task.scan = r, scan && (!behind || !r.scanLast)
 	r.scanLast = r.task.scan
 	c.deliver(chosen.worker, protocol.KindID{}, protocol.Task{Lease: r.task.Lease, Trace: r.scanTrace, Route: &protocol.Route{
@@ -310,6 +312,5 @@ func (c *Core) wakeFrom(v *variant, w protocol.Wake) {
 // admits reports whether a key is within the variant's namespaces and claim. A key that its own
 // object woke has been checked against the claim already.
 func (v *variant) admits(w protocol.Wake) bool {
-	return w.Name != "" && len(w.Namespace)+len(w.Name) <= protocol.MaxKeyBytes && v.Covers(w.Namespace) &&
-		(v.Claim == nil || w.UID != "" || v.mine.has(w.Key))
+	return routing.ValidKey(w.Key) && v.Covers(w.Namespace) && (v.Claim == nil || w.UID != "" || w.Name == "" || v.mine.has(w.Key))
 }

@@ -107,13 +107,22 @@ func (w *world) command(t *testing.T, verb string, args []string) {
 	case "silence", "resume":
 		w.worker(args[0]).silent = verb == "silence"
 	case "drop":
-		for _, r := range w.worker(args[0]).runs {
-			r.writable = nil
+		w.dropRuns(w.worker(args[0]))
+	case "leave":
+		w.leave(w.worker(args[0]))
+	case "wake":
+		for key := range strings.SplitSeq(args[1], ",") {
+			w.core.Wake(protocol.Wakes{Controller: args[0], Wakes: []protocol.Wake{{Key: keyOf(key)}}, Keep: true})
 		}
-		w.worker(args[0]).runs = nil
+	case "fences":
+		w.sayFences()
+	case "why":
+		for _, record := range w.explain(args[0]) {
+			w.say("%s: %s", record.Controller, describe(record))
+		}
 	case "reconnect":
 		w.worker(args[0]).reconnected = true
-		w.beat(w.worker(args[0]), false)
+		w.heartbeat(w.worker(args[0]), false)
 	case "kill":
 		w.worker(args[0]).silent, w.worker(args[0]).dead = true, true
 	case "leader":
@@ -124,8 +133,7 @@ func (w *world) command(t *testing.T, verb string, args []string) {
 		w.elect(handover)
 		w.greet()
 	case "wipe":
-		clear(w.heldKeys)
-		clear(w.heldControllers)
+		w.wipeHeld()
 	case "forget":
 		answer := w.core.Forget(args[0])
 		w.say("error %q, finalizers %v", answer.Error, answer.Finalizers)
@@ -144,10 +152,15 @@ func specOf(name string, opts options) protocol.Controller {
 	spec := protocol.Controller{
 		Name: name, Digest: opts["build"], Concurrency: max(1, opts.number("slots")), Limit: opts.number("limit"), Singleton: opts["singleton"],
 	}
-	for _, role := range []protocol.Role{protocol.For, protocol.Owns, protocol.Requires} {
+	for _, role := range []protocol.Role{protocol.For, protocol.Owns, protocol.Watches, protocol.Requires} {
 		if kind := opts[strings.ToLower(string(role))]; kind != "" {
-			spec.Sources = append(spec.Sources, protocol.Source{Role: role, Ref: refTo(kind)})
+			routed := role == protocol.Watches || (opts.has("routed") && role != protocol.Requires)
+			spec.Sources = append(spec.Sources, protocol.Source{Role: role, Ref: refTo(kind), Routed: routed})
 		}
+	}
+	spec.Finalizers = strings.Fields(opts["declares"])
+	if opts.has("namespaces") {
+		spec.Namespaces = strings.Split(opts["namespaces"], ",")
 	}
 	if opts.has("claims") {
 		spec.Claim = &protocol.Claim{Path: claimPath, Values: strings.Split(opts["claims"], ",")}
@@ -160,6 +173,9 @@ func editObject(o *protocol.Object, opts options) {
 	if kind, name, ok := strings.Cut(opts["owner"], "/"); ok {
 		o.Owner = protocol.Owner{Group: "example.com", Kind: kind, Name: name, UID: "owner"}
 	}
+	if opts.has(targetLabel) {
+		o.Labels = map[string]string{targetLabel: opts[targetLabel]}
+	}
 	if opts.has("provider") {
 		o.Fields = map[string]string{claimPath: opts["provider"]}
 	}
@@ -170,7 +186,7 @@ func editObject(o *protocol.Object, opts options) {
 
 func (w *world) report(t *testing.T, verb, id, key string, opts options) {
 	t.Helper()
-	report := protocol.Report{Finalizers: strings.Fields(opts["finalizer"]), NeedsFence: opts.has("unsure")}
+	report := protocol.Report{Finalizers: strings.Fields(opts["finalizer"]), NeedsFence: opts.has("needs-fence")}
 	if verb != "done" {
 		report.Outcome, report.Error = protocol.Outcome(verb), "oops"
 	}
@@ -182,7 +198,7 @@ func (w *world) report(t *testing.T, verb, id, key string, opts options) {
 		report.Interests = []protocol.Interest{{Ref: refTo(kind), Names: []string{name}}}
 	}
 	worker := w.worker(id)
-	i := slices.IndexFunc(worker.runs, func(r *run) bool { return r.Key.Name == key })
+	i := slices.IndexFunc(worker.runs, func(r *run) bool { return r.Route == nil && r.Key == keyOf(key) && r.underWay() })
 	if i < 0 {
 		t.Errorf("%s does not have %s", id, key)
 		return
@@ -196,16 +212,32 @@ func (w *world) sayHeld() {
 		w.say("nothing")
 	}
 	for _, name := range slices.Sorted(maps.Keys(w.heldKeys)) {
-		record := w.heldKeys[name]
-		text := name + ": " + string(record.State)
-		for _, ref := range slices.Concat(record.WaitsFor, record.Missing) {
-			text += " on " + ref.Kind
+		w.say("%s: %s", name, describe(w.heldKeys[name]))
+	}
+}
+
+func describe(record protocol.KeyRecord) string {
+	text := string(record.State)
+	for _, ref := range slices.Concat(record.WaitsFor, record.Missing) {
+		text += " on " + ref.Kind
+	}
+	for _, due := range []time.Time{record.RetryAt, record.TimerAt} {
+		if !due.IsZero() {
+			text += " until " + due.Sub(start).String()
 		}
-		for _, due := range []time.Time{record.RetryAt, record.TimerAt} {
-			if !due.IsZero() {
-				text += " until " + due.Sub(start).String()
-			}
+	}
+	return text
+}
+
+// sayFences lists the fences that have been granted, each with its keys.
+func (w *world) sayFences() {
+	keys := map[protocol.Fence][]string{}
+	for _, r := range w.runs {
+		if r.Fence.Count > 0 {
+			keys[r.Fence] = append(keys[r.Fence], keyText(r.Key))
 		}
-		w.say("%s", text)
+	}
+	for _, fence := range slices.SortedFunc(maps.Keys(keys), protocol.Fence.Compare) {
+		w.say("fence %d.%d: %s", fence.Epoch, fence.Count, strings.Join(keys[fence], " "))
 	}
 }

@@ -1,0 +1,251 @@
+package core_test
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/crdbus/crdbus/dispatcher/internal/core"
+	"github.com/crdbus/crdbus/internal/leaseholder"
+	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/internal/routing"
+)
+
+// targetLabel holds the key that the handler of a Watches source maps an object to.
+const targetLabel = "target"
+
+// simWorker runs one controller. It holds its leases by the same rules as a real worker.
+type simWorker struct {
+	id     string
+	spec   protocol.Controller
+	leases leaseholder.Table
+	runs   []*run
+	// A silent worker sends and receives nothing. A dead one has no subscription either.
+	silent, dead bool
+	// reconnected makes the next heartbeat disown the grants that it does not list.
+	reconnected bool
+	// heardAt is when a dispatcher last got its heartbeat.
+	heardAt time.Time
+}
+
+// run is one task, as its worker lived it.
+type run struct {
+	protocol.Task
+	worker string
+	lease  *leaseholder.Lease
+	// began is zero until the lease is first in force. saw is every object at that time, by kind and key.
+	began time.Time
+	saw   map[string]map[string]protocol.Object
+	// pending says that the last reply neither renewed nor refused the lease.
+	pending bool
+	// writable are the times in which the worker would have let it write.
+	writable  []span
+	report    *protocol.Report
+	succeeded bool
+}
+
+type span struct{ from, to time.Time }
+
+func (w *world) addWorker(id string, spec protocol.Controller) *simWorker {
+	spec.Lease, spec.MinBackoff, spec.MaxBackoff = lease, time.Second, time.Minute
+	spec.Digest += fmt.Sprint(spec.Sources, spec.Claim, spec.Namespaces)
+	worker := &simWorker{id: id, spec: spec}
+	w.workers = append(w.workers, worker)
+	w.heartbeat(worker, false)
+	return worker
+}
+
+func (w *world) worker(id string) *simWorker {
+	return w.workers[slices.IndexFunc(w.workers, func(worker *simWorker) bool { return worker.id == id })]
+}
+
+// greet has every worker that is not silent send a heartbeat and its reports.
+func (w *world) greet() {
+	for _, worker := range w.workers {
+		if !worker.silent {
+			w.heartbeat(worker, false)
+			w.sendReports(worker, false)
+		}
+	}
+}
+
+func (w *world) heartbeat(worker *simWorker, replyLost bool) {
+	declared := worker.spec
+	if w.planted == undeclaredClaim && len(worker.spec.Claim.Values) == 1 && worker.spec.Name == "red" {
+		declared.Claim = &protocol.Claim{Path: claimPath, Values: []string{"red", "green"}}
+	}
+	heartbeat := protocol.Heartbeat{
+		Worker: worker.id, Declaration: 1, Declares: true, Controllers: []protocol.Controller{declared},
+		Offers: map[string]protocol.KindID{worker.spec.Name: {Resource: "any"}}, DisownsUnlisted: worker.reconnected,
+	}
+	worker.reconnected, worker.heardAt = false, w.now
+	worker.leases.Send(&heartbeat, w.now)
+	slices.SortFunc(heartbeat.Leases, func(a, b protocol.Lease) int { return a.Token.Compare(b.Token) })
+	reply := w.core.Beat(heartbeat)
+	if replyLost {
+		return
+	}
+	worker.leases.Answered(heartbeat, reply)
+	for _, r := range worker.runs {
+		pending := slices.Contains(reply.Pending, r.Token)
+		switch {
+		case r.Route != nil || r.lease.Err() != nil:
+		case pending && !r.pending:
+			w.say("%s waits to keep %s", worker.id, keyText(r.Key))
+		case !pending && r.pending && r.report == nil:
+			w.say("%s keeps %s", worker.id, keyText(r.Key))
+		}
+		r.pending = pending
+		w.proceed(r)
+	}
+}
+
+// leave stops a worker in good order.
+func (w *world) leave(worker *simWorker) {
+	w.dropRuns(worker)
+	heartbeat := protocol.Heartbeat{Worker: worker.id, Leaving: true}
+	worker.leases.Send(&heartbeat, w.now)
+	w.core.Beat(heartbeat)
+	worker.silent, worker.dead, worker.heardAt = true, true, time.Time{}
+}
+
+// dropRuns makes a worker forget its tasks without a report.
+func (w *world) dropRuns(worker *simWorker) {
+	for _, r := range worker.runs {
+		r.stopWriting(w.now)
+		worker.leases.Release(r.Token)
+	}
+	worker.runs = nil
+}
+
+func (w *world) deliver(delivery *core.Delivery) {
+	worker := w.worker(delivery.Worker)
+	for _, task := range delivery.Grants.Tasks {
+		r := &run{Task: task, worker: worker.id}
+		grant := leaseholder.Grant{Lease: task.Lease, Heartbeat: delivery.Grants.Heartbeat, Length: lease, Cancel: func(error) { w.cancel(r) }}
+		if w.planted == slowWorkerClock {
+			grant.Length *= 2
+		}
+		r.lease = worker.leases.Accept(grant, w.now)
+		if r.lease == nil {
+			continue
+		}
+		worker.runs = append(worker.runs, r)
+		w.proceed(r)
+		if task.Route == nil {
+			w.runs = append(w.runs, r)
+			w.say("%s gets %s%s", worker.id, keyText(task.Key), notesOn(task))
+		} else if !w.lossy && !r.began.IsZero() {
+			w.finish(r, w.route(worker, task.Route))
+			w.sendReports(worker, false)
+		}
+	}
+}
+
+func notesOn(task protocol.Task) (notes string) {
+	if task.Attempts > 0 {
+		notes += fmt.Sprintf(", attempt %d", task.Attempts+1)
+	}
+	if task.Deleting {
+		notes += ", deleting"
+	}
+	if task.Fence.Count > 0 {
+		notes += ", fenced"
+	}
+	return notes
+}
+
+// proceed starts a task, or lets it go on writing, if its lease is in force.
+func (w *world) proceed(r *run) {
+	if r.report != nil || r.lease.State(w.now) != leaseholder.InForce {
+		return
+	}
+	if r.began.IsZero() {
+		r.began, r.saw = w.now, map[string]map[string]protocol.Object{}
+		for name, kind := range w.watcher.kinds {
+			r.saw[name] = maps.Clone(kind.objects)
+		}
+	}
+	r.writable = append(r.writable, span{w.now, r.lease.Deadline()})
+}
+
+// cancel ends a task whose lease is lost.
+func (w *world) cancel(r *run) {
+	if r.Route == nil {
+		w.say("%s loses %s", r.worker, keyText(r.Key))
+	}
+	switch {
+	case r.report != nil:
+	case r.began.IsZero():
+		w.finish(r, protocol.Report{Outcome: protocol.Returned})
+	default:
+		w.finish(r, protocol.Report{Outcome: protocol.Failed, Error: "cancelled"})
+	}
+}
+
+func (r *run) stopWriting(now time.Time) {
+	for i := range r.writable {
+		if r.writable[i].to.After(now) {
+			r.writable[i].to = now
+		}
+	}
+}
+
+func (r *run) underWay() bool { return !r.began.IsZero() && r.report == nil }
+
+func (w *world) finish(r *run, report protocol.Report) {
+	report.Lease = r.Lease
+	r.report, r.succeeded = &report, report.Outcome == protocol.Done
+	r.stopWriting(w.now)
+}
+
+func (w *world) sendReports(worker *simWorker, replyLost bool) {
+	reports := protocol.Reports{Worker: worker.id}
+	for _, r := range worker.runs {
+		if r.report != nil {
+			reports.Reports = append(reports.Reports, *r.report)
+		}
+	}
+	if len(reports.Reports) == 0 || !w.core.Reports(reports) || replyLost {
+		return
+	}
+	for _, report := range reports.Reports {
+		worker.leases.Release(report.Token)
+	}
+	worker.runs = slices.DeleteFunc(worker.runs, func(r *run) bool { return r.report != nil })
+}
+
+// route does a routing task, with predicates that pass everything.
+func (w *world) route(worker *simWorker, task *protocol.Route) protocol.Report {
+	source := worker.spec.Sources[task.Source]
+	rules := routing.Rules{Namespaces: worker.spec.Namespaces, Claim: worker.spec.Claim, Finalizers: task.Finalizers}
+	rules.Kind.Group, rules.Kind.Kind = "example.com", worker.spec.Sources[0].Ref.Kind
+	routed := &protocol.Routed{Presented: true}
+	present := func(change routing.Change, cause protocol.Wake) {
+		routed.Wakes = rules.AppendWakes(routed.Wakes, source.Role, change, cause)
+		if target, ok := change.Object.Labels[targetLabel]; ok && source.Role == protocol.Watches {
+			cause.Key = keyOf(target)
+			routed.Wakes = append(routed.Wakes, cause)
+		}
+	}
+	kind := w.watcher.watched(task.Watch)
+	switch {
+	case kind == nil && task.Scan:
+		return protocol.Report{Outcome: protocol.Failed}
+	case kind == nil:
+		routed.Resync = true
+	case task.Scan:
+		page := w.watcher.page(protocol.KeysRequest{Watch: task.Watch, After: task.AfterKey})
+		routed.NextKey = page.Next
+		for i := range page.Objects {
+			present(routing.Change{Object: &page.Objects[i]}, protocol.Wake{Resync: true})
+		}
+	default:
+		routed.Through = uint64(len(kind.history))
+		for _, event := range kind.history[task.AfterSequence:] {
+			present(routing.Change{Object: &event.Object, Old: event.Old, Gone: event.Type == protocol.Deleted}, protocol.Wake{})
+		}
+	}
+	return protocol.Report{Routed: routed}
+}
