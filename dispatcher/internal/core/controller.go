@@ -238,7 +238,7 @@ func (c *Core) clear(ctl *controller) bool {
 	}
 	ctl.cleared = true
 	if c.successor {
-		ctl.fence = c.fenceAfter(safeAt)
+		ctl.fence = ctl.fence.Later(c.fenceAfter(safeAt))
 	}
 	return true
 }
@@ -250,16 +250,27 @@ const maxKeyFences = 4096
 
 // doubt makes a key's next reads prove that they include writes which were never flushed.
 func (c *Core) doubt(ctl *controller, key protocol.Key) {
-	fence := c.fenceAfter(c.now)
 	for _, ctl := range append(ctl.rivals(), ctl) {
-		if ctl.keyFences[key] = fence; len(ctl.keyFences) > maxKeyFences {
-			ctl.fence, ctl.keyFences = fence, map[protocol.Key]protocol.Fence{}
-		}
+		c.requireFence(ctl, key)
 	}
 }
 
-func (ctl *controller) fenceOf(key protocol.Key) protocol.Fence {
-	return ctl.fence.Later(ctl.keyFences[key])
+// requireFence gives a key the next fence. That is issued only when a grant first carries it, so all
+// the keys that need a fence until then share it, and the watcher has one fence to pass.
+func (c *Core) requireFence(ctl *controller, key protocol.Key) {
+	next := protocol.Fence{Epoch: c.epoch, Count: c.fence.Count + 1}
+	ctl.keyFences[key] = next
+	if len(ctl.keyFences) > maxKeyFences {
+		ctl.fence, ctl.keyFences = next, map[protocol.Key]protocol.Fence{}
+	}
+}
+
+func (c *Core) issueFence(ctl *controller, key protocol.Key) protocol.Fence {
+	fence := ctl.fence.Later(ctl.keyFences[key])
+	if fence.Compare(c.fence) > 0 {
+		c.fence, c.fenceIssuedAt = fence, c.now
+	}
+	return fence
 }
 
 // Remember adds to the finalizers that a controller is known to put on its objects.

@@ -8,6 +8,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/internal/routing"
 )
 
 // class is a queue of one controller.
@@ -80,6 +81,11 @@ func (c *Core) Wake(wakes protocol.Wakes) protocol.Verdict {
 		return protocol.Verdict{Error: "the dispatcher knows no such controller"}
 	}
 	for _, w := range wakes.Wakes {
+		if wakes.Keep && routing.ValidKey(w.Key) {
+			// The caller may know of a write that the watcher has yet to see. That holds even if no claim
+			// admits the key now, since the write may be what brings the object into one.
+			c.requireFence(ctl, w.Key)
+		}
 		if v := ctl.newest(); v.admits(w) {
 			e := ctl.entry(w.Key)
 			e.kept = e.kept || wakes.Keep

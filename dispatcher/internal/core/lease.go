@@ -95,7 +95,7 @@ func (c *Core) grant(s *seat, e *entry) {
 		ctl.ranSinceResync[e.key] = struct{}{}
 	}
 	delivery := c.deliver(s.worker, s.worker.offers[ctl.name], protocol.Task{
-		Lease: l.Lease, Attempts: e.attempts, Deleting: e.deleting(), Fence: ctl.fenceOf(e.key),
+		Lease: l.Lease, Attempts: e.attempts, Deleting: e.deleting(), Fence: c.issueFence(ctl, e.key),
 	})
 	if !e.since.After(ctl.releasedAt) && !ctl.releasedAt.IsZero() {
 		e.releasedAt = ctl.releasedAt
