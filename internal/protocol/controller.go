@@ -37,6 +37,16 @@ type Claim struct {
 	Values []string `json:"values"`
 }
 
+// Claimed says by which value a controller came to have a key. Once the object has another value, or
+// is gone, this is all that tells which of the controller's builds should clean up after it.
+type Claimed struct {
+	Path  string `json:"path,omitempty"`
+	Value string `json:"value,omitempty"`
+	// Kept says that the key is the controller's even if no build claims the value, as when the object
+	// still carries the controller's finalizer.
+	Kept bool `json:"kept,omitempty"`
+}
+
 // Wants reports whether an object belongs to the claimant, or still carries one of the claimant's
 // own finalizers.
 func (c *Claim) Wants(value string, finalizers, own []string) bool {

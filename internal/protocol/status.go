@@ -38,6 +38,7 @@ type KeyRecord struct {
 	UID        types.UID     `json:"uid,omitempty"`
 	Generation int64         `json:"generation,omitempty"`
 	Gone       bool          `json:"gone,omitempty"`
+	Claimed    Claimed       `json:"claimed,omitzero"`
 	Since      time.Time     `json:"since,omitzero"`
 	Worker     string        `json:"worker,omitempty"`
 	Trace      string        `json:"traceparent,omitempty"`

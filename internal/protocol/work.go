@@ -160,6 +160,8 @@ type Wake struct {
 	Generation int64         `json:"generation,omitempty"`
 	Gone       bool          `json:"gone,omitempty"`
 	Resync     bool          `json:"resync,omitempty"`
+	// Claimed is set when the key's own object is the cause, and the build has a claim.
+	Claimed Claimed `json:"claimed,omitzero"`
 	// Version is the resourceVersion of the object that a resync presented.
 	Version uint64 `json:"version,omitempty"`
 	Trace   string `json:"traceparent,omitempty"`
@@ -168,9 +170,7 @@ type Wake struct {
 // Wakes wakes keys of one controller from outside a report.
 type Wakes struct {
 	Controller string `json:"controller"`
-	// Digest names the build that yielded the keys. It is empty if the sender runs none.
-	Digest string `json:"digest,omitempty"`
-	Wakes  []Wake `json:"wakes"`
+	Wakes      []Wake `json:"wakes"`
 	// Keep has the keys stored until they have run, since no resync need bring them back.
 	Keep bool `json:"keep,omitempty"`
 }

@@ -22,6 +22,24 @@ func (r *Rules) Wants(object *protocol.Object) bool {
 		slices.ContainsFunc(object.Finalizers, func(finalizer string) bool { return slices.Contains(r.Finalizers, finalizer) })
 }
 
+// Claimed says why a change concerns the build: the claimed value that the object has or had, or
+// else its finalizer. It is zero for a build with no claim.
+func (r *Rules) Claimed(change Change) protocol.Claimed {
+	if r.Claim == nil {
+		return protocol.Claimed{}
+	}
+	object := change.Object
+	if !r.Claims(object) && change.Old != nil && r.Claims(change.Old) {
+		object = change.Old
+	}
+	return protocol.Claimed{Path: r.Claim.Path, Value: object.Fields[r.Claim.Path], Kept: !r.Claims(object)}
+}
+
+// ClaimsValue reports whether the build claims the value by which a key was claimed.
+func (r *Rules) ClaimsValue(claimed protocol.Claimed) bool {
+	return r.Claim != nil && r.Claim.Path == claimed.Path && slices.Contains(r.Claim.Values, claimed.Value)
+}
+
 // SameClaim reports whether two builds both have a claim, and it is the same one.
 func SameClaim(a, b *protocol.Claim) bool {
 	return a != nil && b != nil && a.Path == b.Path && slices.Equal(a.Values, b.Values)

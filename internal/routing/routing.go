@@ -47,6 +47,7 @@ func (r *Rules) AppendWakes(wakes []protocol.Wake, role protocol.Role, change Ch
 	switch role {
 	case protocol.For:
 		cause.Key, cause.UID, cause.Generation, cause.Gone = object.Key, object.UID, object.Generation, change.Gone
+		cause.Claimed = r.Claimed(change)
 		wakes = append(wakes, cause)
 	case protocol.Owns:
 		wakes = r.appendOwner(wakes, object, cause)

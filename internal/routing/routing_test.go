@@ -29,24 +29,29 @@ func TestAnObjectWakesTheBuildThatWantsIt(t *testing.T) {
 	}
 	for name, test := range map[string]struct {
 		change routing.Change
-		woken  bool
+		// by is the value that the wake-up names, with * if only the finalizer keeps the object, or - for no wake-up.
+		by string
 	}{
-		"claimed":                 {routing.Change{Object: widget("ours", "a")}, true},
-		"claimed by no value":     {routing.Change{Object: widget("ours", "")}, true},
-		"cluster-scoped":          {routing.Change{Object: widget("", "a")}, true},
-		"deleted":                 {routing.Change{Object: widget("ours", "a"), Gone: true}, true},
-		"entering the claim":      {routing.Change{Object: widget("ours", "a"), Old: widget("ours", "b")}, true},
-		"leaving the claim":       {routing.Change{Object: widget("ours", "b"), Old: widget("ours", "a")}, true},
-		"kept by its finalizer":   {routing.Change{Object: widget("ours", "b", "own")}, true},
-		"its finalizer removed":   {routing.Change{Object: widget("ours", "b"), Old: widget("ours", "b", "own")}, false},
-		"another's finalizer":     {routing.Change{Object: widget("ours", "b", "other")}, false},
-		"another's, deleted":      {routing.Change{Object: widget("ours", "b"), Gone: true}, false},
-		"in another namespace":    {routing.Change{Object: widget("theirs", "a")}, false},
-		"elsewhere and finalized": {routing.Change{Object: widget("theirs", "b", "own")}, false},
+		"claimed":                 {routing.Change{Object: widget("ours", "a")}, "a"},
+		"claimed by no value":     {routing.Change{Object: widget("ours", "")}, ""},
+		"cluster-scoped":          {routing.Change{Object: widget("", "a")}, "a"},
+		"deleted":                 {routing.Change{Object: widget("ours", "a"), Gone: true}, "a"},
+		"entering the claim":      {routing.Change{Object: widget("ours", "a"), Old: widget("ours", "b")}, "a"},
+		"leaving the claim":       {routing.Change{Object: widget("ours", "b"), Old: widget("ours", "a")}, "a"},
+		"kept by its finalizer":   {routing.Change{Object: widget("ours", "b", "own")}, "b*"},
+		"its finalizer removed":   {routing.Change{Object: widget("ours", "b"), Old: widget("ours", "b", "own")}, "-"},
+		"another's finalizer":     {routing.Change{Object: widget("ours", "b", "other")}, "-"},
+		"another's, deleted":      {routing.Change{Object: widget("ours", "b"), Gone: true}, "-"},
+		"in another namespace":    {routing.Change{Object: widget("theirs", "a")}, "-"},
+		"elsewhere and finalized": {routing.Change{Object: widget("theirs", "b", "own")}, "-"},
 	} {
 		var want []protocol.Wake
-		if test.woken {
-			want = append(want, protocol.Wake{Key: test.change.Object.Key, UID: "uid", Generation: 3, Gone: test.change.Gone, Trace: "t"})
+		if test.by != "-" {
+			value, kept := strings.CutSuffix(test.by, "*")
+			want = append(want, protocol.Wake{
+				Key: test.change.Object.Key, UID: "uid", Generation: 3, Gone: test.change.Gone, Trace: "t",
+				Claimed: protocol.Claimed{Path: "spec.class", Value: value, Kept: kept},
+			})
 		}
 		if got := rules.AppendWakes(nil, protocol.For, test.change, protocol.Wake{Trace: "t"}); !slices.Equal(got, want) {
 			t.Errorf("%s: got %v, want %v", name, got, want)
