@@ -7,15 +7,12 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
-	"k8s.io/apiextensions-apiserver/pkg/apihelpers"
-	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/tools/cache"
 	watchtools "k8s.io/client-go/tools/watch"
-	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/crdbus/crdbus/integration/testbed"
 	"github.com/crdbus/crdbus/internal/wrapper"
@@ -80,17 +77,9 @@ func deferredRelease(b *bench) {
 func timeCreation(t testbed.T, cluster *testbed.Cluster, crd testbed.CRD, count int, create func() error) float64 {
 	ctx, cancel := context.WithTimeout(t.Context(), 5*time.Minute)
 	defer cancel()
-	definitions, err := cluster.Client.Watch(ctx, &apiextensionsv1.CustomResourceDefinitionList{}, client.MatchingFields{"metadata.name": crd.Name})
-	testbed.Must(t, err)
-	testbed.Must(t, cluster.Client.Create(ctx, crd.DeepCopy()))
-	for event := range definitions.ResultChan() {
-		if found, ok := event.Object.(*apiextensionsv1.CustomResourceDefinition); ok && apihelpers.IsCRDConditionTrue(found, apiextensionsv1.Established) {
-			break
-		}
-	}
-	began := time.Now()
-	definitions.Stop()
+	began := establish(t, cluster, crd)
 
+	var err error
 	var existing *unstructured.UnstructuredList
 	testbed.Must(t, wait.PollUntilContextCancel(ctx, 2*time.Millisecond, true, func(ctx context.Context) (bool, error) {
 		existing, err = cluster.Objects(crd).List(ctx, metav1.ListOptions{})

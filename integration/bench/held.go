@@ -35,7 +35,7 @@ func held(b *bench) {
 		f.pipeline.WaitController(t, "widgets", func(c protocol.ControllerStatus) bool { return c.Keys.Gated == keys && c.Workers == 1 })
 		b.record(takeover, string(load.Crdbus), milliseconds(time.Since(began)))
 
-		established := b.establish(t, gate)
+		established := establish(t, b.cluster(), gate)
 		stats := operator.await(keys)
 		b.record(release, string(load.Crdbus), milliseconds(stats.First.Sub(established)))
 		b.record(drain, string(load.Crdbus), milliseconds(stats.Last.Sub(established)))

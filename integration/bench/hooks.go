@@ -44,7 +44,7 @@ func hookActivation(b *bench) {
 		})
 		cluster.WaitEvent(t, controller, "WaitingForKind", late.Name)
 
-		established := b.establish(t, late)
+		established := establish(t, cluster, late)
 		b.record(firstHookCall, "crdbus", milliseconds(called.await(t).Sub(established)))
 	})
 	median := b.summary(firstHookCall, "crdbus").Median

@@ -57,10 +57,10 @@ func applyAtOnce(t testbed.T, cluster *testbed.Cluster, crd testbed.CRD) {
 }
 
 // establish creates a CRD, and returns when a watch of its own saw it established.
-func (b *bench) establish(t testbed.T, crd testbed.CRD) time.Time {
-	definitions, err := b.cluster().Client.Watch(t.Context(), &apiextensionsv1.CustomResourceDefinitionList{}, client.MatchingFields{"metadata.name": crd.Name})
+func establish(t testbed.T, cluster *testbed.Cluster, crd testbed.CRD) time.Time {
+	definitions, err := cluster.Client.Watch(t.Context(), &apiextensionsv1.CustomResourceDefinitionList{}, client.MatchingFields{"metadata.name": crd.Name})
 	testbed.Must(t, err)
-	testbed.Must(t, b.cluster().Client.Create(t.Context(), crd.DeepCopy()))
+	testbed.Must(t, cluster.Client.Create(t.Context(), crd.DeepCopy()))
 	return watchUntil(t, definitions, func(seen *apiextensionsv1.CustomResourceDefinition) bool {
 		return apihelpers.IsCRDConditionTrue(seen, apiextensionsv1.Established)
 	})
