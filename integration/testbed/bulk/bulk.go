@@ -1,7 +1,9 @@
-// Package bulk fills a dev cluster with more objects than a test has time to create one by one.
+// Package bulk writes straight to a dev cluster's etcd: more objects than a test has time to create
+// one by one, or objects that must keep their UIDs.
 package bulk
 
 import (
+	"io/fs"
 	"path"
 	"path/filepath"
 
@@ -23,8 +25,7 @@ const (
 // serves them like any others. It is quickest before the CRD is installed.
 func Load(t testbed.T, cluster *testbed.Cluster, crd testbed.CRD, count int, object func(i int) *unstructured.Unstructured) {
 	t.Helper()
-	etcd, err := clientv3.New(clientv3.Config{Endpoints: []string{"unix://" + filepath.Join(cluster.Server.Dir, "etcd.sock")}})
-	testbed.Must(t, err)
+	etcd := connect(t, cluster)
 	defer etcd.Close()
 
 	var puts []clientv3.Op
@@ -44,4 +45,27 @@ func Load(t testbed.T, cluster *testbed.Cluster, crd testbed.CRD, count int, obj
 			puts, size = nil, 0
 		}
 	}
+}
+
+// Restore stores each file of backup under its path, such as registry/namespaces/shop.
+func Restore(t testbed.T, cluster *testbed.Cluster, backup fs.FS) {
+	t.Helper()
+	etcd := connect(t, cluster)
+	defer etcd.Close()
+	testbed.Must(t, fs.WalkDir(backup, ".", func(key string, entry fs.DirEntry, err error) error {
+		if err != nil || entry.IsDir() {
+			return err
+		}
+		value, err := fs.ReadFile(backup, key)
+		if err == nil {
+			_, err = etcd.Put(t.Context(), "/"+key, string(value))
+		}
+		return err
+	}))
+}
+
+func connect(t testbed.T, cluster *testbed.Cluster) *clientv3.Client {
+	etcd, err := clientv3.New(clientv3.Config{Endpoints: []string{"unix://" + filepath.Join(cluster.Server.Dir, "etcd.sock")}})
+	testbed.Must(t, err)
+	return etcd
 }
