@@ -12,15 +12,21 @@ import (
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	apiextensionsclient "k8s.io/apiextensions-apiserver/pkg/client/clientset/clientset"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/crdbus/crdbus/internal/retry"
 )
+
+// injectionPatience is how long a CA injector that is already running gets to replace a placeholder.
+const injectionPatience = 10 * time.Second
+
+var errInvalidCA = errors.New("it is not established, because the caBundle of its conversion webhook holds no certificate; " +
+	"have a CA injected, or leave the placeholder out")
 
 // Until calls check until it returns nil or a Stop error, or ctx ends. The error then names what
 // was awaited and check's last answer.
 func Until(ctx context.Context, what string, check func() error) error {
-	schedule := backoff.NewExponentialBackOff(backoff.WithInitialInterval(10*time.Millisecond),
-		backoff.WithMaxInterval(200*time.Millisecond), backoff.WithMaxElapsedTime(0))
 	var last error
-	err := backoff.RetryNotify(check, backoff.WithContext(schedule, ctx), func(err error, _ time.Duration) { last = err })
+	err := backoff.RetryNotify(check, retry.Until(ctx, 10*time.Millisecond, 200*time.Millisecond), func(err error, _ time.Duration) { last = err })
 	switch {
 	case err == nil:
 		return nil
@@ -34,7 +40,9 @@ func Until(ctx context.Context, what string, check func() error) error {
 func Stop(err error) error { return backoff.Permanent(err) }
 
 // Served waits until the named CRD is established and discovery lists each version that it serves.
+// It gives up early on a CRD whose names are taken, or whose CA bundle stays invalid.
 func Served(ctx context.Context, api apiextensionsclient.Interface, name string) error {
+	start := time.Now()
 	return Until(ctx, name+" to be served", func() error {
 		crd, err := api.ApiextensionsV1().CustomResourceDefinitions().Get(ctx, name, metav1.GetOptions{})
 		if err != nil {
@@ -43,8 +51,15 @@ func Served(ctx context.Context, api apiextensionsclient.Interface, name string)
 		if names := apihelpers.FindCRDCondition(crd, apiextensionsv1.NamesAccepted); names != nil && names.Status == apiextensionsv1.ConditionFalse {
 			return Stop(errors.New(names.Message))
 		}
-		if !apihelpers.IsCRDConditionTrue(crd, apiextensionsv1.Established) {
+		switch established := apihelpers.FindCRDCondition(crd, apiextensionsv1.Established); {
+		case established == nil:
 			return errors.New("it is not established")
+		case established.Reason == "InvalidCABundle" && time.Since(start) > injectionPatience:
+			return Stop(errInvalidCA)
+		case established.Reason == "InvalidCABundle":
+			return errInvalidCA
+		case established.Status != apiextensionsv1.ConditionTrue:
+			return fmt.Errorf("it is not established: %s", established.Message)
 		}
 		for _, version := range crd.Spec.Versions {
 			if !version.Served {

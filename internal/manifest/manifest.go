@@ -48,22 +48,34 @@ type Source struct {
 // Read returns the objects in the order given; a folder is read in lexical order. Finding no
 // object at all is an error.
 func (s Source) Read() ([]Object, error) {
+	objects, err := s.read(nil)
+	if err == nil && len(objects) == 0 {
+		return nil, s.foundNo("objects")
+	}
+	return objects, err
+}
+
+func (s Source) foundNo(what string) error {
+	return fmt.Errorf("no %s in %s (a folder is searched for %s files, and its subfolders only with -R)",
+		what, strings.Join(s.Paths, ", "), strings.Join(extensions, ", "))
+}
+
+// skipFunc reports whether to leave out a file that was found in a folder. A nil one leaves out none.
+type skipFunc func(name, text string) bool
+
+func (s Source) read(skip skipFunc) ([]Object, error) {
 	var objects []Object
 	for _, path := range s.Paths {
-		found, err := s.readPath(path)
+		found, err := s.readPath(path, skip)
 		if err != nil {
 			return nil, err
 		}
 		objects = append(objects, found...)
 	}
-	if len(objects) == 0 {
-		return nil, fmt.Errorf("no objects in %s (a folder is searched for %s files, and its subfolders only with -R)",
-			strings.Join(s.Paths, ", "), strings.Join(extensions, ", "))
-	}
 	return objects, nil
 }
 
-func (s Source) readPath(path string) ([]Object, error) {
+func (s Source) readPath(path string, skip skipFunc) ([]Object, error) {
 	if path == "-" {
 		return Parse("<stdin>", s.Stdin)
 	}
@@ -72,7 +84,7 @@ func (s Source) readPath(path string) ([]Object, error) {
 		return nil, err
 	}
 	if !info.IsDir() {
-		return readFile(path)
+		return readFile(path, nil)
 	}
 	var objects []Object
 	// The separator makes WalkDir follow a path that is itself a link to a folder.
@@ -86,18 +98,21 @@ func (s Source) readPath(path string) ([]Object, error) {
 		case entry.IsDir() || !slices.Contains(extensions, strings.ToLower(filepath.Ext(name))):
 			return nil
 		}
-		found, err := readFile(name)
+		found, err := readFile(name, skip)
 		objects = append(objects, found...)
 		return err
 	})
 	return objects, err
 }
 
-func readFile(name string) ([]Object, error) {
+func readFile(name string, skip skipFunc) ([]Object, error) {
 	file, err := os.Open(name)
 	if err != nil {
 		return nil, err
 	}
-	objects, err := Parse(name, file)
-	return objects, errors.Join(err, file.Close())
+	text, err := readText(name, file)
+	if err = errors.Join(err, file.Close()); err != nil || (skip != nil && skip(name, text)) {
+		return nil, err
+	}
+	return parseText(name, text)
 }

@@ -104,6 +104,41 @@ func TestErrorsNameTheFileAndLine(t *testing.T) {
 	}
 }
 
+func TestReadCRDsSkipsOnlyWhatIsNoCRD(t *testing.T) {
+	const crd = "apiVersion: apiextensions.k8s.io/v1\nkind: CustomResourceDefinition\nmetadata: {name: widgets.example.com}\n"
+	for name, test := range map[string]struct{ other, note, problem string }{
+		"a kustomization":    {other: "resources: [a.yaml]\npatches: [{target: {kind: CustomResourceDefinition}}]", note: "b.yaml skipped"},
+		"one with a kind":    {other: "apiVersion: kustomize.config.k8s.io/v1beta1\nkind: Kustomization", note: "b.yaml skipped"},
+		"a JSON patch":       {other: `[{"op": "add"}]`, note: "b.yaml skipped"},
+		"a template":         {other: "{{- if .Values.on }}\nkind: Service\n{{- end }}", note: "b.yaml skipped"},
+		"an empty file":      {note: "b.yaml skipped"},
+		"a bundle":           {other: "{apiVersion: v1, kind: Namespace, metadata: {name: shop}}\n---\n" + crd, note: "b.yaml:1: Namespace shop skipped"},
+		"a broken CRD":       {other: crd + "spec: [", problem: "b.yaml:4"},
+		"a misspelt kind":    {other: strings.Replace(crd, "Custom", "Custon", 1), problem: "CustonResourceDefinition of"},
+		"an old API version": {other: strings.Replace(crd, "/v1", "/v1beta1", 1), problem: "v1beta1 is not"},
+		"a CRD cut in two":   {other: crd + "---\nspec: {}", problem: "b.yaml:5: the object has no kind"},
+		"a list with a slip": {other: "{apiVersion: v1, kind: List, items: [{kind: CustomResourceDefinition}]}", problem: "needs an apiVersion"},
+	} {
+		dir := t.TempDir()
+		for file, text := range map[string]string{"a.yaml": crd, "b.yaml": test.other} {
+			if err := os.WriteFile(filepath.Join(dir, file), []byte(text), 0o600); err != nil {
+				t.Fatal(err)
+			}
+		}
+		crds, notes, err := manifest.Source{Paths: []string{dir}}.ReadCRDs()
+		if test.problem != "" {
+			if err == nil || !strings.Contains(err.Error(), test.problem) {
+				t.Errorf("%s: got %v, want %q", name, err, test.problem)
+			}
+		} else if err != nil || len(crds) != 1+strings.Count(test.other, crd) || len(notes) != 1 || !strings.Contains(notes[0], test.note) {
+			t.Errorf("%s: got %d CRDs, %q and %v, want the note %q", name, len(crds), notes, err, test.note)
+		}
+	}
+	if _, _, err := (manifest.Source{Paths: []string{"-"}, Stdin: strings.NewReader(oneJSON)}).ReadCRDs(); err == nil {
+		t.Error("input with no CRD was accepted")
+	}
+}
+
 func TestFoldersAreReadAsKubectlDoes(t *testing.T) {
 	dir := t.TempDir()
 	for _, name := range []string{"b.yml", "a.json", "notes.txt", "sub/c.yaml"} {

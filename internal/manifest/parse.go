@@ -25,19 +25,31 @@ var (
 
 // Parse reads the YAML documents or JSON values in r. name stands for r in positions and errors.
 func Parse(name string, r io.Reader) ([]Object, error) {
+	text, err := readText(name, r)
+	if err != nil {
+		return nil, err
+	}
+	return parseText(name, text)
+}
+
+// readText returns UTF-8 whose lines end with a line feed.
+func readText(name string, r io.Reader) (string, error) {
 	toUTF8 := transform.Chain(unicode.BOMOverride(transform.Nop), encoding.UTF8Validator)
 	data, err := io.ReadAll(io.LimitReader(transform.NewReader(r, toUTF8), maxFileBytes+1))
 	switch {
 	case errors.Is(err, encoding.ErrInvalidUTF8):
-		return nil, fmt.Errorf("%s: the text is not UTF-8; save the file as UTF-8", Position{name, 1 + bytes.Count(data, []byte("\n"))})
+		return "", fmt.Errorf("%s: the text is not UTF-8; save the file as UTF-8", Position{name, 1 + bytes.Count(data, []byte("\n"))})
 	case err != nil:
-		return nil, fmt.Errorf("%s: %w", name, err)
+		return "", fmt.Errorf("%s: %w", name, err)
 	case len(data) > maxFileBytes:
-		return nil, fmt.Errorf("%s: larger than %d MiB; split it", name, maxFileBytes>>20)
+		return "", fmt.Errorf("%s: larger than %d MiB; split it", name, maxFileBytes>>20)
 	}
+	return lineEndings.Replace(string(data)), nil
+}
 
+func parseText(name, text string) ([]Object, error) {
 	var objects []Object
-	for _, doc := range split(name, lineEndings.Replace(string(data))) {
+	for _, doc := range split(name, text) {
 		values, err := doc.values()
 		if err != nil {
 			return nil, err
