@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"strings"
 	"time"
@@ -11,6 +12,7 @@ import (
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	"k8s.io/cli-runtime/pkg/printers"
 
+	"github.com/crdbus/crdbus/internal/crdchange"
 	"github.com/crdbus/crdbus/internal/manifest"
 	"github.com/crdbus/crdbus/workers/sharedcrd"
 )
@@ -41,11 +43,12 @@ func (f *crdsFlags) add(cmd *cobra.Command) {
 }
 
 func (f *crdsFlags) read(cmd *cobra.Command) ([]*apiextensionsv1.CustomResourceDefinition, error) {
-	objects, err := readSource(cmd, f.source)
-	if err != nil {
-		return nil, err
+	f.source.Stdin = cmd.InOrStdin()
+	crds, notes, err := f.source.ReadCRDs()
+	for _, note := range notes {
+		printEscaped(cmd.ErrOrStderr(), note)
 	}
-	return manifest.CRDs(objects)
+	return crds, err
 }
 
 func newSharedCRDs(g *globals) (*sharedcrd.Client, error) {
@@ -60,6 +63,7 @@ func newCRDsInstallCommand(g *globals) *cobra.Command {
 	var (
 		f       crdsFlags
 		release string
+		force   bool
 	)
 	cmd := &cobra.Command{
 		Use:     "install -f PATH --owner NAME",
@@ -77,13 +81,22 @@ func newCRDsInstallCommand(g *globals) *cobra.Command {
 			}
 			ctx, cancel := withTimeoutFlag(cmd.Context(), f.timeout)
 			defer cancel()
-			results, err := shared.Install(ctx, sharedcrd.Owner{Name: f.owner, Release: release}, crds...)
+			install := shared.Install
+			if force {
+				install = shared.ForceInstall
+			}
+			results, err := install(ctx, sharedcrd.Owner{Name: f.owner, Release: release}, crds...)
 			printCRDResults(cmd, results)
+			if _, refused := errors.AsType[*crdchange.LossError](err); refused {
+				return fmt.Errorf("%w\n--force accepts the loss", err)
+			}
 			return err
 		},
 	}
 	f.add(cmd)
 	cmd.Flags().StringVar(&release, "release", "", "version of the CRDs themselves, such as 1.4.0 (default each CRD's crdbus.dev/release annotation)")
+	cmd.Flags().BoolVar(&force, "force", false, "install a copy even if stored objects or other owners would lose data")
+	cobra.CheckErr(cmd.MarkFlagRequired("filename"))
 	return cmd
 }
 
@@ -123,6 +136,9 @@ func newCRDsUninstallCommand(g *globals) *cobra.Command {
 func printCRDResults(cmd *cobra.Command, results []sharedcrd.Result) {
 	for _, result := range results {
 		printEscaped(cmd.OutOrStdout(), result.String())
+		for _, warning := range result.Warnings {
+			printEscaped(cmd.ErrOrStderr(), "warning: "+result.Name+": "+warning)
+		}
 	}
 }
 

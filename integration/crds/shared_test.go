@@ -53,6 +53,12 @@ spec:
 	return text
 }
 
+func (w widgets) parse(text string) []*apiextensionsv1.CustomResourceDefinition {
+	crds, err := sharedcrd.Parse("release", strings.NewReader(text))
+	testbed.Must(w.t, err)
+	return crds
+}
+
 func (w widgets) install(owner, text string) ([]sharedcrd.Result, error) {
 	crds, err := sharedcrd.Parse("release", strings.NewReader(text))
 	if err != nil {
@@ -168,7 +174,7 @@ func TestRefusalWritesNothing(t *testing.T) {
 	if _, ok := errors.AsType[*sharedcrd.IncompatibleError](err); !ok {
 		t.Fatalf("want an IncompatibleError, got %v", err)
 	}
-	testbed.Mentions(t, err.Error(), "first", "v1 .spec.size: changes from integer to string")
+	testbed.Mentions(t, err.Error(), "v1 .spec.size would have the wrong type for owner first")
 
 	crdbus := testbed.CrdbusCLI(t, w.cluster.Access)
 	for want, bad := range map[string]string{
@@ -191,7 +197,7 @@ func TestSomeoneElsesCRDIsUsedAsItIs(t *testing.T) {
 
 	results, err := w.install("guest", w.release(size, "v1", "v2"))
 	testbed.Must(t, err)
-	testbed.Mentions(t, results[0].String(), "used as it is", "v2: not served")
+	testbed.Mentions(t, results[0].String(), "used as it is", "v2 would not be served")
 	results, err = w.shared.Uninstall(t.Context(), "guest", w.Name)
 	testbed.Must(t, err)
 

@@ -18,6 +18,7 @@ import (
 	"k8s.io/apiextensions-apiserver/pkg/apihelpers"
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/client-go/dynamic"
 )
 
@@ -35,6 +36,9 @@ type Change struct {
 	Owner string
 	// Force turns a refusal into a warning.
 	Force bool
+	// Rewritten, if set, returns a stored object as the change's author will leave it, or nil if the
+	// author answers for the object.
+	Rewritten func(stored *unstructured.Unstructured) *unstructured.Unstructured
 }
 
 // LossError refuses a change.
@@ -65,7 +69,7 @@ func Judge(ctx context.Context, objects dynamic.Interface, change Change) (warni
 		return nil, err
 	}
 
-	losses, warnings := judgeObjects(ctx, objects, before, after)
+	losses, warnings := judgeObjects(ctx, objects, before, after, change.Rewritten)
 	if ctx.Err() != nil {
 		return nil, fmt.Errorf("checking its objects: %w", ctx.Err())
 	}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/client-go/dynamic"
 )
 
@@ -74,18 +75,21 @@ func stepsFor(v *version, before, after *compiled) []step {
 	return steps
 }
 
+type rewriteFunc = func(*unstructured.Unstructured) *unstructured.Unstructured
+
 // objectsJudge gathers what a change does to the stored objects.
 type objectsJudge struct {
 	objects       dynamic.Interface
 	before, after *compiled
+	rewritten     rewriteFunc
 	lost, invalid tally
 	// unknown holds the losses that could not be ruled out, and unchecked says why validation was left out.
 	unknown   []string
 	unchecked error
 }
 
-func judgeObjects(ctx context.Context, objects dynamic.Interface, before, after *compiled) (losses, warnings []string) {
-	j := &objectsJudge{objects: objects, before: before, after: after, lost: tally{}, invalid: tally{}}
+func judgeObjects(ctx context.Context, objects dynamic.Interface, before, after *compiled, rewritten rewriteFunc) (losses, warnings []string) {
+	j := &objectsJudge{objects: objects, before: before, after: after, rewritten: rewritten, lost: tally{}, invalid: tally{}}
 	for _, v := range before.versions {
 		steps := stepsFor(v, before, after)
 		if len(steps) == 0 {
@@ -119,6 +123,13 @@ func (j *objectsJudge) check(ctx context.Context, v *version, steps []step) erro
 	for o, err := range list(ctx, j.objects, j.before.crd, v.Name, pageSize) {
 		if err != nil {
 			return err
+		}
+		if j.rewritten != nil {
+			rewritten := j.rewritten(&unstructured.Unstructured{Object: o})
+			if rewritten == nil {
+				continue
+			}
+			o = rewritten.Object
 		}
 		for _, s := range steps {
 			lost.add(nameOf(o), s.after.Name, s.losses(o))

@@ -45,8 +45,14 @@ func (s specimens) values(from, to *schema.Structural, open bool) []any {
 		values = s.maps(from, to, open)
 	case from.Type == "array":
 		values = s.lists(from, to, open)
+	case from.Type == "integer":
+		values = []any{int64(1)}
+	case from.Type == "number":
+		values = []any{0.5}
+	case from.Type == "boolean":
+		values = []any{true}
 	default:
-		values = []any{object{"string": "text", "integer": int64(1), "number": 0.5, "boolean": true}[from.Type]}
+		values = []any{"text"}
 	}
 	if s.undeclared && (from == nil || from.Nullable) {
 		values = append(values, nil)

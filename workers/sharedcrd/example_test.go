@@ -32,6 +32,9 @@ func ExampleClient_Install() {
 	}
 	for _, result := range results {
 		fmt.Println(result)
+		for _, warning := range result.Warnings {
+			fmt.Println("warning:", warning)
+		}
 	}
 }
 

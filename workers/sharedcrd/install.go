@@ -14,6 +14,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/crdbus/crdbus/internal/await"
+	"github.com/crdbus/crdbus/internal/crdchange"
+	"github.com/crdbus/crdbus/internal/crdowners"
 )
 
 const fieldManager = "crdbus-crds"
@@ -37,9 +39,20 @@ type Owner struct {
 }
 
 // Install makes owner one of each CRD's owners, and returns once all are served. It checks every
-// CRD, on the API server too, before it writes any; a refusal is an *IncompatibleError.
+// CRD, on the API server too, before it writes any; a refusal is an *IncompatibleError. To replace
+// a CRD with a copy that could lose data, it needs the right to list the CRD's objects.
 func (c *Client) Install(ctx context.Context, owner Owner, crds ...*apiextensionsv1.CustomResourceDefinition) ([]Result, error) {
-	offers, err := newOffers(owner, crds)
+	return c.installAll(ctx, owner, crds, false)
+}
+
+// ForceInstall is Install, but accepts a loss of data, and names it in a warning. It still leaves a
+// later release in force.
+func (c *Client) ForceInstall(ctx context.Context, owner Owner, crds ...*apiextensionsv1.CustomResourceDefinition) ([]Result, error) {
+	return c.installAll(ctx, owner, crds, true)
+}
+
+func (c *Client) installAll(ctx context.Context, owner Owner, crds []*definition, force bool) ([]Result, error) {
+	offers, err := newOffers(owner, crds, force)
 	if err != nil {
 		return nil, err
 	}
@@ -72,15 +85,17 @@ func (c *Client) Install(ctx context.Context, owner Owner, crds ...*apiextension
 type offer struct {
 	crd            *definition
 	owner, release string
+	force          bool
 }
 
-func newOffers(owner Owner, crds []*definition) ([]offer, error) {
+func newOffers(owner Owner, crds []*definition, force bool) ([]offer, error) {
 	if err := checkOwner(owner.Name); err != nil {
 		return nil, err
 	}
 	var offers []offer
 	for _, crd := range crds {
 		o := newOffer(owner, crd)
+		o.force = force
 		if _, err := parseRelease(o.release); err != nil {
 			return nil, fmt.Errorf("%s: %w", crd.Name, err)
 		}
@@ -150,17 +165,47 @@ func (c *Client) tryInstall(ctx context.Context, o offer, dryRun []string) (Resu
 	if installed.DeletionTimestamp != nil {
 		return Result{}, errTerminating
 	}
-	merged, result, err := merge(installed, o)
-	if err != nil || equality.Semantic.DeepEqual(merged, installed) {
-		return result, err
+	p, err := merge(installed, o)
+	if err != nil || equality.Semantic.DeepEqual(p.crd, installed) {
+		return p.result, err
 	}
-	_, err = c.crds().Update(ctx, merged, metav1.UpdateOptions{FieldManager: fieldManager, DryRun: dryRun})
-	return result, err
+	write := func() error {
+		_, err := c.crds().Update(ctx, p.crd, metav1.UpdateOptions{FieldManager: fieldManager, DryRun: dryRun})
+		return err
+	}
+	if dryRun != nil {
+		// The API server has the first word, since only a valid definition can be judged.
+		if err := write(); err != nil {
+			return Result{}, err
+		}
+		return c.judge(ctx, installed, o, p)
+	}
+	// It is judged again, because objects may have changed while the other CRDs were checked.
+	result, err := c.judge(ctx, installed, o, p)
+	if err != nil {
+		return Result{}, err
+	}
+	return result, write()
+}
+
+// judge returns the plan's result, with warnings, unless the plan would lose data.
+func (c *Client) judge(ctx context.Context, installed *definition, o offer, p plan) (Result, error) {
+	if !p.age.replaces() {
+		return p.result, nil
+	}
+	warnings, err := crdchange.Judge(ctx, c.objects, crdchange.Change{Live: installed, Proposed: p.crd, Owner: o.owner, Force: o.force})
+	if refusal, ok := errors.AsType[*crdchange.LossError](err); ok {
+		return Result{}, &IncompatibleError{Owners: p.owners, Differences: refusal.Losses, Unordered: p.age == forked, cause: refusal}
+	}
+	p.result.Warnings = append(p.result.Warnings, warnings...)
+	return p.result, err
 }
 
 // first returns the CRD to create when there is none.
 func (o offer) first() *definition {
 	crd := o.crd.DeepCopy()
-	(&record{Format: recordFormat, Release: o.release, Owners: map[string][]string{o.owner: servedVersions(crd)}}).writeTo(crd)
+	r := crdowners.New(o.release)
+	r.Owners[o.owner] = servedVersions(crd)
+	r.Write(crd)
 	return crd
 }

@@ -10,224 +10,210 @@ import (
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	utilversion "k8s.io/apimachinery/pkg/util/version"
-	"k8s.io/apimachinery/pkg/version"
+
+	"github.com/crdbus/crdbus/internal/crdchange"
+	"github.com/crdbus/crdbus/internal/crdowners"
 )
 
-const maxDifferencesShown = 10
-
-// IncompatibleError refuses a copy of a CRD that cannot share the installed one.
+// IncompatibleError refuses a copy of a CRD that cannot take the installed one's place.
 type IncompatibleError struct {
 	// Owners are those of the installed CRD.
 	Owners []string
-	// Differences each name a version and a field, and say what the refused copy does to it.
+	// Differences each name a version and a field, and the objects or owners that would lose it.
 	Differences []string
 	// Unordered is true when stating both copies' releases could settle the matter.
 	Unordered bool
+
+	cause error
 }
 
 func (e *IncompatibleError) Error() string {
-	text := fmt.Sprintf("incompatible with the CRD installed by %s: %s", cmp.Or(strings.Join(e.Owners, ", "), "an owner that has left"), summarize(e.Differences))
+	text := fmt.Sprintf("incompatible with the CRD installed by %s: %s", cmp.Or(strings.Join(e.Owners, ", "), "an owner that has left"), crdchange.Summarize(e.Differences))
 	if e.Unordered {
-		text += "; nothing says which copy is newer, so give this one's release"
+		text += "; nothing says which copy is newer, so give each its release"
 	}
 	return text
 }
 
-func summarize(differences []string) string {
-	if extra := len(differences) - maxDifferencesShown; extra > 0 {
-		return fmt.Sprintf("%s; and %d more", strings.Join(differences[:maxDifferencesShown], "; "), extra)
-	}
-	return strings.Join(differences, "; ")
+func (e *IncompatibleError) Unwrap() error { return e.cause }
+
+// plan is what an offer makes of the installed CRD.
+type plan struct {
+	crd    *definition
+	result Result
+	// owners are those before the offer.
+	owners []string
+	age    age
 }
 
-// merge decides what the installed CRD becomes when an owner offers its copy. It does no I/O.
-func merge(installed *definition, o offer) (*definition, Result, error) {
-	r, err := readRecord(installed)
+// merge decides what the installed CRD becomes when an owner offers its copy. It does no I/O, so
+// the plan for a copy that replaces the installed one has yet to be judged.
+func merge(installed *definition, o offer) (plan, error) {
+	r, err := crdowners.Read(installed)
 	if err != nil {
-		return nil, Result{}, err
+		return plan{}, err
 	}
-	found := compare(installed, o.crd)
 	if r == nil {
-		return installed, describeForeign(installed, o.crd, found), nil
+		result, err := describeForeign(installed, o.crd)
+		return plan{crd: installed, result: result}, err
 	}
-	refuse := func(differences []string, unordered bool) (*definition, Result, error) {
-		return nil, Result{}, &IncompatibleError{Owners: r.ownerNames(), Differences: differences, Unordered: unordered}
+	p := plan{crd: installed.DeepCopy(), result: Result{Action: Kept}, owners: r.Names()}
+	// Until a CRD is established, its only owner may still correct its names.
+	fixed := len(r.Others(o.owner)) > 0 || apihelpers.IsCRDConditionTrue(installed, apiextensionsv1.Established)
+	if conflicts := crdchange.Conflicts(installed, o.crd); fixed && len(conflicts) > 0 {
+		return plan{}, &IncompatibleError{Owners: p.owners, Differences: conflicts}
 	}
-	age, known := order(installed, r, o, found)
-	switch breaking := found.breaking(age); {
-	case len(breaking) > 0:
-		return refuse(breaking, false)
-	case !known:
-		return refuse(found.texts(added, removed, tightened, loosened, reworded), true)
+	if p.age, err = order(installed, r, o); err != nil {
+		return plan{}, err
 	}
 
-	merged, result := installed.DeepCopy(), Result{Action: Kept}
-	owners := r.ownerNames()
+	r.Remove(o.owner)
+	if p.age.replaces() {
+		p.replace(installed, r, o)
+	} else if err := p.join(r, o); err != nil {
+		return plan{}, err
+	}
+	if !equality.Semantic.DeepEqual(p.crd.Spec, installed.Spec) {
+		p.result.Action = Upgraded
+	}
+	r.Write(p.crd)
+	return p, nil
+}
+
+// replace takes the offered definition, but keeps the versions that are stored or that another owner
+// uses, and leaves a conversion webhook working.
+func (p *plan) replace(installed *definition, r *crdowners.Record, o offer) {
+	others := r.Names()
 	r.Owners[o.owner] = servedVersions(o.crd)
-	if age > 0 {
-		upgrade(merged, o.crd, len(r.Owners) > 1)
-		r.Release = cmp.Or(o.release, r.Release)
-	} else if age < 0 {
-		result.Detail = "the installed copy is newer"
-	}
-	unconvertible := serveOwners(merged, installed, o.crd, r, age)
-	if unconvertible = append(unconvertible, conversionLosses(merged, installed, o.crd)...); len(unconvertible) > 0 {
-		return nil, Result{}, &IncompatibleError{Owners: owners, Differences: unconvertible}
-	}
-	if !equality.Semantic.DeepEqual(merged.Spec, installed.Spec) {
-		result.Action = Upgraded
-	}
-	r.writeTo(merged)
-	return merged, result, nil
-}
+	r.Release = cmp.Or(o.release, r.Release)
 
-func describeForeign(installed, offered *definition, found differences) Result {
-	lacks := found.texts(conflicting, added)
-	for _, name := range servedVersions(offered) {
-		if !apihelpers.HasServedCRDVersion(installed, name) {
-			lacks = append(lacks, name+": not served by the installed CRD")
+	p.crd.Spec = *o.crd.Spec.DeepCopy()
+	if len(others) > 0 && crdchange.HasWebhook(installed) && crdchange.HasWebhook(p.crd) {
+		// The webhook in force may be another owner's, and the offered one may not be running yet.
+		p.crd.Spec.Conversion = installed.Spec.Conversion
+	}
+	crdchange.KeepCA(installed, p.crd)
+	for key, value := range o.crd.Labels {
+		metav1.SetMetaDataLabel(&p.crd.ObjectMeta, key, value)
+	}
+	for key, value := range o.crd.Annotations {
+		metav1.SetMetaDataAnnotation(&p.crd.ObjectMeta, key, value)
+	}
+
+	for _, v := range installed.Spec.Versions {
+		used := r.Uses(v.Name)
+		if kept := versionOf(p.crd, v.Name); kept != nil {
+			kept.Served = kept.Served || used
+		} else if used || crdchange.IsStored(installed, v.Name) {
+			v.Storage, v.Served = false, used || v.Served
+			p.crd.Spec.Versions = append(p.crd.Spec.Versions, v)
+			if crdchange.HasWebhook(p.crd) {
+				p.warn("%s stays, because it is stored or in use, so the conversion webhook must still convert it", v.Name)
+			}
 		}
 	}
+	for _, owner := range others {
+		if r.HasInstalledCopy(owner) && !sameVersions(installed, p.crd, r.Owners[owner]) {
+			r.SetCopy(owner, installed)
+		}
+	}
+}
+
+// join leaves the installed definition in force, and serves the owner's versions where that is safe.
+func (p *plan) join(r *crdowners.Record, o offer) error {
+	used := []string{}
+	for _, name := range servedVersions(o.crd) {
+		served, err := p.serve(o.crd, name)
+		if err != nil {
+			return err
+		}
+		if served {
+			used = append(used, name)
+		}
+	}
+	r.Owners[o.owner] = used
+	if !sameVersions(o.crd, p.crd, used) {
+		r.SetCopy(o.owner, o.crd)
+		if p.age == unordered {
+			p.warn("the copies differ, and nothing says which is newer, so the installed one stays; give each its release")
+		}
+	}
+	switch p.age {
+	case older:
+		p.result.Detail = "the installed copy is newer"
+	case fewerFields:
+		p.result.Detail = "the installed copy is newer, to judge by its fields; a later release overrides that"
+	}
+
+	gaps, err := crdchange.Lacks(o.crd, p.crd)
+	if len(gaps) > 0 {
+		p.warn("the installed copy lacks part of yours: %s", crdchange.Summarize(texts(gaps)))
+	}
+	return err
+}
+
+// serve serves one of an older copy's versions, unless objects would be misread through it.
+func (p *plan) serve(older *definition, name string) (served bool, err error) {
+	existing := versionOf(p.crd, name)
+	switch {
+	case existing != nil && existing.Served:
+		return true, nil
+	case existing != nil && crdchange.HasWebhook(p.crd):
+		existing.Served = true
+		return true, nil
+	case crdchange.HasWebhook(p.crd) || crdchange.HasWebhook(older):
+		// No conversion webhook in force would know the version.
+		return false, nil
+	}
+
+	wanted := &definition{}
+	wanted.Spec.Versions = []apiextensionsv1.CustomResourceDefinitionVersion{*versionOf(older, name)}
+	wanted.Spec.Versions[0].Storage = false
+	serving := p.crd.DeepCopy()
+	if existing != nil {
+		versionOf(serving, name).Served = true
+	} else {
+		serving.Spec.Versions = append(serving.Spec.Versions, wanted.Spec.Versions[0])
+	}
+	gaps, err := crdchange.Lacks(wanted, serving)
+	if err != nil || has(gaps, crdchange.MissingType) {
+		return false, err
+	}
+	p.crd = serving
+	return true, nil
+}
+
+func (p *plan) warn(format string, args ...any) {
+	p.result.Warnings = append(p.result.Warnings, fmt.Sprintf(format, args...))
+}
+
+func describeForeign(installed, offered *definition) (Result, error) {
+	gaps, err := crdchange.Lacks(offered, installed)
 	detail := "it was installed some other way, and is used as it is"
-	if len(lacks) > 0 {
-		detail += "; your copy differs: " + summarize(lacks)
+	if lacks := slices.Concat(crdchange.Conflicts(installed, offered), texts(gaps)); len(lacks) > 0 {
+		detail += "; your copy differs: " + crdchange.Summarize(lacks)
 	}
-	return Result{Action: Foreign, Detail: detail}
+	return Result{Action: Foreign, Detail: detail}, err
 }
 
-// parseRelease returns nil for an empty release.
-func parseRelease(text string) (*utilversion.Version, error) {
-	if text == "" {
-		return nil, nil
+func texts(gaps []crdchange.Gap) []string {
+	var all []string
+	for _, gap := range gaps {
+		all = append(all, gap.Text)
 	}
-	release, err := utilversion.ParseSemantic(text)
-	if err != nil {
-		return nil, fmt.Errorf("release %q is not a semantic version such as 1.4.0", text)
-	}
-	return release, nil
+	return all
 }
 
-// order is positive if the offered copy is newer than the installed one, and negative if it is older.
-func order(installed *definition, r *record, o offer, found differences) (age int, known bool) {
-	have, _ := parseRelease(r.Release) // Releases are checked before they are offered or recorded.
-	offered, _ := parseRelease(o.release)
-	if have != nil && offered != nil && !offered.EqualTo(have) {
-		if offered.GreaterThan(have) {
-			return 1, true
+// sameVersions reports whether a and b define the named versions alike.
+func sameVersions(a, b *definition, names []string) bool {
+	return !slices.ContainsFunc(names, func(name string) bool {
+		inA, inB := versionOf(a, name), versionOf(b, name)
+		if inA == nil || inB == nil {
+			return inA != inB
 		}
-		return -1, true
-	}
-	if age := version.CompareKubeAwareVersionStrings(latestVersion(o.crd), latestVersion(installed)); age != 0 {
-		return age, true
-	}
-	switch gains, loses := found.has(added), found.has(removed); {
-	case loses:
-		return -1, true
-	case gains, offered != nil && have == nil:
-		return 1, true
-	}
-	return 0, !found.has(tightened) && !found.has(loosened) && !found.has(reworded)
-}
-
-func latestVersion(crd *definition) (latest string) {
-	for _, v := range crd.Spec.Versions {
-		if latest == "" || version.CompareKubeAwareVersionStrings(v.Name, latest) > 0 {
-			latest = v.Name
-		}
-	}
-	return latest
-}
-
-// upgrade takes the newer copy's definition, but leaves a conversion webhook working: it may be
-// another owner's, or have had its certificate injected.
-func upgrade(crd, newer *definition, shared bool) {
-	conversion := crd.Spec.Conversion
-	crd.Spec = *newer.Spec.DeepCopy()
-	if was, is := webhookOf(conversion), webhookOf(crd.Spec.Conversion); was != nil && is != nil {
-		if shared {
-			crd.Spec.Conversion = conversion
-		} else if len(is.CABundle) == 0 {
-			is.CABundle = was.CABundle
-		}
-	}
-	for key, value := range newer.Labels {
-		metav1.SetMetaDataLabel(&crd.ObjectMeta, key, value)
-	}
-	for key, value := range newer.Annotations {
-		metav1.SetMetaDataAnnotation(&crd.ObjectMeta, key, value)
-	}
-}
-
-func webhookOf(conversion *apiextensionsv1.CustomResourceConversion) *apiextensionsv1.WebhookClientConfig {
-	if conversion == nil || conversion.Webhook == nil {
-		return nil
-	}
-	return conversion.Webhook.ClientConfig
-}
-
-// serveOwners gives merged every version that is stored or that an owner uses, from the copy that
-// has it. It returns those that merged's conversion webhook would not know.
-func serveOwners(merged, installed, offered *definition, r *record, age int) (unconvertible []string) {
-	for _, source := range []*definition{installed, offered} {
-		for _, v := range source.Spec.Versions {
-			used := r.uses(v.Name)
-			if kept := versionOf(merged, v.Name); kept != nil {
-				kept.Served = kept.Served || used
-				continue
-			}
-			stored := source == installed && isStored(installed, v.Name)
-			if !used && !stored {
-				continue
-			}
-			if webhookOf(merged.Spec.Conversion) != nil && age <= 0 {
-				unconvertible = append(unconvertible, v.Name+": still needed, but no conversion webhook would know it")
-			}
-			kept := *v.DeepCopy()
-			kept.Storage, kept.Served = false, used || v.Served
-			merged.Spec.Versions = append(merged.Spec.Versions, kept)
-		}
-	}
-	return unconvertible
-}
-
-// conversionLosses returns the ways in which merged would lose data for want of a conversion webhook.
-func conversionLosses(merged, installed, offered *definition) []string {
-	if webhookOf(merged.Spec.Conversion) != nil || len(merged.Spec.Versions) == 1 {
-		return nil
-	}
-	if webhookOf(installed.Spec.Conversion) != nil || webhookOf(offered.Spec.Conversion) != nil {
-		return []string{"spec.conversion: several API versions remain, but the copy that would be in force has no conversion webhook"}
-	}
-	// What the installed CRD loses already is no reason to refuse this copy.
-	already := lostInStorage(installed, installed)
-	return slices.DeleteFunc(lostInStorage(merged, installed), func(loss string) bool { return slices.Contains(already, loss) })
-}
-
-// lostInStorage returns what crd's storage version cannot hold of the versions that are served or
-// stored. With no webhook, the API server only relabels an object, and prunes what does not fit.
-func lostInStorage(crd, installed *definition) (losses []string) {
-	name, _ := apihelpers.GetCRDStorageVersion(crd)
-	storage := versionOf(crd, name)
-	if storage == nil || storage.Schema == nil {
-		return nil // The API server refuses such a CRD.
-	}
-	for _, v := range crd.Spec.Versions {
-		if v.Schema == nil || (!v.Served && !isStored(installed, v.Name)) {
-			continue
-		}
-		var found differences
-		found.compareSchema(v.Name+" ", v.Schema.OpenAPIV3Schema, storage.Schema.OpenAPIV3Schema)
-		for _, text := range found.texts(conflicting, removed) {
-			losses = append(losses, fmt.Sprintf("%s in the storage version %s, with no conversion webhook", text, name))
-		}
-	}
-	return losses
-}
-
-func isStored(installed *definition, name string) bool {
-	v := versionOf(installed, name)
-	return v != nil && (v.Storage || slices.Contains(installed.Status.StoredVersions, name))
+		same := equality.Semantic.DeepEqual
+		return !same(inA.Schema, inB.Schema) || !same(inA.Subresources, inB.Subresources) || !same(inA.SelectableFields, inB.SelectableFields)
+	})
 }
 
 func versionOf(crd *definition, name string) *apiextensionsv1.CustomResourceDefinitionVersion {

@@ -22,89 +22,99 @@ func offerOf(t rapid.TB, owner, release, version, schema string) offer {
 	return newOffer(Owner{owner, release}, crds[0])
 }
 
-func TestMergeDecisions(t *testing.T) {
+func TestWhichCopyIsNewer(t *testing.T) {
 	const (
 		a     = "properties: {a: {type: string}}"
 		ab    = "properties: {a: {type: string}, b: {type: string}}"
 		ac    = "properties: {a: {type: string}, c: {type: string}}"
-		short = "properties: {a: {type: string, maxLength: 5}}"
+		open  = a + ", x-kubernetes-preserve-unknown-fields: true"
+		wider = "properties: {a: {x-kubernetes-int-or-string: true}}"
 		ruled = "properties: {a: {type: string, pattern: '^x'}}"
 		enumX = "properties: {a: {type: string, enum: [p]}}"
 		enumY = "properties: {a: {type: string, enum: [p, q]}}"
 	)
-	for _, test := range []struct{ name, have, haveRelease, offered, release, want string }{
-		{"the same", a, "", a, "", "kept"},
-		{"a new field", a, "", ab, "", "upgraded"},
-		{"a missing field", ab, "", a, "", "kept: the installed copy is newer"},
-		{"a new enum value", enumX, "", enumY, "", "upgraded"},
-		{"a missing enum value", enumY, "", enumX, "", "kept: the installed"},
-		{"forks", ab, "", ac, "", "v1 .b: lacks the field; v1 .c: adds the field"},
-		{"another type", a, "1.0.0", "properties: {a: {type: integer}}", "2.0.0", "v1 .a: changes from string to integer"},
-		{"a newer release drops a field", ab, "1.0.0", a, "1.1.0", "v1 .b: lacks the field"},
-		{"an older release needs a dropped field", a, "1.1.0", ab, "1.0.0", "v1 .b: adds the field"},
-		{"a newly required field", a, "", ab + ", required: [b]", "", "v1 .b: is required"},
-		{"a required field with a default", a, "", "required: [b], properties: {a: {type: string}, b: {type: string, default: x}}", "", "upgraded"},
-		{"a tighter bound", a, "1.0.0", short, "1.1.0", "v1 .a: is limited by maxLength"},
-		{"a looser bound", short, "1.0.0", a, "1.1.0", "upgraded"},
-		{"a rule, with no order", a, "", ruled, "", "pattern differs; nothing says which copy is newer"},
-		{"a rule, from a newer release", a, "1.9.0", ruled, "v1.10.0", "upgraded"},
-		{"a rule, from the first to state a release", a, "", ruled, "1.0.0", "upgraded"},
-		{"a rule, from an older release", a, "1.0.0", ruled, "1.0.0-rc.1", "kept: the installed"},
+	for _, test := range []struct {
+		name, have, haveRelease, offered, release string
+		fromOwner, fromAnother                    age
+	}{
+		{"the same", a, "", a, "", newer, unordered},
+		{"a new field", a, "", ab, "", newer, newer},
+		{"a missing field", ab, "", a, "", fewerFields, fewerFields},
+		{"a wider type", a, "", wider, "", newer, newer},
+		{"no unknown fields", open, "", a, "", newer, fewerFields},
+		{"a new enum value", enumX, "", enumY, "", newer, newer},
+		{"a missing enum value", enumY, "", enumX, "", newer, fewerFields},
+		{"forks", ab, "", ac, "", newer, forked},
+		{"a rule", a, "", ruled, "", newer, unordered},
+		{"a rule, from the first to state a release", a, "", ruled, "1.0.0", newer, newer},
+		{"a missing field, from the first to state a release", ab, "", a, "1.0.0", newer, fewerFields},
+		{"a missing field, from a later release", ab, "1.9.0", a, "v1.10.0", newer, newer},
+		{"a new field, from an earlier release", a, "1.0.0", ab, "1.0.0-rc.1", older, older},
 	} {
 		t.Run(test.name, func(t *testing.T) {
 			installed := offerOf(t, "first", test.haveRelease, "v1", test.have).first()
-			merged, result, err := merge(installed, offerOf(t, "second", test.release, "v1", test.offered))
-			got := result.String()
-			if err != nil {
-				got = err.Error()
-			} else if changed := !equality.Semantic.DeepEqual(merged.Spec, installed.Spec); changed != (result.Action == Upgraded) {
-				t.Errorf("the result is %s, but changed is %t", result, changed)
-			}
-			if !strings.Contains(got, test.want) {
-				t.Errorf("got %q, want %q", got, test.want)
+			for owner, want := range map[string]age{"first": test.fromOwner, "second": test.fromAnother} {
+				o := offerOf(t, owner, test.release, "v1", test.offered)
+				p, err := merge(installed, o)
+				if err != nil || p.age != want {
+					t.Fatalf("from %s: got age %d and %v, want %d", owner, p.age, err, want)
+				}
+				inForce := installed
+				if want.replaces() {
+					inForce = o.crd
+				}
+				if !equality.Semantic.DeepEqual(p.crd.Spec, inForce.Spec) {
+					t.Errorf("from %s: the definition became %v", owner, p.crd.Spec)
+				}
 			}
 		})
 	}
 }
 
-func TestConversionWebhookKeepsWorking(t *testing.T) {
-	withWebhook := func(o offer, url, ca string) offer {
-		o.crd.Spec.Conversion = &apiextensionsv1.CustomResourceConversion{Strategy: apiextensionsv1.WebhookConverter,
-			Webhook: &apiextensionsv1.WebhookConversion{ClientConfig: &apiextensionsv1.WebhookClientConfig{URL: &url, CABundle: []byte(ca)}}}
-		return o
-	}
-	installed := withWebhook(offerOf(t, "first", "", "v1", ""), "https://first.example.com", "injected").first()
+func withWebhook(o offer, url string) offer {
+	o.crd.Spec.Conversion = &apiextensionsv1.CustomResourceConversion{Strategy: apiextensionsv1.WebhookConverter,
+		Webhook: &apiextensionsv1.WebhookConversion{ClientConfig: &apiextensionsv1.WebhookClientConfig{URL: &url}}}
+	return o
+}
 
-	merged, _, err := merge(installed, withWebhook(offerOf(t, "first", "", "v2", ""), "https://moved.example.com", ""))
-	if err != nil {
-		t.Fatal(err)
-	}
-	if hook := webhookOf(merged.Spec.Conversion); *hook.URL != "https://moved.example.com" || string(hook.CABundle) != "injected" {
-		t.Errorf("an upgrade left the webhook as %v", hook)
-	}
-	for _, version := range []string{"v2", "v1alpha1"} {
-		if _, _, err := merge(installed, offerOf(t, "second", "", version, "")); err == nil || !strings.Contains(err.Error(), "conversion webhook") {
-			t.Errorf("%s without a webhook gave %v", version, err)
+func TestOnlyASoleOwnerMovesTheConversionWebhook(t *testing.T) {
+	installed := withWebhook(offerOf(t, "first", "", "v1", ""), "https://first.example.com").first()
+	for owner, want := range map[string]string{"first": "https://moved.example.com", "second": "https://first.example.com"} {
+		p, err := merge(installed, withWebhook(offerOf(t, owner, "", "v2", ""), "https://moved.example.com"))
+		if err != nil {
+			t.Fatal(err)
 		}
-	}
-
-	both := offerOf(t, "second", "2.0.0", "v2", "")
-	both.crd.Spec.Versions = append(both.crd.Spec.Versions, *versionOf(merged, "v1"))
-	if _, _, err := merge(merged, both); err == nil || !strings.Contains(err.Error(), "no conversion webhook") {
-		t.Errorf("a newer copy with both versions and no webhook gave %v", err)
+		if got := *p.crd.Spec.Conversion.Webhook.ClientConfig.URL; got != want {
+			t.Errorf("%s left the webhook at %s, want %s", owner, got, want)
+		}
+		if warnings := fmt.Sprint(p.result.Warnings); !strings.Contains(warnings, "v1 stays") {
+			t.Errorf("%s was warned of %s", owner, warnings)
+		}
 	}
 }
 
-func TestVersionsWithNoWebhookMustFitTheStorageVersion(t *testing.T) {
-	for schema, want := range map[string]string{
-		"properties: {replicas: {type: integer}}": "v1alpha1 .size: lacks the field in the storage version v1",
-		"properties: {size: {type: string}}":      "v1alpha1 .size: changes from integer to string in the storage version v1",
+func TestAnOlderVersionIsServedUnlessItWouldBeMisread(t *testing.T) {
+	const size = "properties: {size: {type: integer}}"
+	plain := func(version, schema string) offer { return offerOf(t, "owner-of-"+version, "", version, schema) }
+	hooked := func(version string) offer { return withWebhook(plain(version, size), "https://hook.example.com") }
+	for name, test := range map[string]struct {
+		installed, older offer
+		served           bool
+		warning          string
+	}{
+		"the same fields":           {plain("v1", size), plain("v1alpha1", size), true, ""},
+		"a field that was dropped":  {plain("v1", ""), plain("v1alpha1", size), true, "v1alpha1 .size would be dropped"},
+		"another type":              {plain("v1", "properties: {size: {type: string}}"), plain("v1alpha1", size), false, "v1alpha1 would not be served"},
+		"the installed one's hook":  {hooked("v1"), plain("v1alpha1", size), false, "v1alpha1 would not be served"},
+		"a hook that is not in use": {plain("v1", size), hooked("v1alpha1"), false, "v1alpha1 would not be served"},
 	} {
-		a, b := offerOf(t, "a", "", "v1alpha1", "properties: {size: {type: integer}}"), offerOf(t, "b", "", "v1", schema)
-		for _, pair := range [][2]offer{{a, b}, {b, a}} {
-			if _, _, err := merge(pair[0].first(), pair[1]); err == nil || !strings.Contains(err.Error(), want) {
-				t.Errorf("with %s second, got %v, want %q", pair[1].owner, err, want)
-			}
+		p, err := merge(test.installed.first(), test.older)
+		if err != nil {
+			t.Fatalf("%s: %v", name, err)
+		}
+		warnings := strings.Join(p.result.Warnings, "\n")
+		if served := versionOf(p.crd, "v1alpha1") != nil; served != test.served || !strings.Contains(warnings, test.warning) || (test.warning == "") != (warnings == "") {
+			t.Errorf("%s: served is %t, with warnings %q", name, served, warnings)
 		}
 	}
 }
@@ -127,10 +137,11 @@ func TestOrderOfInstallersDoesNotMatter(t *testing.T) {
 				installed = o.first()
 				continue
 			}
-			var err error
-			if installed, _, err = merge(installed, o); err != nil {
+			p, err := merge(installed, o)
+			if err != nil {
 				t.Fatal(err)
 			}
+			installed = p.crd
 		}
 		want := offerOf(t, "", "", history[newest].version, history[newest].schema).crd.Spec.Versions[0]
 		if got := versionOf(installed, want.Name); !equality.Semantic.DeepEqual(got, &want) {

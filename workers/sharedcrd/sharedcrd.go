@@ -1,26 +1,27 @@
 // Package sharedcrd installs a CustomResourceDefinition that several parties ship.
 //
 // Each installer is recorded on the CRD as an owner. Installers may run at once and in any order.
-// None downgrades the CRD, or drops an API version that is stored or that another owner uses, and
-// a change that would break objects or another owner is refused, naming the difference. A CRD is
-// deleted only when its last owner has left and it has no objects. A CRD that was installed some
-// other way is used as it is: it is never changed, recorded or deleted.
+// None downgrades the CRD, or drops an API version that is stored or that another owner uses. An
+// older copy can always join. A newer one is refused if stored objects would lose or misread data,
+// or another owner's copy would lose a field, and the refusal names them. A CRD is deleted only
+// when its last owner has left and it has no objects. A CRD that was installed some other way is
+// used as it is: it is never changed, recorded or deleted.
 package sharedcrd
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
-	"maps"
-	"slices"
 
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	apiextensionsclient "k8s.io/apiextensions-apiserver/pkg/client/clientset/clientset"
 	typedv1 "k8s.io/apiextensions-apiserver/pkg/client/clientset/clientset/typed/apiextensions/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/client-go/metadata"
+	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/rest"
 
+	"github.com/crdbus/crdbus/internal/crdowners"
 	"github.com/crdbus/crdbus/internal/manifest"
 )
 
@@ -29,7 +30,7 @@ type definition = apiextensionsv1.CustomResourceDefinition
 // Client installs and removes shared CRDs. It needs no bus, and is safe for concurrent use.
 type Client struct {
 	extensions apiextensionsclient.Interface
-	objects    metadata.Interface
+	objects    dynamic.Interface
 }
 
 // New returns a Client for the cluster.
@@ -38,7 +39,10 @@ func New(config *rest.Config) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
-	objects, err := metadata.NewForConfig(config)
+	// Objects are read one page after another, which client-go's default limit would only slow down.
+	paging := rest.CopyConfig(config)
+	paging.QPS = cmp.Or(paging.QPS, -1)
+	objects, err := dynamic.NewForConfig(paging)
 	if err != nil {
 		return nil, err
 	}
@@ -78,6 +82,9 @@ type Result struct {
 	Name   string
 	Action Action
 	Detail string
+	// Warnings name the objects that are no longer valid, and what the installed copy lacks of the
+	// owner's. String leaves them out.
+	Warnings []string
 }
 
 func (r Result) String() string {
@@ -99,20 +106,19 @@ type Shared struct {
 
 // List returns the shared CRDs in order of name, including those that have lost their last owner.
 func (c *Client) List(ctx context.Context) ([]Shared, error) {
-	list, err := c.crds().List(ctx, metav1.ListOptions{LabelSelector: sharedLabel})
+	list, err := c.crds().List(ctx, metav1.ListOptions{LabelSelector: crdowners.Label})
 	if err != nil {
 		return nil, fmt.Errorf("listing CRDs: %w", err)
 	}
 	all := []Shared{}
 	for i := range list.Items {
 		crd := &list.Items[i]
-		r, err := readRecord(crd)
+		r, err := crdowners.Read(crd)
 		if err != nil {
-			return nil, err
+			return nil, fmt.Errorf("%s: %w", crd.Name, err)
 		}
 		if r != nil {
-			owners := slices.AppendSeq([]string{}, maps.Keys(r.Owners))
-			slices.Sort(owners)
+			owners := append([]string{}, r.Names()...)
 			all = append(all, Shared{Name: crd.Name, Release: r.Release, Versions: servedVersions(crd), Owners: owners})
 		}
 	}

@@ -3,13 +3,14 @@ package sharedcrd
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"strings"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime/schema"
+
+	"github.com/crdbus/crdbus/internal/crdchange"
+	"github.com/crdbus/crdbus/internal/crdowners"
 )
 
 // Uninstall removes owner from the named CRDs, or with no names from all that it owns. A CRD that
@@ -56,14 +57,14 @@ func (c *Client) tryUninstall(ctx context.Context, owner, name string) (Result, 
 	} else if err != nil {
 		return Result{}, err
 	}
-	r, err := readRecord(crd)
+	r, err := crdowners.Read(crd)
 	if err != nil || r == nil {
 		return Result{Action: Foreign, Detail: "it was installed some other way, and stays"}, err
 	}
 	_, owned := r.Owners[owner]
-	delete(r.Owners, owner)
+	r.Remove(owner)
 
-	reason := "it is owned by " + strings.Join(r.ownerNames(), ", ")
+	reason := "it is owned by " + strings.Join(r.Names(), ", ")
 	if len(r.Owners) == 0 {
 		if reason, err = c.reasonToKeep(ctx, crd); err != nil {
 			return Result{}, err
@@ -75,7 +76,7 @@ func (c *Client) tryUninstall(ctx context.Context, owner, name string) (Result, 
 		return Result{Action: Deleted}, c.crds().Delete(ctx, name, metav1.DeleteOptions{Preconditions: unchanged})
 	}
 	if owned {
-		r.writeTo(crd)
+		r.Write(crd)
 		_, err = c.crds().Update(ctx, crd, metav1.UpdateOptions{FieldManager: fieldManager})
 	}
 	return Result{Action: Kept, Detail: reason}, err
@@ -83,18 +84,12 @@ func (c *Client) tryUninstall(ctx context.Context, owner, name string) (Result, 
 
 // reasonToKeep is empty only when the API server has said that the kind has no objects.
 func (c *Client) reasonToKeep(ctx context.Context, crd *definition) (string, error) {
-	versions := servedVersions(crd)
-	if len(versions) == 0 {
-		return "it serves no version, so its objects cannot be counted", nil
+	example, err := crdchange.AnyObject(ctx, c.objects, crd)
+	switch {
+	case errors.Is(err, crdchange.ErrUnreadable):
+		return "it has no owner left, but " + err.Error(), nil
+	case err != nil || example == "":
+		return "", err
 	}
-	resource := schema.GroupVersionResource{Group: crd.Spec.Group, Version: versions[0], Resource: crd.Spec.Names.Plural}
-	list, err := c.objects.Resource(resource).List(ctx, metav1.ListOptions{Limit: 1})
-	if err != nil {
-		return "", fmt.Errorf("looking for its objects: %w", err)
-	}
-	if len(list.Items) == 0 {
-		return "", nil
-	}
-	example := strings.TrimPrefix(list.Items[0].Namespace+"/"+list.Items[0].Name, "/")
 	return "it has no owner left, but still has objects, such as " + example, nil
 }
