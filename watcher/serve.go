@@ -89,7 +89,7 @@ func (l *leader) read(ctx context.Context, read *protocol.Read, msg *nats.Msg) {
 	l.mu.RLock()
 	w := l.watches[read.Kind]
 	l.mu.RUnlock()
-	matcher, err := document.Compile(read.Filter)
+	matcher, err := document.Compile(read.Kind, read.Filter)
 	if err != nil {
 		l.conn.Drop(fmt.Errorf("%w: %w", protocol.ErrMalformed, err))
 	}

@@ -48,7 +48,7 @@ func TestASecondListGivesItsDifferencesAfterAGap(t *testing.T) {
 
 func TestReadsAreRefusedUntilTheReadersWritesHaveCome(t *testing.T) {
 	s, _ := listedStore()
-	all, _ := document.Compile(protocol.Filter{})
+	all, _ := document.Compile(protocol.KindID{}, protocol.Filter{})
 	refuses := func(read protocol.Read) bool {
 		answer, _ := s.list(&read, all)
 		return answer.Refused
@@ -69,7 +69,7 @@ func TestReadsAreRefusedUntilTheReadersWritesHaveCome(t *testing.T) {
 
 func TestValuesOfAnOlderRevisionAreNotIndexed(t *testing.T) {
 	s, _ := listedStore()
-	all, _ := document.Compile(protocol.Filter{})
+	all, _ := document.Compile(protocol.KindID{}, protocol.Filter{})
 	read := &protocol.Read{Index: "i", IndexValue: "y"}
 	post := func(answer protocol.Answer, value string) {
 		s.post(protocol.IndexValues{Index: "i", Entries: []protocol.IndexEntry{{Key: protocol.Key{Name: "a"}, Serial: answer.Unindexed[0], Values: []string{value}}}})

@@ -1,8 +1,6 @@
 package workers
 
 import (
-	"crypto/sha256"
-	"encoding/hex"
 	"errors"
 	"fmt"
 	"slices"
@@ -15,6 +13,8 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/workers/internal/digest"
+	"github.com/crdbus/crdbus/workers/internal/objects"
 )
 
 const (
@@ -41,7 +41,7 @@ type Builder struct {
 // Controller starts a declaration, before or during Run. Workers that use the same name share one queue.
 func (w *Worker) Controller(name string) *Builder {
 	b := &Builder{worker: w, name: name, spec: protocol.Controller{
-		Name: w.qualify(name), Namespaces: w.scope.namespaces, Concurrency: 1, Lease: defaultLease,
+		Name: w.qualify(name), Namespaces: w.scope.Namespaces(), Concurrency: 1, Lease: defaultLease,
 		MinBackoff: defaultMinBackoff, MaxBackoff: defaultMaxBackoff, ResyncEvery: defaultResync,
 	}}
 	if w.opts.Singleton != "" {
@@ -58,11 +58,11 @@ func (b *Builder) check(ok bool, format string, args ...any) *Builder {
 }
 
 func (b *Builder) source(role protocol.Role, object client.Object, events handler.EventHandler, predicates []predicate.Predicate) source {
-	ref, err := b.worker.refOf(object)
+	ref, err := objects.RefOf(b.worker.scheme, object)
 	b.check(err == nil, "%s: %w", role, err)
 	b.check(!slices.Contains(predicates, nil), "%s: a predicate is nil", role)
 	s := source{Source: protocol.Source{Role: role, Ref: ref}, prototype: object, handler: events, predicates: predicates}
-	s.Routed = s.hasUserCode() || (role != protocol.Requires && role != protocol.Reads && b.worker.scope.maySelect(ref))
+	s.Routed = s.hasUserCode() || (role != protocol.Requires && role != protocol.Reads && b.worker.scope.MaySelect(ref))
 	return s
 }
 
@@ -185,14 +185,9 @@ func (b *Builder) Complete(reconciler reconcile.Reconciler) error {
 	spec, sources := b.spec, slices.Concat(b.primary, b.others)
 	for _, s := range sources {
 		// Only a worker can tell whether an owner is within the selectors.
-		s.Routed = s.Routed || (s.Role == protocol.Owns && b.worker.scope.maySelect(sources[0].Ref))
+		s.Routed = s.Routed || (s.Role == protocol.Owns && b.worker.scope.MaySelect(sources[0].Ref))
 		spec.Sources = append(spec.Sources, s.Source)
 	}
-	spec.Digest = digest(b.worker.opts.Build, b.revision, b.worker.scope.name(), string(protocol.Encode(spec)))
+	spec.Digest = digest.Of(b.worker.opts.Build, b.revision, b.worker.scope.Name(), string(protocol.Encode(spec)))
 	return b.worker.add(newController(b.worker, spec, sources, reconciler, b.timeout))
-}
-
-func digest(parts ...string) string {
-	sum := sha256.Sum256(fmt.Appendf(nil, "%q", parts))
-	return hex.EncodeToString(sum[:8])
 }

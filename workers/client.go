@@ -1,150 +1,66 @@
 package workers
 
 import (
-	"context"
-	"encoding/json"
-	"errors"
-	"fmt"
-
-	"k8s.io/apimachinery/pkg/api/meta"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/client"
-	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
 
-	"github.com/crdbus/crdbus/internal/document"
-	"github.com/crdbus/crdbus/internal/protocol"
+	busclient "github.com/crdbus/crdbus/workers/internal/client"
+	"github.com/crdbus/crdbus/workers/internal/scope"
 )
 
-// kubeClient finds the kind of each write, and leaves the request to controller-runtime.
-type kubeClient struct{ reader }
+// Client reads the kinds that this worker's controllers declare from the watcher, and all else,
+// Secrets included, from the API server. It writes to the API server.
+//
+// Touching a kind that is not installed gives an error for which meta.IsNoMatchError is true, and
+// wakes the key when the kind arrives, whether or not the reconciler returns the error.
+func (w *Worker) Client() client.Client { return w.client.Kubernetes() }
 
-func (c *kubeClient) Scheme() *runtime.Scheme     { return c.worker.scheme }
-func (c *kubeClient) RESTMapper() meta.RESTMapper { return recordMapper{c.worker} }
+// APIReader reads from the API server only, and is not confined by Namespaces or Selectors.
+func (w *Worker) APIReader() client.Reader { return w.client.APIReader() }
 
-func (c *kubeClient) GroupVersionKindFor(object runtime.Object) (schema.GroupVersionKind, error) {
-	return apiutil.GVKForObject(object, c.worker.scheme)
+// Config is for other Kubernetes clients. Their writes, too, wait for the lease in their context
+// and are seen by later reads.
+func (w *Worker) Config() *rest.Config { return w.client.Config() }
+
+// IndexField lets Lists of a kind select by client.MatchingFields on field. The watcher keeps the
+// values if some controller declares the kind; otherwise each such List reads the whole kind.
+func (w *Worker) IndexField(object client.Object, field string, extract client.IndexerFunc) error {
+	return w.client.IndexField(object, field, extract)
 }
 
-func (c *kubeClient) IsObjectNamespaced(object runtime.Object) (bool, error) {
-	return apiutil.IsObjectNamespaced(object, c.worker.scheme, c.RESTMapper())
+// ControlledBy lists only the objects whose controlling owner has a UID or, given "", that have
+// none. It needs no IndexField. Other clients ignore it.
+func ControlledBy(owner types.UID) client.ListOption { return busclient.ControlledBy(owner) }
+
+// SecretOutlines lets the watcher answer a metadata-only Get or List of Secrets, which otherwise
+// goes to the API server. The objects may then lack managedFields and annotations, where data can
+// hide. Other clients ignore it.
+type SecretOutlines struct{}
+
+// ApplyToGet implements client.GetOption.
+func (SecretOutlines) ApplyToGet(*client.GetOptions) {}
+
+// ApplyToList implements client.ListOption.
+func (SecretOutlines) ApplyToList(*client.ListOptions) {}
+
+// Selector confines a worker to some objects of a kind. The others wake nothing, and read as not found.
+//
+// Fields means what it means to the API server. A field that the kind cannot be selected by is an
+// error: from New for a built-in kind, and from each read and in status for a custom one.
+type Selector struct {
+	Object client.Object
+	Labels labels.Selector
+	Fields fields.Selector
 }
 
-// subject is a runtime.Object or a runtime.ApplyConfiguration.
-type subject any
-
-func (w *Worker) refOfSubject(object subject) (protocol.Ref, error) {
-	switch object := object.(type) {
-	case runtime.Object:
-		return w.refOf(object)
-	case interface {
-		GetAPIVersion() *string
-		GetKind() *string
-	}:
-		if apiVersion, kind := object.GetAPIVersion(), object.GetKind(); apiVersion != nil && kind != nil {
-			return protocol.RefOf(schema.FromAPIVersionAndKind(*apiVersion, *kind)), nil
-		}
+func newScope(scheme *runtime.Scheme, opts Options) (scope.Scope, error) {
+	selectors := make([]scope.Selector, len(opts.Selectors))
+	for i, selector := range opts.Selectors {
+		selectors[i] = scope.Selector(selector)
 	}
-	return protocol.Ref{}, fmt.Errorf("%T has no apiVersion and kind", object)
-}
-
-func (c *kubeClient) send(ctx context.Context, object subject, subresource string, request func(client.Client) error) error {
-	w := c.worker
-	ref, err := w.refOfSubject(object)
-	if err != nil {
-		return err
-	}
-	s := w.sessionOf(ctx)
-	return w.api.withKind(ctx, s, ref, func(kind protocol.Kind) error {
-		writer, err := w.api.writer(kind)
-		if err != nil {
-			return err
-		}
-		if kind.IsSecret() {
-			data, _ := json.Marshal(object) // a Secret that cannot be encoded is not sent either
-			s.noteSecret(document.Document(data))
-		}
-		if err = request(writer); subresource == "" || (subresource == "status" && kind.HasStatus) {
-			return asKindError(err)
-		}
-		return err
-	})
-}
-
-// put is send for requests that need the kind to exist, and so wait for it even during a deletion.
-func (c *kubeClient) put(ctx context.Context, object subject, request func(client.Client) error) error {
-	err := c.send(ctx, object, "", request)
-	if gone, ok := errors.AsType[*goneKindError](err); ok {
-		ref, _ := c.worker.refOfSubject(object)
-		c.worker.sessionOf(ctx).noteMissing(ref)
-		return gone.noMatch
-	}
-	return err
-}
-
-func (c *kubeClient) Create(ctx context.Context, object client.Object, opts ...client.CreateOption) error {
-	return c.put(ctx, object, func(to client.Client) error { return to.Create(ctx, object, opts...) })
-}
-
-func (c *kubeClient) Apply(ctx context.Context, object runtime.ApplyConfiguration, opts ...client.ApplyOption) error {
-	return c.put(ctx, object, func(to client.Client) error { return to.Apply(ctx, object, opts...) })
-}
-
-func (c *kubeClient) Update(ctx context.Context, object client.Object, opts ...client.UpdateOption) error {
-	return c.send(ctx, object, "", func(to client.Client) error { return to.Update(ctx, object, opts...) })
-}
-
-func (c *kubeClient) Patch(ctx context.Context, object client.Object, patch client.Patch, opts ...client.PatchOption) error {
-	request := func(to client.Client) error { return to.Patch(ctx, object, patch, opts...) }
-	if patch.Type() == client.Apply.Type() { //nolint:staticcheck // reconcilers still use it
-		return c.put(ctx, object, request)
-	}
-	return c.send(ctx, object, "", request)
-}
-
-func (c *kubeClient) Delete(ctx context.Context, object client.Object, opts ...client.DeleteOption) error {
-	return c.send(ctx, object, "", func(to client.Client) error { return to.Delete(ctx, object, opts...) })
-}
-
-func (c *kubeClient) DeleteAllOf(ctx context.Context, object client.Object, opts ...client.DeleteAllOfOption) error {
-	err := c.send(ctx, object, "", func(to client.Client) error { return to.DeleteAllOf(ctx, object, opts...) })
-	if _, gone := errors.AsType[*goneKindError](err); gone {
-		return nil
-	}
-	return err
-}
-
-func (c *kubeClient) Status() client.SubResourceWriter { return c.SubResource("status") }
-
-func (c *kubeClient) SubResource(name string) client.SubResourceClient {
-	return &subresourceClient{c, name}
-}
-
-type subresourceClient struct {
-	parent *kubeClient
-	name   string
-}
-
-func (c *subresourceClient) send(ctx context.Context, object subject, request func(client.SubResourceClient) error) error {
-	return c.parent.send(ctx, object, c.name, func(to client.Client) error { return request(to.SubResource(c.name)) })
-}
-
-func (c *subresourceClient) Get(ctx context.Context, object, into client.Object, opts ...client.SubResourceGetOption) error {
-	return c.send(ctx, object, func(to client.SubResourceClient) error { return to.Get(ctx, object, into, opts...) })
-}
-
-func (c *subresourceClient) Create(ctx context.Context, object, body client.Object, opts ...client.SubResourceCreateOption) error {
-	return c.send(ctx, object, func(to client.SubResourceClient) error { return to.Create(ctx, object, body, opts...) })
-}
-
-func (c *subresourceClient) Update(ctx context.Context, object client.Object, opts ...client.SubResourceUpdateOption) error {
-	return c.send(ctx, object, func(to client.SubResourceClient) error { return to.Update(ctx, object, opts...) })
-}
-
-func (c *subresourceClient) Patch(ctx context.Context, object client.Object, patch client.Patch, opts ...client.SubResourcePatchOption) error {
-	return c.send(ctx, object, func(to client.SubResourceClient) error { return to.Patch(ctx, object, patch, opts...) })
-}
-
-func (c *subresourceClient) Apply(ctx context.Context, object runtime.ApplyConfiguration, opts ...client.SubResourceApplyOption) error {
-	return c.send(ctx, object, func(to client.SubResourceClient) error { return to.Apply(ctx, object, opts...) })
+	return scope.New(scheme, opts.Namespaces, selectors)
 }

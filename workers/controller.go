@@ -88,7 +88,15 @@ func (w *Worker) accept(ctx context.Context, grants protocol.Grants) {
 	}
 	for c, tasks := range keys {
 		if len(tasks) > 1 {
-			c.readAhead(ctx, tasks)
+			granted := make([]protocol.Task, len(tasks))
+			for i, t := range tasks {
+				granted[i] = t.Task
+			}
+			ahead := w.client.NewReadAhead(c.spec.Sources[0].Ref, granted, grants.Catalog)
+			for _, t := range tasks {
+				t.ahead = ahead
+			}
+			go ahead.Fetch(ctx)
 		}
 		c.enqueue(tasks)
 	}
@@ -144,9 +152,9 @@ func (c *controller) work() {
 		began := time.Now()
 		s, report := c.reconcile(t)
 		if c.spec.Singleton != "" {
-			c.memory.note(s, report)
+			c.memory.note(t.Key, s, report)
 		}
-		ended := endedTask{t, report, s.unflushed()}
+		ended := endedTask{t, report, s.Marks()}
 		c.mu.Lock()
 		delete(c.running, t.Key)
 		c.ranAt = time.Now()

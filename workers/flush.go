@@ -2,11 +2,10 @@ package workers
 
 import (
 	"context"
-	"slices"
 	"time"
 
-	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/workers/internal/writes"
 )
 
 // reportLinger is how long a report may wait for others, while the worker has keys to go on with.
@@ -27,7 +26,7 @@ func (c *controller) finishEnded() {
 	c.mu.Unlock()
 	var marks []protocol.Mark
 	for _, ended := range batch {
-		marks = mergeMarks(marks, ended.marks)
+		marks = writes.Merge(marks, ended.marks)
 	}
 	if len(marks) == 0 {
 		c.finishAll(batch, true)
@@ -41,7 +40,7 @@ func (c *controller) finishEnded() {
 			}
 		})
 		defer offer.Stop()
-		c.finishAll(batch, c.worker.flush(context.WithoutCancel(batch[0].ctx), marks, batch[0].report.Trace))
+		c.finishAll(batch, c.worker.client.Flush(context.WithoutCancel(batch[0].ctx), marks, batch[0].report.Trace))
 	}()
 }
 
@@ -53,24 +52,4 @@ func (c *controller) finishAll(batch []endedTask, flushed bool) {
 		ended.report.NeedsFence = ended.report.NeedsFence || (!flushed && len(ended.marks) > 0)
 		c.worker.finish(ended.task, ended.report)
 	}
-}
-
-func mergeMarks(into, more []protocol.Mark) []protocol.Mark {
-	for _, mark := range more {
-		i := slices.IndexFunc(into, func(m protocol.Mark) bool { return m.Group == mark.Group && m.Resource == mark.Resource })
-		if i < 0 {
-			i, into = len(into), append(into, protocol.Mark{Group: mark.Group, Resource: mark.Resource})
-		}
-		into[i].Version, into[i].Gone = max(into[i].Version, mark.Version), append(into[i].Gone, mark.Gone...)
-	}
-	return into
-}
-
-// flush reports whether the watcher has seen some writes.
-func (w *Worker) flush(ctx context.Context, marks []protocol.Mark, trace string) bool {
-	if !w.kinds.watcherUp() {
-		return false
-	}
-	flushed, err := bus.Request[protocol.Flushed](ctx, w.conn, bus.SubjectFlush, protocol.Flush{Marks: marks, Trace: trace}, watcherTimeout)
-	return err == nil && flushed.Seen
 }

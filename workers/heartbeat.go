@@ -55,7 +55,7 @@ func (h *heartbeat) run(ctx context.Context) {
 	due := time.NewTimer(0)
 	defer due.Stop()
 	for urgent := true; ; {
-		kindsChanged, busChanged := h.kinds.changed.next(), h.conn.Changed()
+		kindsChanged, busChanged := h.kinds.Changed(), h.conn.Changed()
 		controllers, revision := h.allControllers()
 		if h.adjustOffers(controllers) || urgent {
 			lease := defaultLease
@@ -85,7 +85,7 @@ func (h *heartbeat) adjustOffers(controllers []*controller) bool {
 	for _, c := range controllers {
 		name := c.spec.Name
 		waiting[name] = h.logWaiting(c)
-		kind, _ := h.kinds.lookup(c.spec.Sources[0].Ref)
+		kind, _ := h.kinds.Lookup(c.spec.Sources[0].Ref)
 		offered, wasOffered := h.offers[name]
 		switch {
 		case c.removing.Load() || protocol.Stops(h.problems.all()[name]):
@@ -126,7 +126,7 @@ func (h *heartbeat) adjustOffers(controllers []*controller) bool {
 func (h *heartbeat) logWaiting(c *controller) string {
 	var missing []string
 	for _, s := range c.spec.Sources {
-		if kind, _ := h.kinds.lookup(s.Ref); s.Role.Gates() && !kind.State.Usable() {
+		if kind, _ := h.kinds.Lookup(s.Ref); s.Role.Gates() && !kind.State.Usable() {
 			if kind.Reason == protocol.ReasonNoWatcher || kind.Reason == protocol.ReasonListing {
 				return h.waiting[c.spec.Name]
 			}

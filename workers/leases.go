@@ -2,15 +2,16 @@ package workers
 
 import (
 	"context"
-	"errors"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/crdbus/crdbus/internal/protocol"
+	busclient "github.com/crdbus/crdbus/workers/internal/client"
+	"github.com/crdbus/crdbus/workers/internal/writes"
 )
 
-var errTaskEnded = errors.New("the reconcile that this context belongs to has ended")
+var errTaskEnded = writes.ErrTaskEnded
 
 // task is one grant, from its arrival until its report is acknowledged.
 type task struct {
@@ -18,7 +19,7 @@ type task struct {
 	controller *controller
 	catalog    protocol.Position
 	arrivedAt  time.Time
-	ahead      *readAhead
+	ahead      *busclient.ReadAhead
 	ctx        context.Context // a task is a unit of cancellation
 	cancel     context.CancelCauseFunc
 
@@ -148,6 +149,9 @@ func (l *leases) lost(t *task) error {
 	defer l.mu.Unlock()
 	return t.lost
 }
+
+// Confirm implements the client's Permit.
+func (t *task) Confirm(ctx context.Context) error { return t.controller.worker.leases.confirm(ctx, t) }
 
 // confirm returns nil once the task's lease is in force. Past the deadline it waits for a renewal.
 func (l *leases) confirm(ctx context.Context, t *task) (err error) {

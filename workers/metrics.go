@@ -10,6 +10,7 @@ import (
 
 	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/internal/telemetry"
+	"github.com/crdbus/crdbus/workers/internal/panics"
 )
 
 type metrics struct {
@@ -82,7 +83,7 @@ func (m controllerMetrics) end(ctx context.Context, began time.Time, report prot
 			counter.Add(ctx, 1, m.controller)
 		}
 	}
-	_, panicked := errors.AsType[*panicError](err)
+	_, panicked := errors.AsType[*panics.Error](err)
 	count(m.panics, panicked)
 	count(m.errors, result == resultError)
 	count(m.terminal, report.Outcome == protocol.Terminal)

@@ -5,20 +5,21 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"runtime/debug"
+	"slices"
 	"time"
 
 	"github.com/go-logr/logr"
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/codes"
 	"go.opentelemetry.io/otel/trace"
-	"k8s.io/apimachinery/pkg/api/meta"
 	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/internal/telemetry"
+	busclient "github.com/crdbus/crdbus/workers/internal/client"
+	"github.com/crdbus/crdbus/workers/internal/panics"
 )
 
 // RetryAfter makes a failed reconcile retry after d, instead of after its back-off. A nil error stays nil.
@@ -36,31 +37,26 @@ type delayedError struct {
 
 func (e *delayedError) Unwrap() error { return e.error }
 
-type panicError struct {
-	value any
-	stack []byte
-}
-
-func (e *panicError) Error() string { return fmt.Sprint("panic: ", e.value) }
-
-// guarded turns a panic in the user's code into an error.
-func guarded(f func() error) (err error) {
-	defer func() {
-		if value := recover(); value != nil {
-			err = &panicError{value, debug.Stack()}
-		}
-	}()
-	return f()
-}
-
 // begin waits until a task may start, and gives the context for the user's code.
-func (c *controller) begin(t *task) (context.Context, *session, bool) {
-	s := &session{task: t, began: time.Now()}
-	c.worker.kinds.reach(t.ctx, t.catalog)
-	return context.WithValue(t.ctx, sessionKey{}, s), s, c.worker.leases.confirm(t.ctx, t) == nil
+func (c *controller) begin(t *task) (context.Context, *busclient.Journal, bool) {
+	c.worker.kinds.Reach(t.ctx, t.catalog)
+	ctx, s := c.worker.client.Begin(t.ctx, busclient.Task{Task: t.Task, Permit: t, For: c.spec.Sources[0].Ref, ReadAhead: t.ahead, ArrivedAt: t.arrivedAt})
+	if t.Confirm(t.ctx) != nil {
+		s.Close()
+		return ctx, s, false
+	}
+	return ctx, s, true
 }
 
-func (c *controller) reconcile(t *task) (*session, protocol.Report) {
+// publicText is what the bus may say of an error. The reasons for losing a lease quote no Secret.
+func publicText(s *busclient.Journal, err error) string {
+	if slices.Contains([]error{errLeaseRefused, errBusLost, errOrphaned, errShuttingDown}, err) {
+		return err.Error()
+	}
+	return s.PublicText(err)
+}
+
+func (c *controller) reconcile(t *task) (*busclient.Journal, protocol.Report) {
 	ctx, s, leased := c.begin(t)
 	if !leased {
 		return s, protocol.Report{Outcome: protocol.Returned}
@@ -68,7 +64,7 @@ func (c *controller) reconcile(t *task) (*session, protocol.Report) {
 	log := c.log.With("namespace", t.Key.Namespace, "name", t.Key.Name)
 	var span trace.Span
 	if telemetry.Tracing() {
-		kind, _ := c.worker.kinds.lookup(c.spec.Sources[0].Ref)
+		kind, _ := c.worker.kinds.Lookup(c.spec.Sources[0].Ref)
 		ctx, span = telemetry.Tracer().Start(telemetry.Extract(ctx, t.Trace), "reconcile "+c.spec.Name,
 			trace.WithSpanKind(trace.SpanKindConsumer),
 			trace.WithAttributes(bus.SpanAttributes("process", bus.WorkSubject(kind.KindID, c.worker.id))...),
@@ -86,19 +82,18 @@ func (c *controller) reconcile(t *task) (*session, protocol.Report) {
 
 	began := c.metrics.begin(ctx)
 	var result reconcile.Result
-	err := guarded(func() (err error) {
+	err := panics.Catch(func() (err error) {
 		result, err = c.reconciler.Reconcile(ctx, reconcile.Request{NamespacedName: types.NamespacedName(t.Key)})
 		if err != nil {
 			_ = err.Error() // a nil pointer in an error panics here, where that is caught
 		}
 		return err
 	})
-	s.absorb(c.worker.ambient)
 	// A reconciler that was cancelled may have stopped short and still returned nil.
 	if lost := c.worker.leases.lost(t); lost != nil {
 		err = lost
 	}
-	report := s.close()
+	report := s.Close()
 	report.Outcome, report.After = outcomeOf(result, err, len(report.Missing) > 0)
 	if c.spec.TimerCapsBackoff && result.RequeueAfter > 0 {
 		report.BackoffCap = max(result.RequeueAfter, time.Second)
@@ -106,8 +101,8 @@ func (c *controller) reconcile(t *task) (*session, protocol.Report) {
 	report.Trace = traceOf(ctx)
 	c.metrics.end(ctx, began, report, err)
 	if err != nil {
-		report.Error = s.publicText(err)
-		c.logFailure(ctx, log, s, report, err)
+		report.Error = publicText(s, err)
+		c.logFailure(ctx, log, t, s, report, err)
 		if span != nil {
 			span.SetStatus(codes.Error, report.Error)
 		}
@@ -126,46 +121,25 @@ func outcomeOf(result reconcile.Result, err error, touchedMissing bool) (protoco
 		return protocol.Done, max(result.RequeueAfter, 0)
 	case errors.Is(err, reconcile.TerminalError(nil)):
 		return protocol.Terminal, 0
-	case touchedMissing && onlyNoMatch(err):
+	case touchedMissing && busclient.OnlyNoMatch(err):
 		return protocol.Blocked, 0
 	}
 	return protocol.Failed, 0
 }
 
-// onlyNoMatch is false for a missing kind that is joined with another error, which needs its retry.
-func onlyNoMatch(err error) bool {
-	var parts []error
-	switch e := err.(type) { //nolint:errorlint // it walks the chain itself
-	case *meta.NoKindMatchError, *meta.NoResourceMatchError, *goneKindError:
-		return true
-	case interface{ Errors() []error }:
-		parts = e.Errors()
-	case interface{ Unwrap() []error }:
-		parts = e.Unwrap()
-	case interface{ Unwrap() error }:
-		parts = []error{e.Unwrap()}
-	}
-	for _, part := range parts {
-		if !onlyNoMatch(part) {
-			return false
-		}
-	}
-	return len(parts) > 0
-}
-
-func (c *controller) logFailure(ctx context.Context, log *slog.Logger, s *session, report protocol.Report, err error) {
+func (c *controller) logFailure(ctx context.Context, log *slog.Logger, t *task, s *busclient.Journal, report protocol.Report, err error) {
 	if report.Outcome == protocol.Blocked {
 		if missing := fmt.Sprint(report.Missing); c.worker.throttle.Allow(c.spec.Name + missing) {
 			log.InfoContext(ctx, "keys wait for a kind", "kinds", missing)
 		}
 		return
 	}
-	details := []any{"error", s.scrub(err.Error()), "attempt", s.task.Attempts + 1}
+	details := []any{"error", s.Scrub(err.Error()), "attempt", t.Attempts + 1}
 	if report.Outcome == protocol.Terminal {
 		details = append(details, "terminal", true)
 	}
-	if panicked, ok := errors.AsType[*panicError](err); ok {
-		details = append(details, "stack", string(panicked.stack))
+	if panicked, ok := errors.AsType[*panics.Error](err); ok {
+		details = append(details, "stack", string(panicked.Stack))
 	}
 	log.ErrorContext(ctx, "reconcile failed", details...)
 }

@@ -37,12 +37,13 @@ func (w *Worker) add(c *controller) error {
 
 // redeclare needs mu.
 func (w *Worker) redeclare() {
-	w.declared = map[protocol.Ref]struct{}{}
+	var refs []protocol.Ref
 	for _, c := range w.controllers {
 		for _, s := range c.spec.Sources {
-			w.declared[s.Ref] = struct{}{}
+			refs = append(refs, s.Ref)
 		}
 	}
+	w.client.Declare(refs)
 	w.revision++
 	signal(w.beatNow)
 }
@@ -59,14 +60,6 @@ func (w *Worker) allControllers() (controllers []*controller, revision uint64) {
 	return slices.SortedFunc(maps.Values(w.controllers), func(a, b *controller) int {
 		return strings.Compare(a.spec.Name, b.spec.Name)
 	}), w.revision
-}
-
-func (w *Worker) declares(kind protocol.Kind) bool {
-	w.mu.RLock()
-	defer w.mu.RUnlock()
-	_, byKind := w.declared[protocol.RefOf(kind.GroupVersionKind())]
-	_, byResource := w.declared[protocol.Ref{Group: kind.Group, Version: kind.Version, Resource: kind.Resource}]
-	return byKind || byResource
 }
 
 // Remove stops a controller in this process, and waits for its reconciles; if ctx ends first, they

@@ -9,7 +9,6 @@ import (
 	"github.com/go-logr/logr"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/event"
 	"sigs.k8s.io/controller-runtime/pkg/handler"
@@ -18,6 +17,9 @@ import (
 	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/document"
 	"github.com/crdbus/crdbus/internal/protocol"
+	busclient "github.com/crdbus/crdbus/workers/internal/client"
+	"github.com/crdbus/crdbus/workers/internal/objects"
+	"github.com/crdbus/crdbus/workers/internal/panics"
 )
 
 const (
@@ -41,7 +43,7 @@ type router struct {
 	*protocol.Route
 	controller *controller
 	source     source
-	session    *session
+	session    *busclient.Journal
 	// The watcher has only a Secret's metadata, which labelScope judges by.
 	scope, labelScope document.Matcher
 	hasFieldScope     bool
@@ -55,35 +57,26 @@ func (c *controller) route(t *task) protocol.Report {
 		return protocol.Report{Outcome: protocol.Returned}
 	}
 	if t.Route.Digest != c.spec.Digest || t.Route.Source < 0 || t.Route.Source >= len(c.sources) {
+		s.Close()
 		return protocol.Report{Outcome: protocol.Failed}
 	}
 	r := &router{Route: t.Route, controller: c, source: c.sources[t.Route.Source], session: s}
-	ambient := c.worker.ambient
-	var ambientFailures int
-	ambient.locked(func() { ambientFailures = ambient.failedReads })
-
 	routed, err := r.run(logr.NewContextWithSlogLogger(ctx, c.log), t.Trace)
-	s.absorb(ambient)
-	s.locked(func() { err = errors.Join(err, s.readError) })
-	ambient.locked(func() {
-		if ambient.failedReads != ambientFailures && r.source.hasUserCode() {
-			err = errors.Join(err, errors.New("a read without the handler's context failed"))
-		}
-	})
+	err = errors.Join(err, s.ReadError())
 	wakes := r.keys.wakes
 	if r.source.Role != protocol.For {
-		wakes = c.withinSelectors(ctx, wakes)
+		wakes = c.worker.client.WithinSelectors(ctx, c.spec.Sources[0].Ref, wakes)
 	}
 	// The report has room for the last few keys.
 	ahead := max(0, len(wakes)-wakesPerMessage)
 	if routed.Wakes = wakes[ahead:]; c.wake(ctx, wakes[:ahead]) != nil {
 		err, routed.Presented = errors.Join(err, context.Cause(ctx)), false
 	}
-	report := protocol.Report{Routed: &routed, Missing: s.close().Missing}
+	report := protocol.Report{Routed: &routed, Missing: s.Close().Missing}
 	if err = errors.Join(err, c.worker.leases.lost(t)); err != nil {
-		report.Outcome, report.Error = protocol.Failed, s.publicText(err)
+		report.Outcome, report.Error = protocol.Failed, publicText(s, err)
 		if c.worker.throttle.Allow("route " + c.spec.Name) {
-			c.log.Warn("routing failed; retrying", "kind", r.source.Ref.String(), "error", s.scrub(err.Error()))
+			c.log.Warn("routing failed; retrying", "kind", r.source.Ref.String(), "error", s.Scrub(err.Error()))
 		}
 	}
 	return report
@@ -101,17 +94,20 @@ func (c *controller) wake(ctx context.Context, wakes []protocol.Wake) error {
 
 func (r *router) run(ctx context.Context, trace string) (routed protocol.Routed, err error) {
 	w := r.controller.worker
-	filter := w.scope.filter(r.Kind)
-	if r.scope, err = document.Compile(filter); err != nil {
+	filter, err := w.scope.Filter(r.Kind)
+	if err != nil {
+		return routed, err
+	}
+	if r.scope, err = document.Compile(r.Kind.KindID, filter); err != nil {
 		return routed, err
 	}
 	r.hasFieldScope, filter.Fields = filter.Fields != "", ""
-	if r.labelScope, err = document.Compile(filter); err != nil {
+	if r.labelScope, err = document.Compile(r.Kind.KindID, filter); err != nil {
 		return routed, err
 	}
 
 	if r.Scan {
-		answer, docs, err := w.readWatcher(ctx, r.Kind, protocol.Read{Filter: filter, After: r.AfterKey, Limit: objectsPerScan, Scan: true})
+		answer, docs, err := w.client.ReadWatcher(ctx, r.Kind, protocol.Read{Filter: filter, After: r.AfterKey, Limit: objectsPerScan, Scan: true})
 		routed = protocol.Routed{NextKey: answer.Next, Presented: err == nil}
 		for _, doc := range docs {
 			r.keys.cause = protocol.Wake{Resync: true, Version: doc.Summary().Version(), Trace: trace}
@@ -154,7 +150,7 @@ func (r *router) change(ctx context.Context, before, after document.Document) er
 	if before == "" && after == "" {
 		return nil
 	}
-	err := guarded(func() error {
+	err := panics.Catch(func() error {
 		r.dispatch(ctx, before, after, gone)
 		return nil
 	})
@@ -177,8 +173,7 @@ func (r *router) hasClaimedValue(doc document.Document) bool {
 
 // withSecretBody gives "" for a Secret that turns out to be outside the scope.
 func (r *router) withSecretBody(ctx context.Context, metadata document.Document) (document.Document, error) {
-	live := reader{worker: r.controller.worker, uncached: true}
-	doc, err := live.getDocument(ctx, r.session, r.Kind, metadata.Summary().Key, &metav1.GetOptions{})
+	doc, err := r.controller.worker.client.FetchDocument(ctx, r.Kind, metadata.Summary().Key)
 	switch {
 	case apierrors.IsNotFound(err) || meta.IsNoMatchError(err):
 		return metadata, nil
@@ -247,7 +242,7 @@ func (r *router) dispatch(ctx context.Context, before, after document.Document, 
 // decode gives nil for no document, and for one that does not decode.
 func (r *router) decode(doc document.Document) (object client.Object, err error) {
 	if doc != "" {
-		if object, err = decodeLike(doc, r.Kind, r.source.prototype); err != nil {
+		if object, err = objects.DecodeLike(doc, r.Kind, r.source.prototype); err != nil {
 			object = nil
 		}
 	}
@@ -267,7 +262,7 @@ func (r *router) wakeByRole(before, after document.Document, gone bool) {
 				r.keys.collect(wake)
 			}
 		case protocol.Owns:
-			owners, _ := r.controller.worker.kinds.lookup(r.controller.spec.Sources[0].Ref)
+			owners, _ := r.controller.worker.kinds.Lookup(r.controller.spec.Sources[0].Ref)
 			wake.Key, _ = object.OwnerKey(owners)
 			r.keys.collect(wake)
 		default:
@@ -277,6 +272,6 @@ func (r *router) wakeByRole(before, after document.Document, gone bool) {
 
 func (r *router) logSkipped(err error) {
 	if c := r.controller; c.worker.throttle.Allow("skip " + c.spec.Name) {
-		c.log.Error("an event was skipped", "kind", r.source.Ref.String(), "error", r.session.scrub(err.Error()))
+		c.log.Error("an event was skipped", "kind", r.source.Ref.String(), "error", r.session.Scrub(err.Error()))
 	}
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/crdbus/crdbus/internal/kube"
 	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/internal/telemetry"
+	"github.com/crdbus/crdbus/workers/internal/digest"
 )
 
 // partingTimeout bounds each step of leaving that needs others to answer.
@@ -60,11 +61,17 @@ func (w *Worker) Run(ctx context.Context) error {
 		w.conn.HearHello()
 		w.introduce()
 	})
-	if err := errors.Join(routeErr, helloErr, w.kinds.subscribe()); err != nil {
+	_, kindsErr := bus.Subscribe(w.conn, bus.AllKinds, func(event protocol.KindEvent, _ *nats.Msg) { w.kinds.HearKind(event) })
+	_, pulseErr := bus.Subscribe(w.conn, bus.SubjectPulse, func(pulse protocol.Pulse, _ *nats.Msg) {
+		w.conn.HearPulse(pulse)
+		w.kinds.HearPulse(pulse)
+	})
+	if err := errors.Join(routeErr, helloErr, kindsErr, pulseErr); err != nil {
 		return err
 	}
 	var loops sync.WaitGroup
-	loops.Go(func() { w.kinds.follow(life) })
+	loops.Go(func() { w.kinds.Run(life) })
+	loops.Go(func() { w.client.Run(life) })
 	loops.Go(func() { w.reporter.run(life) })
 	loops.Go(func() { heart.run(life) })
 	<-ctx.Done()
@@ -93,7 +100,7 @@ func (w *Worker) Ready(ctx context.Context) error {
 		refusals = append(refusals, errors.New(reason))
 	}
 	w.mu.RUnlock()
-	return errors.Join(append(refusals, w.api.probe(ctx))...)
+	return errors.Join(append(refusals, w.probe(ctx))...)
 }
 
 func (w *Worker) drain(ctx context.Context) {
@@ -128,5 +135,5 @@ var executableBuild = sync.OnceValue(func() string {
 			description += fmt.Sprint(file.Size(), file.ModTime().UnixNano())
 		}
 	}
-	return digest(description)
+	return digest.Of(description)
 })

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/crdbus/crdbus/internal/protocol"
+	busclient "github.com/crdbus/crdbus/workers/internal/client"
 )
 
 // memory is the keys that a singleton controller may have in its store. A resync presents only the
@@ -18,16 +19,15 @@ type memory struct {
 }
 
 // note takes a finished reconcile.
-func (m *memory) note(s *session, report protocol.Report) {
-	var gone bool
-	s.locked(func() { gone = s.ownMissing || (s.task.Deleting && !s.ownRead) })
+func (m *memory) note(key protocol.Key, s *busclient.Journal, report protocol.Report) {
+	gone := s.ObjectGone()
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.keys == nil {
 		m.keys = map[protocol.Key]struct{}{}
 	}
-	if m.keys[s.task.Key] = struct{}{}; gone && report.Outcome == protocol.Done {
-		delete(m.keys, s.task.Key)
+	if m.keys[key] = struct{}{}; gone && report.Outcome == protocol.Done {
+		delete(m.keys, key)
 	}
 }
 

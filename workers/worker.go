@@ -14,10 +14,9 @@ package workers
 
 import (
 	"cmp"
+	"context"
 	"crypto/rand"
-	"fmt"
 	"log/slog"
-	"net/http"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -29,12 +28,13 @@ import (
 	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
 	clientgoscheme "k8s.io/client-go/kubernetes/scheme"
 	"k8s.io/client-go/rest"
-	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/kube"
-	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/internal/telemetry"
+	"github.com/crdbus/crdbus/workers/internal/catalog"
+	busclient "github.com/crdbus/crdbus/workers/internal/client"
+	"github.com/crdbus/crdbus/workers/internal/scope"
 )
 
 const defaultDrainTimeout = 15 * time.Second
@@ -77,18 +77,13 @@ type Worker struct {
 	throttle telemetry.Throttle
 	conn     *bus.Conn
 	scheme   *runtime.Scheme
-	// config and http wait for the lease in a request's context.
-	config *rest.Config
-	http   *http.Client
-	scope  scope
+	scope    scope.Scope
+	probe    func(context.Context) error
 
-	kinds    *kindCache
-	api      *apiServer
-	indexes  indexes
+	kinds    *catalog.Copy
+	client   *busclient.Client
 	leases   *leases
 	reporter *reporter
-	// ambient is the session of calls made outside any task.
-	ambient  *session
 	recorder *eventSink
 	metrics  metrics
 	problems problemSet
@@ -101,7 +96,6 @@ type Worker struct {
 
 	mu          sync.RWMutex
 	controllers map[string]*controller
-	declared    map[protocol.Ref]struct{}
 	// revision counts changes to controllers; acknowledged is the one that the dispatcher has.
 	revision, acknowledged uint64
 	rejected               map[string]string
@@ -126,24 +120,15 @@ func New(opts Options) (_ *Worker, err error) {
 			return nil, err
 		}
 	}
-	if w.scope, err = w.newScope(opts); err != nil {
+	if w.scope, err = newScope(w.scheme, opts); err != nil {
 		return nil, err
 	}
-	opts.Instance = cmp.Or(opts.Instance, w.scope.name())
+	opts.Instance = cmp.Or(opts.Instance, w.scope.Name())
 	opts.Build = cmp.Or(opts.Build, executableBuild())
 	opts.DrainTimeout = cmp.Or(opts.DrainTimeout, defaultDrainTimeout)
-	w.opts, w.ambient, w.reporter = opts, &session{}, newReporter(w)
+	w.opts, w.reporter = opts, newReporter(w)
 
-	w.config = rest.CopyConfig(opts.Config)
-	w.config.UserAgent = cmp.Or(w.config.UserAgent, rest.DefaultKubernetesUserAgent())
-	w.config.QPS = cmp.Or(w.config.QPS, -1)
-	w.config.Wrap(func(next http.RoundTripper) http.RoundTripper {
-		return &writeGuard{worker: w, next: telemetry.Transport(next)}
-	})
-	if w.http, err = rest.HTTPClientFor(w.config); err != nil {
-		return nil, fmt.Errorf("the kubeconfig cannot be used: %w", err)
-	}
-	if w.api, err = newAPIServer(w); err != nil {
+	if w.probe, err = kube.Probe(opts.Config); err != nil {
 		return nil, err
 	}
 	if w.metrics, err = newMetrics(); err != nil {
@@ -155,23 +140,20 @@ func New(opts Options) (_ *Worker, err error) {
 	if w.conn, err = bus.Connect(bus.Options{URL: opts.NATSURL, Role: "worker", NATS: opts.NATSOptions, Logger: w.log}); err != nil {
 		return nil, err
 	}
-	w.kinds = newKindCache(w.conn)
+	w.kinds = catalog.New(w.conn.Watcher())
+	traced := rest.CopyConfig(opts.Config)
+	traced.Wrap(telemetry.Transport)
+	w.client, err = busclient.New(busclient.Options{
+		Config: traced, Scheme: w.scheme, Scope: w.scope, Watcher: w.conn.Watcher(), Catalog: w.kinds,
+		Build: opts.Build, Instance: opts.Instance, SecretOutlines: SecretOutlines{},
+		Log: w.log, ShouldLog: w.throttle.Allow, TraceOf: traceOf,
+	})
+	if err != nil {
+		w.conn.Close()
+		return nil, err
+	}
 	return w, nil
 }
-
-// Client reads the kinds that this worker's controllers declare from the watcher, and all else,
-// Secrets included, from the API server. It writes to the API server.
-//
-// Touching a kind that is not installed gives an error for which meta.IsNoMatchError is true, and
-// wakes the key when the kind arrives, whether or not the reconciler returns the error.
-func (w *Worker) Client() client.Client { return &kubeClient{reader{worker: w}} }
-
-// APIReader reads from the API server only, and is not confined by Namespaces or Selectors.
-func (w *Worker) APIReader() client.Reader { return reader{worker: w, uncached: true} }
-
-// Config is for other Kubernetes clients. Their writes, too, wait for the lease in their context
-// and are seen by later reads.
-func (w *Worker) Config() *rest.Config { return rest.CopyConfig(w.config) }
 
 // qualify gives a controller's name on the bus.
 func (w *Worker) qualify(name string) string {

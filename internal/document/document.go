@@ -1,18 +1,15 @@
 // Package document reads parts of a Kubernetes object's JSON without decoding it.
 //
-// The watcher and the workers select objects through it, so they cannot disagree on a match.
+// The watcher and the workers select objects through it, so they cannot disagree on a match. A
+// field selector means here what it means to the API server.
 package document
 
 import (
-	"fmt"
 	"regexp"
-	"slices"
 	"strings"
 
 	"github.com/tidwall/gjson"
-	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/labels"
-	"k8s.io/apimachinery/pkg/selection"
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/crdbus/crdbus/internal/protocol"
@@ -82,72 +79,25 @@ func (d Document) Labels() labels.Set {
 	return set
 }
 
-// A path's steps are parted by dots; a backslash keeps a dot within a step.
+// Dots separate the steps of a path. A backslash before a dot makes the dot part of a step.
 var pathStep = regexp.MustCompile(`(?:\\\.|[^.])+`)
 
 // Field returns the scalar at a dotted path as text, or "" if there is none.
-func (d Document) Field(path string) string {
+func (d Document) Field(path string) string { return d.scalar(gjsonPath(path)) }
+
+// gjsonPath escapes the characters in a dotted path that gjson would read as wildcards or queries.
+func gjsonPath(path string) string {
 	steps := pathStep.FindAllString(path, -1)
 	for i, step := range steps {
 		steps[i] = gjson.Escape(strings.ReplaceAll(step, `\.`, "."))
 	}
-	value := gjson.Get(string(d), strings.Join(steps, "."))
+	return strings.Join(steps, ".")
+}
+
+func (d Document) scalar(gjsonPath string) string {
+	value := gjson.Get(string(d), gjsonPath)
 	if value.Type == gjson.JSON {
 		return ""
 	}
 	return value.String()
-}
-
-// Matcher is a compiled filter.
-type Matcher struct {
-	filter protocol.Filter
-	labels labels.Selector
-	fields fields.Requirements
-}
-
-// Compile parses a filter's selectors.
-func Compile(filter protocol.Filter) (Matcher, error) {
-	byLabel, err := labels.Parse(filter.Labels)
-	if err != nil {
-		return Matcher{}, fmt.Errorf("label selector: %w", err)
-	}
-	byField, err := fields.ParseSelector(filter.Fields)
-	if err != nil {
-		return Matcher{}, fmt.Errorf("field selector: %w", err)
-	}
-	return Matcher{filter: filter, labels: byLabel, fields: byField.Requirements()}, nil
-}
-
-// Labels is the filter's label selector.
-func (m Matcher) Labels() labels.Selector { return m.labels }
-
-// Matches reports whether the filter selects d. Namespaces never exclude a cluster-scoped object.
-func (m Matcher) Matches(d Document) bool {
-	if len(m.filter.Namespaces) > 0 || m.filter.Owner != nil {
-		object := d.Summary()
-		if object.Namespace != "" && len(m.filter.Namespaces) > 0 && !slices.Contains(m.filter.Namespaces, object.Namespace) {
-			return false
-		}
-		if m.filter.Owner != nil && *m.filter.Owner != object.Owner.UID {
-			return false
-		}
-	}
-	for _, requirement := range m.fields {
-		if (d.Field(requirement.Field) == requirement.Value) == (requirement.Operator == selection.NotEquals) {
-			return false
-		}
-	}
-	return m.labels.Empty() || m.labels.Matches(d.Labels())
-}
-
-// RequiredLabels lists, as key=value, the labels that every object matching selector has.
-func RequiredLabels(selector labels.Selector) []string {
-	requirements, _ := selector.Requirements()
-	var pairs []string
-	for _, requirement := range requirements {
-		if value, exact := selector.RequiresExactMatch(requirement.Key()); exact {
-			pairs = append(pairs, requirement.Key()+"="+value)
-		}
-	}
-	return pairs
 }

@@ -1,0 +1,81 @@
+package client
+
+import (
+	"context"
+	"time"
+
+	"github.com/crdbus/crdbus/internal/document"
+	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/workers/internal/scope"
+)
+
+// readAheadLifetime is how long after its grant a task may still be given an object that was read
+// ahead. An older one would be correct too, but more likely to end in a write conflict.
+const readAheadLifetime = 200 * time.Millisecond
+
+// ReadAhead fetches the objects of keys that were granted together in one request, since nearly
+// every reconcile starts by reading its own. The request follows the grant and carries its fences,
+// so the objects are as fresh as those of any read that the reconciles could make first.
+type ReadAhead struct {
+	watcher  *watcherSource
+	scope    scope.Scope
+	ref      protocol.Ref
+	position protocol.Position
+	read     protocol.Read
+
+	// done is closed once kind and docs are final.
+	done chan struct{}
+	kind protocol.Kind
+	// docs lacks the keys that did not fit in the answer, and has "" for those with no object.
+	docs map[protocol.Key]document.Document
+}
+
+// NewReadAhead prepares to fetch the objects of some tasks of one kind. position is that of their
+// grant. The tasks' first reads wait for Fetch, which must be called exactly once.
+func (c *Client) NewReadAhead(ref protocol.Ref, tasks []protocol.Task, position protocol.Position) *ReadAhead {
+	r := &ReadAhead{watcher: c.watcher, scope: c.scoped.scope, ref: ref, position: position, done: make(chan struct{})}
+	for _, task := range tasks {
+		r.read.Keys = append(r.read.Keys, task.Key)
+		r.read.Fence = r.read.Fence.Later(task.Fence)
+	}
+	return r
+}
+
+// Fetch makes the request. If that fails, each task reads its object by itself.
+func (r *ReadAhead) Fetch(ctx context.Context) {
+	defer close(r.done)
+	r.watcher.catalog.Reach(ctx, r.position)
+	kind, current := r.watcher.catalog.Lookup(r.ref)
+	if !current || kind.Watch == 0 || kind.IsSecret() {
+		return
+	}
+	var err error
+	if r.read.Filter, err = r.scope.Filter(kind); err != nil {
+		return
+	}
+	_, docs, err := r.watcher.read(ctx, kind, r.read)
+	if err != nil || len(docs) > len(r.read.Keys) {
+		return
+	}
+	r.kind = kind
+	r.docs = make(map[protocol.Key]document.Document, len(docs))
+	for i, doc := range docs {
+		r.docs[r.read.Keys[i]] = doc
+	}
+}
+
+// takeReadAhead serves only a task's first request, and only if that comes soon. After any other
+// request, the reconciler may know of something newer.
+func (j *Journal) takeReadAhead(ctx context.Context, kind protocol.Kind, key protocol.Key) (document.Document, bool) {
+	ahead := j.task.ReadAhead
+	if ahead == nil || j.task.Key != key || j.requests.Load() != 1 || time.Since(j.task.ArrivedAt) > readAheadLifetime {
+		return "", false
+	}
+	select {
+	case <-ahead.done:
+	case <-ctx.Done():
+		return "", false
+	}
+	doc, ok := ahead.docs[key]
+	return doc, ok && ahead.kind.KindID == kind.KindID && ahead.kind.UID == kind.UID
+}

@@ -1,0 +1,163 @@
+package client
+
+import (
+	"context"
+	"slices"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/rest"
+	ctrlclient "sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/crdbus/crdbus/internal/document"
+	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/workers/internal/objects"
+	"github.com/crdbus/crdbus/workers/internal/scope"
+)
+
+// reader gets JSON from the watcher or the API server, and treats both alike from there on.
+type reader struct {
+	scheme  *runtime.Scheme
+	callers *callers
+	api     *apiServer
+	indexes *indexes
+	scope   scope.Scope
+	// watcher is nil in a reader that asks only the API server.
+	watcher        *watcherSource
+	secretOutlines ReadOption
+}
+
+// reading is one Get or List, once its kind is known.
+type reading struct {
+	who  caller
+	kind protocol.Kind
+	// scoped selects the objects of the kind that are in the reader's scope.
+	scoped protocol.Filter
+	// viaWatcher says that the watcher is asked first.
+	viaWatcher bool
+}
+
+// read resolves an object's kind, and runs request. acceptsOutlines says that the watcher's copy of
+// a Secret's metadata will do.
+func (r *reader) read(ctx context.Context, object runtime.Object, acceptsOutlines bool, request func(reading) error) error {
+	who := r.callers.of(ctx)
+	who.countRequest()
+	ref, err := objects.RefOf(r.scheme, object)
+	if err == nil {
+		err = r.api.withKind(ctx, who, ref, func(kind protocol.Kind) error {
+			scoped, err := r.scope.Filter(kind)
+			if err != nil {
+				return err
+			}
+			return request(reading{who, kind, scoped, r.usesWatcher(who, kind, acceptsOutlines)})
+		})
+	}
+	if err != nil && !apierrors.IsNotFound(err) && !meta.IsNoMatchError(err) {
+		who.noteFailedRead(err)
+	}
+	return err
+}
+
+func (r *reader) usesWatcher(who caller, kind protocol.Kind, acceptsOutlines bool) bool {
+	if r.watcher == nil {
+		return false
+	}
+	if kind.IsSecret() {
+		if _, decidesScope, _ := r.scope.WatcherFilter(kind); !acceptsOutlines || !decidesScope {
+			return false
+		}
+	}
+	return r.watcher.serves(who, kind)
+}
+
+func (r *reader) Get(ctx context.Context, objectKey ctrlclient.ObjectKey, object ctrlclient.Object, opts ...ctrlclient.GetOption) error {
+	options := (&ctrlclient.GetOptions{}).ApplyOptions(opts).AsGetOptions()
+	_, metadataOnly := object.(*metav1.PartialObjectMetadata)
+	acceptsOutlines := metadataOnly && slices.Contains(opts, ctrlclient.GetOption(r.secretOutlines))
+	return r.read(ctx, object, acceptsOutlines, func(read reading) error {
+		key := protocol.Key(objectKey)
+		if !read.kind.Namespaced {
+			key.Namespace = ""
+		}
+		doc, err := r.getDocument(ctx, read, key, options)
+		if err == nil {
+			err = objects.Decode(doc, read.kind, object)
+		}
+		if read.who.reconciles(read.kind.GroupResource(), key) {
+			if err == nil {
+				read.who.task.object.noteRead(object.GetFinalizers())
+			} else if apierrors.IsNotFound(err) {
+				read.who.task.object.noteNotFound()
+			}
+		}
+		return err
+	})
+}
+
+func (r *reader) getDocument(ctx context.Context, read reading, key protocol.Key, options *metav1.GetOptions) (document.Document, error) {
+	filter := read.scoped
+	if key.Namespace != "" {
+		if err := scope.Narrow(&filter, key.Namespace); err != nil {
+			return "", err
+		}
+	}
+	filter.Namespaces = nil // The key says it all.
+	notFound := func() error { return apierrors.NewNotFound(read.kind.GroupResource(), key.Name) }
+
+	// A key that cannot be in a URL is left to client-go, which has its own errors for it.
+	wellFormed := key.Name != "" && (key.Namespace != "") == read.kind.Namespaced &&
+		len(rest.IsValidPathSegmentName(key.Name))+len(rest.IsValidPathSegmentName(key.Namespace)) == 0
+	if wellFormed && options.ResourceVersion == "" {
+		doc, answered := r.getFromWatcher(ctx, read, key, filter)
+		if answered && doc == "" {
+			return "", notFound()
+		} else if answered {
+			return doc, nil
+		}
+	}
+
+	matcher, err := document.Compile(read.kind.KindID, filter)
+	if err != nil {
+		return "", err
+	}
+	if wellFormed && !matcher.MayMatchKey(key) {
+		return "", notFound() // The worker may have no right to ask for it.
+	}
+	doc, err := r.getFromServer(ctx, read.who, read.kind, key, options)
+	if err == nil && !matcher.Matches(doc) {
+		return "", notFound()
+	}
+	return doc, err
+}
+
+// getFromWatcher gives "" for an object that does not exist.
+func (r *reader) getFromWatcher(ctx context.Context, read reading, key protocol.Key, filter protocol.Filter) (_ document.Document, answered bool) {
+	if !read.viaWatcher {
+		return "", false
+	}
+	if task := read.who.task; task != nil {
+		if doc, ok := task.takeReadAhead(ctx, read.kind, key); ok {
+			return doc, true
+		}
+	}
+	_, docs, ok := r.watcher.readFresh(ctx, read.who, read.kind, protocol.Read{Keys: []protocol.Key{key}, Filter: filter})
+	if !ok || len(docs) != 1 {
+		return "", false
+	}
+	return docs[0], true
+}
+
+func (r *reader) getFromServer(ctx context.Context, who caller, kind protocol.Kind, key protocol.Key, options *metav1.GetOptions) (document.Document, error) {
+	doc, err := fetch(ctx, r.api.getRequest(kind, key.Namespace, options).Name(key.Name))
+	if err == nil && kind.IsSecret() {
+		who.noteSecret(doc)
+	}
+	return doc, err
+}
+
+// FetchDocument gets an object from the API server, whatever the worker's scope.
+func (c *Client) FetchDocument(ctx context.Context, kind protocol.Kind, key protocol.Key) (document.Document, error) {
+	return c.direct.getFromServer(ctx, c.callers.of(ctx), kind, key, &metav1.GetOptions{})
+}

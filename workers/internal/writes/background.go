@@ -1,0 +1,83 @@
+package writes
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"k8s.io/apimachinery/pkg/runtime/schema"
+
+	"github.com/crdbus/crdbus/internal/notify"
+	"github.com/crdbus/crdbus/internal/protocol"
+)
+
+// bypassAfterUnmarked is how long reads outside a task go to the API server after a write that the
+// watcher may lack. Only tasks are given fences, so outside them time has to do instead.
+const bypassAfterUnmarked = 10 * time.Second
+
+// Background is the writes that are made outside any task, as by a webhook. It never closes, so it
+// drops each mark once the watcher has seen it. It is safe for concurrent use.
+type Background struct {
+	written notify.Signal
+
+	mu sync.Mutex
+	effects
+}
+
+// NewBackground makes an empty Background.
+func NewBackground() *Background { return &Background{written: notify.NewSignal()} }
+
+// Add takes the effect of a write.
+func (b *Background) Add(resource schema.GroupResource, effect Effect) {
+	b.mu.Lock()
+	b.add(resource, effect)
+	b.mu.Unlock()
+	b.written.Send()
+}
+
+// MarkFor is as on Log, but the API server has to answer only for a while.
+func (b *Background) MarkFor(resource schema.GroupResource) (_ protocol.Mark, ok bool) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	at, unmarked := b.unmarkedAt[resource]
+	return b.marks[resource], !unmarked || time.Since(at) > bypassAfterUnmarked
+}
+
+// Run flushes marks until ctx ends. flush reports whether the watcher has seen them.
+func (b *Background) Run(ctx context.Context, flush func(context.Context, []protocol.Mark) bool) {
+	for {
+		select {
+		case <-b.written:
+		case <-ctx.Done():
+			return
+		}
+		b.mu.Lock()
+		marks := slices.Collect(maps.Values(b.marks))
+		b.mu.Unlock()
+		if len(marks) > 0 {
+			seen := flush(ctx, marks)
+			b.drop(marks, seen)
+		}
+	}
+}
+
+// drop forgets what was flushed, and keeps what has been written since the flush began.
+func (b *Background) drop(flushed []protocol.Mark, seen bool) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for _, old := range flushed {
+		resource := schema.GroupResource{Group: old.Group, Resource: old.Resource}
+		mark := b.marks[resource]
+		mark.Gone = mark.Gone[len(old.Gone):]
+		if mark.Version == old.Version && len(mark.Gone) == 0 {
+			delete(b.marks, resource)
+		} else {
+			b.marks[resource] = mark
+		}
+		if !seen {
+			b.addUnmarked(resource)
+		}
+	}
+}
