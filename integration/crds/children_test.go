@@ -2,9 +2,11 @@ package crds_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -16,6 +18,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/crdbus/crdbus/integration/testbed"
+	"github.com/crdbus/crdbus/internal/crdchange"
 	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers"
 	"github.com/crdbus/crdbus/workers/examples/framework"
@@ -150,6 +153,60 @@ func TestAuthorCanOptInToDeletingACRDInUse(t *testing.T) {
 	testbed.Must(t, cluster.Client.Delete(t.Context(), parent))
 	cluster.WaitGone(t, parent)
 	cluster.WaitGone(t, child.DeepCopy())
+}
+
+func TestAChildCRDDoesNotLoseOthersFields(t *testing.T) {
+	child := newWidgets(t)
+	cluster := child.cluster
+	parents := testbed.NewCRD("Parent")
+	cluster.Install(t, parents)
+	releases := map[string]*apiextensionsv1.CustomResourceDefinition{
+		"old": child.parse(child.release(sizeAndColour, "v1"))[0],
+		"new": child.parse(child.release(size, "v1"))[0],
+	}
+	specs := map[string]map[string]any{"old": {"colour": "red"}, "new": {"size": int64(1)}}
+	var refusal atomic.Pointer[string]
+	p := testbed.NewPipeline(t, cluster)
+	p.Start(t)
+	w := p.NewWorker(t)
+	children := tracked.Children{Worker: w, Name: "example.com/children"}
+	testbed.Must(t, w.Controller("parents").For(parents.Empty()).
+		Complete(reconcile.Func(func(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
+			parent := parents.Empty()
+			if err := w.Client().Get(ctx, request.NamespacedName, parent); err != nil {
+				return reconcile.Result{}, client.IgnoreNotFound(err)
+			}
+			release, _, _ := unstructured.NestedString(parent.Object, "spec", "release")
+			_, err := children.Sync(ctx, parent, releases[release], child.Object(metav1.NamespaceDefault, "ours", specs[release]))
+			if _, refused := errors.AsType[*crdchange.LossError](err); refused {
+				refusal.Store(new(err.Error()))
+			}
+			return reconcile.Result{}, err
+		})))
+	p.RunWorker(t, w)
+
+	parent := parents.Object(cluster.Namespace(t), "one", map[string]any{"release": "old"})
+	cluster.Apply(t, parent)
+	waitExists(t, cluster, child.CRD, metav1.NamespaceDefault, "ours")
+	child.store("theirs", "{colour: blue}")
+	cluster.Patch(t, parent, `{"spec":{"release":"new"}}`)
+	testbed.Eventually(t, func() error {
+		if refusal.Load() == nil {
+			return errors.New("nothing was refused")
+		}
+		return nil
+	})
+	testbed.Mentions(t, *refusal.Load(), "v1 .spec.colour would be dropped in default/theirs")
+
+	t.Log("the parent's own object is no obstacle")
+	testbed.Must(t, child.objects("v1").Delete(t.Context(), "theirs", metav1.DeleteOptions{}))
+	testbed.Eventually(t, func() error {
+		crd, err := child.installed()
+		if err == nil && crd.Generation == 1 {
+			return errors.New("the CRD is unchanged")
+		}
+		return err
+	})
 }
 
 func TestTwoApplicationsStartWhenAThirdPartyInstallsTheirCRD(t *testing.T) {

@@ -11,6 +11,7 @@ package crdchange
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -19,6 +20,7 @@ import (
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/dynamic"
 )
 
@@ -39,6 +41,19 @@ type Change struct {
 	// Rewritten, if set, returns a stored object as the change's author will leave it, or nil if the
 	// author answers for the object.
 	Rewritten func(stored *unstructured.Unstructured) *unstructured.Unstructured
+}
+
+// Between returns the change from one CRD to another, for a caller that has them as JSON.
+func Between(live, proposed *unstructured.Unstructured) (Change, error) {
+	change := Change{Live: &definition{}, Proposed: &definition{}}
+	err := errors.Join(
+		runtime.DefaultUnstructuredConverter.FromUnstructured(live.Object, change.Live),
+		runtime.DefaultUnstructuredConverter.FromUnstructured(proposed.Object, change.Proposed))
+	if err != nil {
+		return Change{}, fmt.Errorf("not a valid CustomResourceDefinition: %w", err)
+	}
+	apiextensionsv1.SetDefaults_CustomResourceDefinitionSpec(&change.Proposed.Spec)
+	return change, nil
 }
 
 // LossError refuses a change.

@@ -13,6 +13,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/crdbus/crdbus/internal/crdchange"
 	"github.com/crdbus/crdbus/workers"
 )
 
@@ -85,11 +86,11 @@ func (c Children) findUser(ctx context.Context, parent client.Object, crdName st
 	if crd.Status.AcceptedNames.Kind == "" {
 		return nil, nil // Its names clashed with another CRD's, so it never had objects.
 	}
-	served := slices.IndexFunc(crd.Spec.Versions, func(v apiextensionsv1.CustomResourceDefinitionVersion) bool { return v.Served })
-	if served < 0 {
+	version := crdchange.ListVersion(&crd)
+	if version == "" {
 		return nil, errors.New("it serves no version, so its objects cannot be counted")
 	}
-	kind := schema.GroupVersionKind{Group: crd.Spec.Group, Version: crd.Spec.Versions[served].Name, Kind: crd.Status.AcceptedNames.Kind}
+	kind := schema.GroupVersionKind{Group: crd.Spec.Group, Version: version, Kind: crd.Status.AcceptedNames.Kind}
 	if err := workers.WakeOn(ctx, empty(kind), workers.Match{}); err != nil {
 		return nil, err
 	}
@@ -100,7 +101,6 @@ func (c Children) findUser(ctx context.Context, parent client.Object, crdName st
 		return nil, errors.New("its kind is not known yet, so its objects cannot be counted")
 	}
 
-	ownedByParent := func(owner metav1.OwnerReference) bool { return owner.UID == parent.GetUID() }
 	for next := ""; ; {
 		page := metadataList(kind)
 		if err := c.Worker.APIReader().List(ctx, page, client.Limit(pageSize), client.Continue(next)); err != nil {
@@ -108,7 +108,7 @@ func (c Children) findUser(ctx context.Context, parent client.Object, crdName st
 		}
 		for _, object := range page.Items {
 			object.SetGroupVersionKind(kind)
-			if !c.tracks(parent, &object) && !slices.ContainsFunc(object.OwnerReferences, ownedByParent) {
+			if !c.belongsTo(parent, &object) {
 				return new(client.ObjectKeyFromObject(&object)), nil
 			}
 		}

@@ -4,7 +4,8 @@
 // Each child carries the parent's UID in a label from the request that creates it, and the parent
 // has a finalizer before any child exists, so no crash leaks a child. An object that the parent did
 // not create is never changed or deleted. Deleting a CRD deletes all its objects, so a CRD that
-// still has others' objects is kept, unless the author opts in. A change to a child wakes the parent.
+// still has others' objects is kept, and a change to it that would lose their data is refused,
+// unless the author opts in. A change to a child wakes the parent.
 package tracked
 
 import (
@@ -44,7 +45,8 @@ type Children struct {
 	// field manager, and the annotation in which the parent lists its children's kinds. It must
 	// never change, and must differ between controllers.
 	Name string
-	// DeleteCRDsInUse deletes a CRD even though that deletes other people's objects.
+	// DeleteCRDsInUse deletes or changes a CRD even though other people's objects, or fields of them,
+	// go with it.
 	DeleteCRDsInUse bool
 }
 
@@ -214,8 +216,17 @@ func (c Children) apply(ctx context.Context, parent client.Object, child *unstru
 		return fmt.Errorf("it exists, and %s did not create it", client.ObjectKeyFromObject(parent))
 	default:
 		child.SetUID(existing.GetUID())
+		if child.GroupVersionKind().GroupKind() == crdKind {
+			if err := c.checkCRD(ctx, parent, child, existing); err != nil {
+				return err
+			}
+		}
 	}
-	return c.Worker.Client().Apply(ctx, client.ApplyConfigurationFromUnstructured(child), client.FieldOwner(c.Name), client.ForceOwnership)
+	return c.write(ctx, child)
+}
+
+func (c Children) write(ctx context.Context, child *unstructured.Unstructured, options ...client.ApplyOption) error {
+	return c.Worker.Client().Apply(ctx, client.ApplyConfigurationFromUnstructured(child), append(options, client.FieldOwner(c.Name), client.ForceOwnership)...)
 }
 
 func empty(kind schema.GroupVersionKind) *unstructured.Unstructured {
