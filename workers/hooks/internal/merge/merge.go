@@ -1,8 +1,9 @@
 // Package merge is the three-way merge behind the dynamic-apply strategy. It needs no schema.
 //
 // A merge sets what is desired, removes what was desired last time and no longer is, and keeps
-// what others have added. Merging the same desire into the result changes nothing. No function
-// here modifies its arguments, but results share memory with them.
+// what others have added. The desired elements of a list end up in the desired order. Merging the
+// same desire into the result changes nothing. No function here modifies its arguments, but results
+// share memory with them.
 package merge
 
 import (
@@ -100,18 +101,24 @@ func associativeLists(key string, liveList, lastList, desiredList []any) []any {
 	if live.repeats || last.repeats || desired.repeats {
 		live, last, desired = index(liveList, key, true), index(lastList, key, true), index(desiredList, key, true)
 	}
+	// An element that someone else added stays behind the desired one that it followed, or at the front.
 	merged := make([]any, 0, len(liveList))
+	followers := map[identity][]any{}
+	var leader *identity
 	for _, id := range live.order {
-		if want, ok := desired.elements[id]; ok {
-			merged = append(merged, Maps(live.elements[id], last.elements[id], want))
-		} else if last.elements[id] == nil {
+		switch {
+		case desired.elements[id] != nil:
+			leader = &id
+		case last.elements[id] != nil:
+		case leader == nil:
 			merged = append(merged, live.elements[id])
+		default:
+			followers[*leader] = append(followers[*leader], live.elements[id])
 		}
 	}
 	for _, id := range desired.order {
-		if live.elements[id] == nil {
-			merged = append(merged, desired.elements[id])
-		}
+		merged = append(merged, Maps(live.elements[id], last.elements[id], desired.elements[id]))
+		merged = append(merged, followers[id]...)
 	}
 	return merged
 }

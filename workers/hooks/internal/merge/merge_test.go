@@ -3,6 +3,7 @@ package merge
 import (
 	"flag"
 	"fmt"
+	"maps"
 	"os"
 	"reflect"
 	"slices"
@@ -40,9 +41,13 @@ func TestMaps(t *testing.T) {
 		"one element without the key makes a list plain": {
 			`{l: [{name: a}, {x: 1}]}`, `{}`, `{l: [{name: b}]}`, `{l: [{name: b}]}`,
 		},
-		"live order is kept and additions follow": {
+		"others' elements stay at the front": {
 			`{l: [{name: sidecar}, {name: b, x: 1}, {name: gone}]}`, `{l: [{name: b}, {name: gone}]}`, `{l: [{name: a}, {name: b, z: 2}]}`,
-			`{l: [{name: sidecar}, {name: b, x: 1, z: 2}, {name: a}]}`,
+			`{l: [{name: sidecar}, {name: a}, {name: b, x: 1, z: 2}]}`,
+		},
+		"the desired order wins, and others' elements keep what they followed": {
+			`{l: [{name: a}, {name: mine}, {name: gone}, {name: too}, {name: b}, {name: last}]}`, `{l: [{name: a}, {name: gone}, {name: b}]}`,
+			`{l: [{name: new}, {name: b}, {name: a}]}`, `{l: [{name: new}, {name: b}, {name: last}, {name: a}, {name: mine}, {name: too}]}`,
 		},
 		"mountPath outranks name": {
 			`{l: [{name: v, mountPath: /a, x: 1}]}`, `{l: [{name: v, mountPath: /a}]}`, `{l: [{name: w, mountPath: /a}]}`,
@@ -51,7 +56,7 @@ func TestMaps(t *testing.T) {
 		"TCP and UDP on one port both survive": {
 			`{l: [{port: 53, protocol: TCP, nodePort: 1}, {port: 53, protocol: UDP, nodePort: 2}]}`,
 			`{l: [{port: 53}, {port: 53, protocol: UDP}]}`, `{l: [{port: 53, protocol: UDP, name: u}, {port: 53, name: t}]}`,
-			`{l: [{port: 53, protocol: TCP, nodePort: 1, name: t}, {port: 53, protocol: UDP, nodePort: 2, name: u}]}`,
+			`{l: [{port: 53, protocol: UDP, nodePort: 2, name: u}, {port: 53, protocol: TCP, nodePort: 1, name: t}]}`,
 		},
 		"changing a lone port's protocol edits it": {
 			`{l: [{port: 53, protocol: TCP, nodePort: 1}]}`, `{l: [{port: 53}]}`, `{l: [{port: 53, protocol: UDP}]}`,
@@ -168,6 +173,74 @@ func TestOthersFieldsSurviveAndOursAreRemoved(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestDesiredElementsEndUpInTheDesiredOrder(t *testing.T) {
+	named := func(t *rapid.T, label, letters string) (list []any) {
+		for _, name := range rapid.SliceOfDistinct(rapid.SampledFrom(strings.Split(letters, "")), rapid.ID).Draw(t, label) {
+			list = append(list, map[string]any{"name": name})
+		}
+		return list
+	}
+	rapid.Check(t, func(t *rapid.T) {
+		live, last, desired := named(t, "live", "abcdXYZ"), named(t, "last", "abcd"), named(t, "desired", "abcd")
+		merged := Maps(map[string]any{"l": live}, map[string]any{"l": last}, map[string]any{"l": desired})["l"].([]any)
+		ours := slices.DeleteFunc(slices.Clone(merged), func(element any) bool {
+			return !slices.ContainsFunc(desired, func(want any) bool { return reflect.DeepEqual(want, element) })
+		})
+		if fmt.Sprint(ours) != fmt.Sprint(desired) {
+			t.Fatalf("got %v", merged)
+		}
+		for _, theirs := range []string{"X", "Y", "Z"} {
+			if strings.Count(fmt.Sprint(merged), theirs) != strings.Count(fmt.Sprint(live), theirs) {
+				t.Fatalf("%s was lost or repeated in %v", theirs, merged)
+			}
+		}
+	})
+}
+
+func TestAnOutlineMergesAsTheWholeRecordWould(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		last, desired := document(t, "our", 2), document(t, "our", 2)
+		live := Maps(last, nil, document(t, "their", 2))
+		if got, want := Maps(live, outline(last).(map[string]any), desired), Maps(live, last, desired); !reflect.DeepEqual(got, want) {
+			t.Fatalf("got  %s\nwant %s", Encode(got), Encode(want))
+		}
+	})
+}
+
+func TestARecordThatIsTooLargeIsSummarised(t *testing.T) {
+	many := map[string]any{}
+	for i := range 30_000 {
+		many[fmt.Sprint("key-", i)] = "dg=="
+	}
+	for name, c := range map[string]struct {
+		kind, annotation string
+		data             map[string]any
+	}{
+		"one long value":           {"ConfigMap", "", map[string]any{"text": strings.Repeat("x", 300_000)}},
+		"a value that is escaped":  {"ConfigMap", "", map[string]any{"text": strings.Repeat("<", 50_000)}},
+		"many keys":                {"ConfigMap", "", many},
+		"a Secret with many keys":  {"Secret", "", many},
+		"an annotation of its own": {"ConfigMap", strings.Repeat("x", 200_000), map[string]any{}},
+	} {
+		desire := func(key, value string) map[string]any {
+			data := maps.Clone(c.data)
+			data[key] = value
+			metadata := map[string]any{"name": "a", "annotations": map[string]any{"note": c.annotation}}
+			return map[string]any{"apiVersion": "v1", "kind": c.kind, "metadata": metadata, "data": data}
+		}
+		live := Object(nil, desire("dropped", "YQ=="))
+		if size := len(recordOn(live)) + len(c.annotation); size > 256<<10 {
+			t.Errorf("%s: the annotations have %d bytes", name, size)
+		}
+		if !Recorded(live, desire("dropped", "YQ==")) || Recorded(live, desire("dropped", "Yg==")) || Recorded(live, desire("added", "YQ==")) {
+			t.Errorf("%s: the summary does not tell what was desired", name)
+		}
+		if data := child(Object(live, desire("added", "YQ==")), "data"); len(data) != len(c.data)+1 || data["added"] == nil {
+			t.Errorf("%s: a key that is no longer desired was kept", name)
+		}
+	}
 }
 
 func TestTheRecordKeepsWhatTheHookSentInMetacontrollersEncoding(t *testing.T) {

@@ -9,7 +9,6 @@ import (
 	"strconv"
 
 	corev1 "k8s.io/api/core/v1"
-	kjson "sigs.k8s.io/json"
 
 	"github.com/crdbus/crdbus/workers/hooks/internal/api"
 )
@@ -44,7 +43,7 @@ func Intent(object map[string]any) map[string]any {
 // Object merges desired into live, and records desired in the last-applied annotation. With a nil
 // live it gives the object to create. The result and its metadata are the caller's to modify.
 func Object(live, desired map[string]any) map[string]any {
-	merged := Maps(live, LastApplied(live), Intent(desired))
+	merged := Maps(live, lastApplied(live), Intent(desired))
 	statusSource := live
 	if live == nil {
 		statusSource = desired // a kind without the subresource takes its first status from the create
@@ -52,32 +51,7 @@ func Object(live, desired map[string]any) map[string]any {
 	if status, ok := statusSource["status"]; ok {
 		merged["status"] = status
 	}
-	return withAnnotation(merged, api.LastAppliedAnnotation, record(desired))
-}
-
-// LastApplied is the Intent recorded on live, or nil if there is no readable record.
-func LastApplied(live map[string]any) map[string]any {
-	var last map[string]any
-	if err := kjson.UnmarshalCaseSensitivePreserveInts([]byte(recordOn(live)), &last); err != nil || last == nil {
-		return nil
-	}
-	return Intent(last)
-}
-
-// Recorded reports whether live's last-applied annotation says the same as desired, however it is
-// encoded. A Secret's values are not recorded, so they are compared with the live ones.
-func Recorded(live, desired map[string]any) bool {
-	if isSecret(desired) {
-		for key, want := range child(foldStringData(desired), "data") {
-			if !sameBytes(want, child(live, "data")[key]) {
-				return false
-			}
-		}
-	}
-	if recordOn(live) == record(desired) {
-		return true
-	}
-	return bytes.Equal(Encode(redact(LastApplied(live))), Encode(redact(Intent(desired))))
+	return withRecord(merged, desired)
 }
 
 // Differences finds where merging desired into live would change it, and returns the live value
@@ -132,15 +106,6 @@ func collect(found map[string]any, path string, live, merged any) {
 	if !reflect.DeepEqual(live, merged) {
 		found[path] = live
 	}
-}
-
-func record(desired map[string]any) string {
-	return string(Encode(redact(withoutAnnotation(desired, api.LastAppliedAnnotation))))
-}
-
-func recordOn(live map[string]any) string {
-	text, _ := child(child(live, "metadata"), "annotations")[api.LastAppliedAnnotation].(string)
-	return text
 }
 
 func isSecret(object map[string]any) bool {
