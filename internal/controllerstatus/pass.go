@@ -12,7 +12,6 @@ import (
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/sets"
-	"k8s.io/apimachinery/pkg/watch"
 
 	"github.com/crdbus/crdbus/internal/protocol"
 )
@@ -115,10 +114,17 @@ func (w *Writer) write(ctx context.Context, object *Object) error {
 	}
 	w.writtenAt[object.Spec.Name] = time.Now()
 	if err == nil {
-		w.observe(watch.Modified, raw)
+		w.observe(sighting{object: raw})
+	}
+	if apierrors.IsNotFound(err) && object.ResourceVersion != "" {
+		// It may have come and gone between two of the informer's lists. The next pass creates it.
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		delete(w.objects, object.Spec.Name)
+		return nil
 	}
 	if apierrors.IsConflict(err) {
-		return nil // the watch brings what changed
+		return nil // the informer brings what changed
 	}
 	return err
 }

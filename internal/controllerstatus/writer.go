@@ -5,16 +5,13 @@ import (
 	"fmt"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
-	"github.com/cenkalti/backoff/v4"
 	"golang.org/x/time/rate"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/util/resourceversion"
 	"k8s.io/apimachinery/pkg/util/sets"
-	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/dynamic"
 
 	"github.com/crdbus/crdbus/internal/election"
@@ -54,6 +51,8 @@ type Writer struct {
 	throttle   telemetry.Throttle
 	budget     *rate.Limiter
 	writtenAt  map[string]time.Time
+	// refused is set while the objects cannot be followed, for want of the CRD or a right.
+	refused atomic.Bool
 
 	// mu is never held during a request. The maps are by controller name, and Objects are not modified.
 	mu      sync.Mutex
@@ -65,26 +64,32 @@ type Writer struct {
 func NewWriter(client dynamic.Interface, term *election.Term, dispatcher Dispatcher, logger *slog.Logger) *Writer {
 	return &Writer{
 		client: client.Resource(Resource), term: term, lease: term.Lease.String(), dispatcher: dispatcher, logger: logger,
-		budget: rate.NewLimiter(writesPerSecond, writeBurst), writtenAt: map[string]time.Time{}, retired: sets.New[string](),
+		budget: rate.NewLimiter(writesPerSecond, writeBurst), writtenAt: map[string]time.Time{},
+		objects: map[string]*Object{}, retired: sets.New[string](),
 	}
 }
 
 // Run writes until ctx ends, and retries whatever fails.
 func (w *Writer) Run(ctx context.Context) {
-	retry := backoff.NewExponentialBackOff(
-		backoff.WithInitialInterval(passInterval), backoff.WithMaxInterval(5*time.Second), backoff.WithMaxElapsedTime(0))
+	// Only this goroutine records changes, so that none comes between a write and the record of its response.
+	sightings := make(chan sighting)
+	informer := w.newInformer(ctx, sightings)
+	var following sync.WaitGroup
+	defer following.Wait()
+	following.Go(func() { informer.RunWithContext(ctx) })
+
+	listed, due := informer.HasSyncedChecker().Done(), (<-chan time.Time)(nil)
 	for {
-		err := w.follow(ctx)
-		if ctx.Err() != nil {
-			return
-		}
-		if err != nil {
-			w.fail(err)
-		} else {
-			retry.Reset()
-		}
 		select {
-		case <-time.After(retry.NextBackOff()):
+		case seen := <-sightings:
+			w.observe(seen)
+		case <-listed:
+			listed, due = nil, time.After(0)
+		case <-due:
+			if !w.refused.Load() {
+				w.pass(ctx)
+			}
+			due = time.After(passInterval)
 		case <-ctx.Done():
 			return
 		}
@@ -99,50 +104,9 @@ func (w *Writer) Retire(controller string) *Object {
 	return w.objects[controller]
 }
 
-// follow lists the bus's objects, and keeps them up to date for as long as its watch lasts.
-func (w *Writer) follow(ctx context.Context) error {
-	ours := metav1.ListOptions{LabelSelector: busLabel + "=" + hash(w.lease)}
-	listCtx, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	list, err := w.client.List(listCtx, ours)
-	if err != nil {
-		return err
-	}
-	w.mu.Lock()
-	w.objects = map[string]*Object{}
-	w.mu.Unlock()
-	for i := range list.Items {
-		w.observe(watch.Added, &list.Items[i])
-	}
-	ours.ResourceVersion = list.GetResourceVersion()
-	changes, err := w.client.Watch(ctx, ours)
-	if err != nil {
-		return err
-	}
-	defer changes.Stop()
-
-	next := time.NewTimer(0)
-	defer next.Stop()
-	for {
-		select {
-		case change := <-changes.ResultChan():
-			raw, isObject := change.Object.(*unstructured.Unstructured)
-			if !isObject || change.Type == watch.Error {
-				return nil
-			}
-			w.observe(change.Type, raw)
-		case <-next.C:
-			w.pass(ctx)
-			next.Reset(passInterval)
-		case <-ctx.Done():
-			return nil
-		}
-	}
-}
-
 // observe records a change, unless the response to a later write has overtaken it.
-func (w *Writer) observe(change watch.EventType, raw *unstructured.Unstructured) {
-	object, err := Decode(raw)
+func (w *Writer) observe(seen sighting) {
+	object, err := Decode(seen.object)
 	if err != nil || object.Spec.Lease != w.lease || object.Name != object.Spec.ObjectName() {
 		return
 	}
@@ -153,7 +117,7 @@ func (w *Writer) observe(change watch.EventType, raw *unstructured.Unstructured)
 			return
 		}
 	}
-	if change == watch.Deleted {
+	if seen.deleted {
 		delete(w.objects, object.Spec.Name)
 	} else {
 		w.objects[object.Spec.Name] = object
