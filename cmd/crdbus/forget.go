@@ -17,6 +17,7 @@ func newForgetCommand(g *globals) *cobra.Command {
 		ValidArgsFunction: g.complete(controllerName),
 	}
 	lease := cmd.Flags().String("lease", "", "the bus, as NAMESPACE/NAME, if several have such a controller")
+	release := cmd.Flags().Bool("release-finalizers", false, "remove the finalizer that a deleted hook controller has left, skipping its clean-up")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		cluster, err := g.cluster()
 		if err != nil {
@@ -26,6 +27,8 @@ func newForgetCommand(g *globals) *cobra.Command {
 		switch route := g.route("worker"); {
 		case *lease != "" && g.natsURL != "":
 			err = errors.New("--lease and --nats-url both name a bus: pass one")
+		case *release:
+			return cluster.Release(cmd.Context(), g.query(cmd, args[0]), *lease, cmd.OutOrStdout())
 		case *lease != "" || !route.Named():
 			retired, err = cluster.Forget(cmd.Context(), g.query(cmd, args[0]), *lease)
 		default:

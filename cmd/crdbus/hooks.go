@@ -26,7 +26,7 @@ func (f *hookFlags) add(flags *pflag.FlagSet) {
 	flags.IntVar(&o.Concurrency, "workers", o.Concurrency, "parents that each hook controller syncs at once")
 	flags.DurationVar(&o.ResyncPeriod, "cache-flush-interval", o.ResyncPeriod, "longest time between syncs of a parent")
 	flags.StringVar((*string)(&o.ApplyStrategy), "apply-strategy", string(o.ApplyStrategy), "how children are written: dynamic-apply or server-side-apply")
-	flags.StringVar(&o.FieldManager, "apply-strategy-ssa-field-manager", o.FieldManager, "field manager of writes to parents and children")
+	flags.StringVar(&o.FieldManager, "apply-strategy-ssa-field-manager", o.FieldManager, "field manager of server-side applies")
 	flags.Int64Var(&o.MaxReplyBytes, "hook-max-reply-bytes", o.MaxReplyBytes, "size past which a hook's reply is refused")
 	flags.Float32Var(&o.QPS, "client-go-qps", o.QPS, "API requests a second for parents and children (default no limit)")
 	flags.IntVar(&o.Burst, "client-go-burst", o.Burst, "requests allowed at once under --client-go-qps")
@@ -44,6 +44,9 @@ func (f *hookFlags) register(worker *workers.Worker, g *globals) (func(context.C
 	}
 	options := f.options
 	options.Selector, options.Namespace, options.Logger = selector, g.namespace, g.logger
+	if options.Config, err = g.restConfig(); err != nil {
+		return nil, err
+	}
 	host, err := hooks.New(worker, options)
 	if err != nil {
 		return nil, err

@@ -4,7 +4,9 @@ package hooks
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
+	"net/http"
 	"regexp"
 	"strings"
 	"testing"
@@ -47,6 +49,107 @@ func TestMetacontrollerSendsAndWritesTheSame(t *testing.T) {
 	}
 	compare(contract, crdbus, startMetacontroller(t, testbed.Unique("engine")))
 	compare(serverSideContract, serverSide, startMetacontroller(t, testbed.Unique("engine"), "--apply-strategy=server-side-apply"))
+}
+
+// differences shows what Metacontroller does where the manual says that crdbus does otherwise.
+var differences = map[string]func(*fixture){
+	"a child that cannot be created again is deleted": func(f *fixture) {
+		f.composite(`childResources: [{` + configMaps + `, updateStrategy: {method: Recreate}}]`)
+		f.desireConfigMap(`k: v`)
+		a := f.expect(f.ref(configMap, "a"), "")
+		f.desireConfigMap(`"not valid!": v`)
+		cluster.WaitGone(f, a)
+	},
+	"a child whose kind is misspelt is deleted": func(f *fixture) {
+		f.composite(`childResources: [{` + configMaps + `}]`)
+		f.desireConfigMap(`k: v`)
+		a := f.expect(f.ref(configMap, "a"), "")
+		f.setParent(`sync: {children: [{apiVersion: v1, kind: Configmap, metadata: {name: a}}]}`)
+		cluster.WaitGone(f, a)
+	},
+	"new elements go to the end of a list": func(f *fixture) {
+		f.composite(deploymentsInPlace)
+		f.desireInitContainers("second")
+		a := f.expect(f.ref(deployment, "a"), "")
+		f.desireInitContainers("first", "second")
+		f.expect(a, `spec: {template: {spec: {initContainers: [{name: second}, {name: first}]}}}`)
+	},
+	"a large child is refused": func(f *fixture) {
+		f.composite(`childResources: [{` + configMaps + `}]`)
+		f.desireConfigMap(`text: ` + longText)
+		f.expectEvent(f.parent, "SyncError", "metadata.annotations: Too long")
+	},
+	"rotated credentials are not taken up": func(f *fixture) {
+		rotation(f)("second")
+		f.expectCalls(10)
+		f.expectNow(f.parent, `status: {observedGeneration: 1}`)
+	},
+	"a built-in parent is refused": func(f *fixture) {
+		f.composite(`parentResource: {apiVersion: v1, resource: namespaces, labelSelector: {matchLabels: {kubernetes.io/metadata.name: $ID}}}`)
+		testbed.Consistently(f, 5*quiet, func() error {
+			if len(f.callsTo("sync")) > 0 {
+				return errors.New("the hook was called")
+			}
+			return nil
+		})
+	},
+	"a reply of null deletes every child": func(f *fixture) {
+		f.composite(``)
+		f.setParent(`sync: {children: [{$PART, metadata: {name: a}}]}`)
+		a := f.expect(f.part("a"), "")
+		f.answer(writing(http.StatusOK, "null"))
+		f.setParent(``)
+		cluster.WaitGone(f, a)
+	},
+}
+
+var serverSideDifferences = map[string]func(*fixture){
+	"an object in another namespace is taken over, and collected": func(f *fixture) {
+		elsewhere := cluster.Namespace(f)
+		theirs := f.apply(configMap + `, metadata: {name: a, namespace: ` + elsewhere + `}, data: {theirs: a}`)
+		f.composite(``)
+		f.setParent(`sync: {children: [{` + configMap + `, metadata: {name: a, namespace: ` + elsewhere + `}}]}`)
+		testbed.Eventually(f, func() error {
+			if _, err := f.check(theirs, `data: {theirs: a}`); err == nil {
+				return errors.New("it is still there")
+			}
+			return nil
+		})
+	},
+}
+
+func TestMetacontrollerDiffersAsTheManualSays(t *testing.T) {
+	for strategy, scenarios := range map[string]map[string]func(*fixture){"dynamic-apply": differences, "server-side-apply": serverSideDifferences} {
+		theirs := startMetacontroller(t, testbed.Unique("engine"), "--apply-strategy", strategy)
+		for name, play := range scenarios {
+			t.Run(name, func(t *testing.T) {
+				t.Parallel()
+				play(newFixture(t, theirs))
+			})
+		}
+	}
+}
+
+func TestMetacontrollerIsNoticedWhenBothServeAController(t *testing.T) {
+	for _, strategy := range []string{"dynamic-apply", "server-side-apply"} {
+		t.Run(strategy, func(t *testing.T) {
+			t.Parallel()
+			f := newFixture(t, startMetacontroller(t, testbed.Unique("engine"), "--apply-strategy", strategy))
+			f.composite(``)
+			f.setParent(`sync: {children: [{$PART, metadata: {name: a}, spec: {v: 1}}]}`)
+			f.expect(f.parent, `status: {observedGeneration: 1}`)
+			ours := startCrdbus(t, f.engine.name, "--apply-strategy", strategy)
+			f.status().expectState("Running")
+
+			// Whichever program is quicker makes a write, and only Metacontroller's leave a sign.
+			nextSecond()
+			release := ours.api.HoldWatches(f.id)
+			f.setParent(`sync: {children: [{$PART, metadata: {name: a}, spec: {v: 2}}]}`)
+			f.expect(f.parent, `status: {observedGeneration: 2}`)
+			release()
+			f.status().expectState("Running", "OtherWriter")
+		})
+	}
 }
 
 // snapshot holds the latest request to each hook in use and the objects of the namespace.
@@ -117,10 +220,10 @@ var takeovers = map[string]func(*fixture) (afterwards func()){
 		f.setParent(`finalize: {finalized: true}, sync: {status: {s: 1}, children: [{$PART, metadata: {name: a}, spec: {v: "<é&>", f: 1.5}},
 			{apiVersion: apps/v1, kind: Deployment, metadata: {name: a}, spec: {selector: {matchLabels: {a: b}},
 				template: {metadata: {labels: {a: b}}, spec: {containers: [{name: c, image: i, ports: [{containerPort: 80}]}]}}}}]}`)
-		part, deployment := f.expect(f.part("a"), ""), f.expect(f.ref("apiVersion: apps/v1, kind: Deployment", "a"), "")
+		part, workload := f.expect(f.part("a"), ""), f.expect(f.ref(deployment, "a"), "")
 		return func() {
 			f.expectUntouched(part)
-			f.expectNow(deployment, fmt.Sprintf(`metadata: {uid: "%s", generation: 1}`, deployment.GetUID()))
+			f.expectNow(workload, fmt.Sprintf(`metadata: {uid: "%s", generation: 1}`, workload.GetUID()))
 			f.remove(f.parent)
 			cluster.WaitGone(f, f.parent)
 			f.expectCall("finalize", `finalizing: true`)

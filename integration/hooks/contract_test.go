@@ -29,12 +29,20 @@ var contract = map[string]func(*fixture){
 	"failures and Retry-After":                failuresAreRetried,
 	"TLS and credentials":                     credentials,
 	"strict replies":                          strictReplies,
+	"a resync period caps the back-off":       periodCapsBackoff,
+	"a timer caps the back-off of a child":    timerCapsBackoffOfAChild,
+	"taken names":                             takenNames(false),
+	"a child that its parent cannot own":      clusterScopedChildOfANamespacedParent,
+	"a replaced controller finalizes":         replacedControllerFinalizes,
+	"no call without a child kind":            noCallWithoutAChildKind,
 }
 
 // serverSideContract is played under --apply-strategy=server-side-apply.
 var serverSideContract = map[string]func(*fixture){
-	"server-side apply":           serverSideApply,
-	"server-side apply's methods": updateMethods,
+	"server-side apply":                    serverSideApply,
+	"server-side apply's methods":          updateMethods,
+	"server-side apply's undeclared child": serverSideUndeclaredChild,
+	"server-side apply's taken names":      takenNames(true),
 }
 
 func TestContract(t *testing.T) {

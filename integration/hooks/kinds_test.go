@@ -28,6 +28,27 @@ func TestAControllerWaitsForItsParentAndChildKindsAndNamesThem(t *testing.T) {
 	f.expectNow(f.part("a"), "")
 }
 
+// noCallWithoutAChildKind has a parent that is being deleted, which no gate holds, and of which the
+// controller has nothing to finalize.
+func noCallWithoutAChildKind(f *fixture) {
+	cluster.Install(f, f.things)
+	f.setParent(``)
+	f.patch(f.parent, `metadata: {finalizers: [example.com/other]}`)
+	f.remove(f.parent)
+	for _, hooks := range []string{`$SYNC`, `$SYNC, $FINALIZE`} {
+		f.applyController("CompositeController", usualComposite, `childResources: [{$LATES}], hooks: {`+hooks+`}`)
+		if !f.engine.peer {
+			f.expectEvent(f.parent, "WaitingForKind", lateKind)
+		}
+		f.expectNoCalls()
+	}
+	if calls := f.callsTo("finalize"); len(calls) > 0 {
+		f.Errorf("finalize was called with %s", encode(calls[0].body))
+	}
+	cluster.Install(f, f.lates())
+	f.expectCall("finalize", `children: {Late.$ID.example.com/v1: {}}`)
+}
+
 func TestAnOptionalKindIsEmptyUntilItArrives(t *testing.T) {
 	f := parallel(t)
 	f.composite(`optional: "` + lateKind + `=Late", childResources: [{$PARTS}, {$LATES}]`)

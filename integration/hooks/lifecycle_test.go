@@ -14,6 +14,7 @@ import (
 
 	"github.com/crdbus/crdbus/integration/process"
 	"github.com/crdbus/crdbus/integration/testbed"
+	"github.com/crdbus/crdbus/internal/inspect"
 	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers/hooks/crds"
 )
@@ -40,25 +41,54 @@ func (f *fixture) expectRecord(text string, want bool) {
 	})
 }
 
-func TestDeletingAControllerReleasesItsFinalizersAndLeavesTheChildren(t *testing.T) {
+// replacedControllerFinalizes deletes and creates a controller, as kubectl replace --force does.
+func replacedControllerFinalizes(f *fixture) {
+	f.finalizedParent()
+	f.remove(f.parent)
+	f.expectCall("finalize", `finalizing: true`)
+	f.remove(f.controller)
+	if !f.engine.peer {
+		f.expectEvent(f.controller, "Stopped", "")
+	}
+	testbed.Consistently(f, quiet, func() error {
+		_, err := f.check(f.parent, `metadata: {finalizers: [metacontroller.io/compositecontroller-$ID]}`)
+		return err
+	})
+	f.composite(`hooks: {$SYNC, $FINALIZE}`)
+	f.checkpoint()
+	f.patch(f.parent, `spec: {finalize: {finalized: true}}`)
+	cluster.WaitGone(f, f.parent)
+}
+
+func TestDeletingAControllerLeavesItsChildrenAndItsRecordGoesWithItsLastFinalizer(t *testing.T) {
 	f := parallel(t)
 	f.finalizedParent()
 	a := f.expect(f.part("a"), "")
-	f.patch(f.parent, `metadata: {finalizers: [metacontroller.io/compositecontroller-$ID, example.com/other]}`)
 	f.remove(f.controller)
-	f.expect(f.parent, `metadata: {finalizers: [example.com/other]}`)
-	f.expectUntouched(a)
+	f.expectEvent(f.controller, "Stopped", "")
+	f.expectRecord("$ID", true)
+	f.patch(f.parent, `metadata: {finalizers: null}`)
 	f.expectRecord("$ID", false)
-
-	f.finalizedParent()
-	f.expect(f.parent, `metadata: {finalizers: [example.com/other, "*"]}`)
+	f.expectUntouched(a)
 }
 
-func TestChangingTheParentKindReleasesTheOldOne(t *testing.T) {
+// expectFinalizersLeft waits until status says that the controller has left its finalizer on the parent.
+func (f *fixture) expectFinalizersLeft() {
+	f.Helper()
+	f.status().report(func(own []inspect.Controller) bool {
+		return len(own) == 1 && own[0].Leftovers != nil && fmt.Sprint(own[0].Leftovers.Objects) == "["+f.id+"/p]"
+	})
+}
+
+func TestFinalizersAreFoundThoughTheirVersionIsNoLongerServed(t *testing.T) {
 	f := parallel(t)
 	f.finalizedParent()
-	f.composite(`parentResource: {$LATES}, hooks: {$SYNC, $FINALIZE}`)
-	f.expect(f.parent, `metadata: {finalizers: null}`)
+	moved := f.things.WithVersion("v2")
+	moved.Spec.Versions[0].Served = false
+	cluster.Install(t, moved)
+	f.expectEvent(f.controller, "WaitingForKind", "not served")
+	f.remove(f.controller)
+	f.expectFinalizersLeft()
 }
 
 func TestAControllerThatChangesHandsKeepsItsFinalizers(t *testing.T) {
@@ -100,10 +130,10 @@ func TestTheControllerKindMayLeaveAndReturn(t *testing.T) {
 	testbed.Must(t, yaml.Unmarshal(text, definition.CustomResourceDefinition))
 
 	cluster.Uninstall(t, definition)
-	f.expect(f.parent, `metadata: {finalizers: null}`)
+	f.expectFinalizersLeft()
 	cluster.Install(t, definition)
 	f.finalizedParent()
-	f.expect(f.parent, `metadata: {finalizers: "*"}`)
+	f.sync()
 }
 
 func TestReplicasWithTheDocumentedPermissionsShareAController(t *testing.T) {
@@ -139,7 +169,9 @@ func TestReplicasWithTheDocumentedPermissionsShareAController(t *testing.T) {
 	f.setParent(`sync: {children: [{$PART, metadata: {name: a}, spec: {v: 2}}]}`)
 	f.expect(f.part("a"), `spec: {v: 2}`)
 	f.remove(f.controller)
-	f.expect(f.parent, `metadata: {finalizers: null}`)
+	f.expectFinalizersLeft()
+	f.patch(f.parent, `metadata: {finalizers: null}`)
+	f.expectRecord("$ID", false)
 	if _, err := pipeline.Controller(t.Context(), name); err == nil {
 		t.Error("the dispatcher still lists the deleted controller")
 	}
@@ -164,7 +196,7 @@ func TestWhatWentAwayDuringAnOutageIsRemembered(t *testing.T) {
 	finalizing.remove(finalizing.parent)
 
 	startCrdbus(t, e.name)
-	deleted.expect(deleted.parent, `metadata: {finalizers: null}`)
+	deleted.expectFinalizersLeft()
 	cluster.WaitGone(t, finalizing.parent)
 	finalizing.expectCall("finalize", `children: {Late.$ID.example.com/v1: {}}, related: {Cousin.$ID.example.com/v1: {}}`)
 }

@@ -28,6 +28,75 @@ func timers(f *fixture) {
 	f.expectCalls(3)
 }
 
+// pastAnyBackoff is a number of failed calls that takes under ten seconds if no wait exceeds one,
+// and minutes if the waits go on doubling from 5 ms.
+const pastAnyBackoff = 16
+
+func periodCapsBackoff(f *fixture) {
+	f.answer(writing(http.StatusInternalServerError, ""))
+	f.composite(`resyncPeriodSeconds: 1`)
+	f.setParent(``)
+	f.expectCalls(pastAnyBackoff)
+}
+
+func timerCapsBackoffOfAChild(f *fixture) {
+	f.composite(``)
+	f.setParent(`sync: {resyncAfterSeconds: 1, children: [{$PART, metadata: {name: Invalid}}]}`)
+	f.expectCalls(pastAnyBackoff)
+}
+
+func TestATimerCapsTheBackoffOfAFailingHookOnAnyReplica(t *testing.T) {
+	t.Parallel()
+	i := newInstallation(t)
+	f := newFixture(t, i.engine)
+	f.composite(``)
+	f.setParent(`sync: {resyncAfterSeconds: 1}`)
+	f.sync()
+	f.answer(writing(http.StatusInternalServerError, ""))
+	// The new worker has never seen a reply.
+	testbed.Must(t, i.worker.Terminate(t.Context()))
+	i.spawnWorker(t)
+	f.expectCalls(pastAnyBackoff)
+}
+
+// rotation has a hook that takes one token, and returns what gives it and the Secret another.
+func rotation(f *fixture) (rotate func(token string)) {
+	var accepted atomic.Value
+	f.answer(func(w http.ResponseWriter, r *http.Request) {
+		if r.Header.Get("Authorization") != accepted.Load() {
+			http.Error(w, "wrong token", http.StatusUnauthorized)
+			return
+		}
+		_, _ = io.WriteString(w, "{}")
+	})
+	rotate = func(token string) {
+		accepted.Store("Bearer " + token)
+		f.setParent(`token: ` + token)
+		f.apply(secret + `, metadata: {name: token}, stringData: {k: ` + token + `}`)
+	}
+	cluster.Install(f, f.things)
+	rotate("first")
+	f.composite(`hooks: {sync: {webhook: {url: $URL/sync, authorization: {secretRef: {name: token, namespace: $ID, key: k}}}}}`)
+	f.expect(f.parent, `status: {observedGeneration: 1}`)
+	return rotate
+}
+
+func TestRotatedCredentialsAreTakenUpAndBrokenOnesAreNot(t *testing.T) {
+	f := parallel(t)
+	rotate := rotation(f)
+	rotate("second")
+	f.expect(f.parent, `status: {observedGeneration: 2}`)
+
+	status := f.status()
+	f.remove(f.ref(secret, "token"))
+	status.expectState("Running", "StaleCredentials")
+	f.setParent(`token: unchanged`)
+	f.expect(f.parent, `status: {observedGeneration: 3}`)
+	rotate("third")
+	f.expect(f.parent, `status: {observedGeneration: 4}`)
+	status.expectState("Running")
+}
+
 func ignoredStatusChanges(f *fixture) {
 	f.decorator(`resources: [{$THINGS, ignoreStatusChanges: true}]`)
 	f.setParent(`sync: {}`)

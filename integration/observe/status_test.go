@@ -17,6 +17,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/discovery"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
+	"sigs.k8s.io/yaml"
 
 	"github.com/crdbus/crdbus/integration/testbed"
 	"github.com/crdbus/crdbus/internal/controllerstatus"
@@ -168,6 +169,34 @@ func TestStatusTellsEveryWaitingReasonApart(t *testing.T) {
 	awaitController(t, p, "absent", func(controller inspect.Controller) bool {
 		return controller.Held == 0 && len(controller.WaitingFor) == 0 && meta.IsStatusConditionTrue(controller.Conditions, "Ready")
 	})
+}
+
+func TestTheRoleThatStatusPrintsLetsAnAggregatedWatcherIn(t *testing.T) {
+	t.Parallel()
+	cluster := installed(t)
+	p, widgets := testbed.NewPipeline(t, cluster), testbed.NewCRD("Widget")
+	cluster.Install(t, widgets)
+	user := cluster.User(t, testbed.Rule("coordination.k8s.io", "leases"), testbed.Rule("apiextensions.k8s.io", "customresourcedefinitions"),
+		testbed.Rule("apiregistration.k8s.io", "apiservices"))
+	name := metav1.ObjectMeta{Name: testbed.Unique("watcher")}
+	cluster.Apply(t, // as in the chart
+		&rbacv1.ClusterRole{ObjectMeta: name, AggregationRule: &rbacv1.AggregationRule{
+			ClusterRoleSelectors: []metav1.LabelSelector{{MatchLabels: map[string]string{"crdbus.dev/aggregate-to-watcher": "true"}}},
+		}},
+		&rbacv1.ClusterRoleBinding{
+			ObjectMeta: name, RoleRef: rbacv1.RoleRef{APIGroup: rbacv1.GroupName, Kind: "ClusterRole", Name: name.Name},
+			Subjects: []rbacv1.Subject{{APIGroup: rbacv1.GroupName, Kind: rbacv1.UserKind, Name: user.Name}},
+		})
+	p.As(user.Access).StartWatcher(t)
+	p.StartDispatcher(t)
+	runWorker(t, p, func(w *workers.Worker) { testbed.Must(t, w.Controller("widgets").For(widgets.Empty()).Complete(idle)) })
+
+	waiting := awaitController(t, p, "widgets", func(c inspect.Controller) bool { return len(c.Remedies) == 1 && c.Remedies[0].Reason == "Forbidden" })
+	_, manifest, _ := strings.Cut(waiting.Remedies[0].Action, ": ")
+	var role rbacv1.ClusterRole
+	testbed.Must(t, yaml.UnmarshalStrict([]byte(manifest), &role))
+	cluster.Apply(t, &role)
+	awaitController(t, p, "widgets", inState(protocol.ControllerRunning))
 }
 
 func TestStatusSaysWhenCrdbusItselfIsDown(t *testing.T) {

@@ -44,6 +44,10 @@ func TestWhyExplainsEachStateOfAKey(t *testing.T) {
 		"parks  Parked for", "waits for "+touched.Name,
 		"fails  Backing off", "attempts: 1", "last error: quota exceeded", "quits  Failed", "bad spec",
 		"waits  Timed", "timer: runs again in 5", "rests  Idle", "works  Running: on worker"))
+	if tree := mustPrint(t, p.Env(), []string{"status", "parks"}, "held 1"); strings.Contains(tree, "Failing") {
+		t.Errorf("a parked key is shown as failing:\n%s", tree)
+	}
+	mustPrint(t, p.Env(), []string{"status", "quits"}, "failing 1", "bad spec")
 	mustPrint(t, []string{"NATS_URL=" + p.NATSURL}, []string{"why", widgets.Name, "a.b", "-n", p.Namespace, "-o", "json"}, `"state": "Gated"`)
 	mustPrint(t, p.Env(), []string{"why", "widgets/typo", "-n", p.Namespace}, "the object does not exist")
 	mustPrint(t, p.Env(), []string{"why", "required/any"}, "early  Idle", "Absent (NotInstalled)")

@@ -23,6 +23,11 @@ const (
 
 var noWatcher = protocol.Condition{State: protocol.Unknown, Reason: protocol.ReasonNoWatcher, Message: "no watcher answers on the bus"}
 
+// Describe gives the status that a controller's object would have, so that other views agree with it.
+func Describe(controller protocol.ControllerStatus, watcherUp bool) Status {
+	return describe(controller, watcherUp, Status{}, time.Now())
+}
+
 // describe gives the status that follows before. Times carry over while what they date is unchanged.
 func describe(controller protocol.ControllerStatus, watcherUp bool, before Status, now time.Time) Status {
 	keys := controller.Keys
@@ -36,6 +41,14 @@ func describe(controller protocol.ControllerStatus, watcherUp bool, before Statu
 	if !watcherUp && status.State == protocol.ControllerRunning {
 		status.State = protocol.ControllerWaiting
 	}
+	needed := sets.New[string]()
+	for _, problem := range controller.Problems {
+		if problem.Effect == protocol.ProblemWaits {
+			needed.Insert(problem.Resource) // the kind's own state explains it
+		} else {
+			status.Problems = append(status.Problems, problem)
+		}
+	}
 	for _, used := range controller.Kinds {
 		if !watcherUp {
 			used.Condition, used.Since = noWatcher, time.Time{}
@@ -43,11 +56,15 @@ func describe(controller protocol.ControllerStatus, watcherUp bool, before Statu
 		kind := Kind{Role: used.Role, KindID: used.KindID, Kind: used.Kind.Kind, Condition: used.Condition}
 		kind.Since = since(kind, before.Kinds, cmp.Or(used.Since, now))
 		status.Kinds = append(status.Kinds, kind)
-		if name := kind.GroupResource().String(); kind.holdsKeys() && !slices.Contains(status.WaitingFor, name) {
+		name := kind.GroupResource().String()
+		if (kind.holdsKeys() || needed.Has(name)) && !slices.Contains(status.WaitingFor, name) {
 			status.WaitingFor = append(status.WaitingFor, name)
 		}
 	}
 	for _, failure := range controller.Failures {
+		if failure.Attempts == 0 && failure.State != protocol.KeyFailed {
+			continue // its error only said that a kind is missing, so it counts as held
+		}
 		status.Failures = append(status.Failures, Failure{Key: failure.Key.String(), Attempts: failure.Attempts, Error: failure.Error})
 	}
 	for _, condition := range []metav1.Condition{status.ready(), status.degraded()} {
@@ -84,6 +101,11 @@ func (k Kind) holdsKeys() bool {
 	return !k.State.Usable() && (k.Role.Gates() || k.Role == protocol.Touched)
 }
 
+// Awaits reports whether the controller, or some of its keys, cannot go on without a kind.
+func (s Status) Awaits(kind Kind) bool {
+	return !kind.State.Usable() && slices.Contains(s.WaitingFor, kind.GroupResource().String())
+}
+
 func (k Kind) explain(conditionType string, status metav1.ConditionStatus) metav1.Condition {
 	return metav1.Condition{
 		Type: conditionType, Status: status,
@@ -101,8 +123,15 @@ func (s Status) ready() metav1.Condition {
 		condition.Message = s.Message
 	case protocol.ControllerNoWorker:
 		condition.Message = "no worker runs it"
+	case protocol.ControllerStopped:
+		if i := slices.IndexFunc(s.Problems, func(p protocol.Problem) bool { return p.Effect == protocol.ProblemStops }); i >= 0 {
+			condition.Reason, condition.Message = cmp.Or(s.Problems[i].Reason, condition.Reason), s.Problems[i].Message
+		}
 	case protocol.ControllerWaiting:
 		if i := slices.IndexFunc(s.Kinds, func(k Kind) bool { return k.Role.Gates() && k.holdsKeys() }); i >= 0 {
+			return s.Kinds[i].explain(ConditionReady, metav1.ConditionFalse)
+		}
+		if i := slices.IndexFunc(s.Kinds, s.Awaits); i >= 0 {
 			return s.Kinds[i].explain(ConditionReady, metav1.ConditionFalse)
 		}
 		condition.Message = "the watcher is about to serve its kinds"
@@ -114,9 +143,11 @@ func (s Status) ready() metav1.Condition {
 func (s Status) degraded() metav1.Condition {
 	condition := metav1.Condition{Type: ConditionDegraded, Status: metav1.ConditionTrue}
 	troubled := slices.IndexFunc(s.Kinds, func(k Kind) bool {
-		return k.State == protocol.Terminating || (!k.Role.Gates() && (k.holdsKeys() || k.State == protocol.Unavailable))
+		return k.State == protocol.Terminating || (!k.Role.Gates() && (k.holdsKeys() || k.State == protocol.Unavailable || k.Reason == protocol.ReasonMisnamed))
 	})
 	switch {
+	case len(s.Problems) > 0 && s.State != protocol.ControllerStopped:
+		condition.Reason, condition.Message = cmp.Or(s.Problems[0].Reason, "Problem"), s.Problems[0].Message
 	case troubled >= 0:
 		return s.Kinds[troubled].explain(ConditionDegraded, metav1.ConditionTrue)
 	case s.Message != "" && s.State != protocol.ControllerRefused:

@@ -67,6 +67,7 @@ type Status struct {
 	Claim           *protocol.Claim    `json:"claim,omitempty"`
 	UnclaimedValues []string           `json:"unclaimedValues,omitempty"`
 	Failures        []Failure          `json:"failures,omitempty"`
+	Problems        []protocol.Problem `json:"problems,omitempty"`
 	Finalizers      []string           `json:"finalizers,omitempty"`
 	Conditions      []metav1.Condition `json:"conditions,omitempty"`
 }

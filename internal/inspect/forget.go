@@ -33,10 +33,19 @@ type Retired struct {
 // Forget retires a controller by asking the dispatcher over the bus.
 func (s *Session) Forget(ctx context.Context, name string) (Retired, error) {
 	answer, err := ask[protocol.Forgotten](ctx, s, bus.SubjectForget, protocol.Forget{Controller: name})
-	if err == nil && answer.Error != "" {
+	if err == nil && answer.Running && s.leftFinalizers(ctx, name) {
+		err = fmt.Errorf("controller %q: %w", name, errFinalizersLeft)
+	} else if err == nil && answer.Error != "" {
 		err = fmt.Errorf("controller %q: %s", name, answer.Error)
 	}
 	return Retired{name, answer.Kind.KindID, answer.Finalizers}, err
+}
+
+func (s *Session) leftFinalizers(ctx context.Context, name string) bool {
+	status, _ := ask[protocol.Status](ctx, s, bus.SubjectStatus, protocol.None{}) // it only chooses the words of an error
+	return slices.ContainsFunc(status.Controllers, func(c protocol.ControllerStatus) bool {
+		return c.Name == name && leftFinalizer(controllerstatus.Describe(c, status.WatcherUp)) != ""
+	})
 }
 
 // Forget retires the controller that query names, by asking the dispatcher through its object.
@@ -44,9 +53,28 @@ func (s *Session) Forget(ctx context.Context, name string) (Retired, error) {
 func (c *Cluster) Forget(ctx context.Context, query Query, lease string) (Retired, error) {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	objects, err := c.Controllers(ctx, query)
+	object, err := c.currentObject(ctx, query, lease)
 	if err != nil {
 		return Retired{}, err
+	}
+	if leftFinalizer(object.Status) != "" {
+		err = errFinalizersLeft
+	} else {
+		object, err = c.askToForget(ctx, object)
+	}
+	if err != nil {
+		return Retired{}, fmt.Errorf("controller %q: %w", query.Names[0], err)
+	}
+	return Retired{object.Spec.Name, object.Status.ForKind(), object.Status.Finalizers}, nil
+}
+
+// currentObject finds the one controller that is meant, and fails if no dispatcher keeps its object up to date.
+func (c *Cluster) currentObject(ctx context.Context, query Query, lease string) (*controllerstatus.Object, error) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	objects, err := c.Controllers(ctx, query)
+	if err != nil {
+		return nil, err
 	}
 	var leases []string
 	for _, object := range objects {
@@ -57,17 +85,14 @@ func (c *Cluster) Forget(ctx context.Context, query Query, lease string) (Retire
 		chosen = 0
 	}
 	if chosen < 0 {
-		return Retired{}, fmt.Errorf("pass --lease with the bus that is meant: %s", strings.Join(leases, " or "))
+		return nil, fmt.Errorf("pass --lease with the bus that is meant: %s", strings.Join(leases, " or "))
 	}
 	object := objects[chosen]
 	if state, message := c.check(ctx, object.Spec.Lease); state == BusDown || state == BusUnreported {
-		return Retired{}, fmt.Errorf("%s\nIf that bus is gone for good, `kubectl delete %s %s` removes the record",
+		return nil, fmt.Errorf("%s\nIf that bus is gone for good, `kubectl delete %s %s` removes the record",
 			message, controllerstatus.Resource.GroupResource(), object.Name)
 	}
-	if object, err = c.askToForget(ctx, object); err != nil {
-		return Retired{}, fmt.Errorf("controller %q: %w", query.Names[0], err)
-	}
-	return Retired{object.Spec.Name, object.Status.ForKind(), object.Status.Finalizers}, nil
+	return object, nil
 }
 
 // askToForget returns the object as it was last seen.
@@ -156,5 +181,6 @@ func (c *Cluster) carriers(ctx context.Context, kind protocol.KindID) (map[strin
 // kindIsGone tells a deleted CRD, which leaves no objects, from a version that is no longer served.
 func (c *Cluster) kindIsGone(ctx context.Context, kind protocol.KindID) bool {
 	crds := protocol.KindID{Group: "apiextensions.k8s.io", Version: "v1", Resource: "customresourcedefinitions"}
-	return c.lacks(ctx, crds, protocol.Key{Name: kind.GroupResource().String()})
+	_, err := c.metadata(ctx, crds, protocol.Key{Name: kind.GroupResource().String()})
+	return apierrors.IsNotFound(err)
 }

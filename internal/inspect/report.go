@@ -68,7 +68,8 @@ type Controller struct {
 	controllerstatus.Spec
 	State protocol.ControllerState `json:"state"`
 	*controllerstatus.Status
-	Remedies []Remedy `json:"remedies,omitempty"`
+	Remedies  []Remedy   `json:"remedies,omitempty"`
+	Leftovers *Leftovers `json:"leftovers,omitempty"`
 }
 
 // Cluster reads crdbus's state with a kubeconfig alone.
@@ -124,7 +125,8 @@ func (c *Cluster) Status(ctx context.Context, query Query) (Report, error) {
 		}
 		controller := Controller{Spec: object.Spec, State: controllerUnknown}
 		if b.State == BusUp || b.State == BusNoWatcher {
-			controller.State, controller.Status, controller.Remedies = object.Status.State, &object.Status, remedies(object)
+			controller.State, controller.Status, controller.Remedies = object.Status.State, &object.Status, remedies(object.Status)
+			controller.Leftovers = c.leftovers(ctx, object.Status)
 		}
 		report.Controllers = append(report.Controllers, controller)
 	}

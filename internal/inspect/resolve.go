@@ -24,7 +24,7 @@ func (s *Session) resolve(text string, status protocol.Status) (protocol.Kind, e
 		for _, used := range controller.Kinds {
 			named := asked.Resource == used.Resource || asked.Resource == strings.ToLower(used.Kind.Kind)
 			known := slices.ContainsFunc(matches, func(k protocol.Kind) bool { return k.GroupResource() == used.GroupResource() })
-			if named && !known && (asked.Group == "" || asked.Group == used.Group) {
+			if named && !known && used.Reason != protocol.ReasonMisnamed && (asked.Group == "" || asked.Group == used.Group) {
 				matches = append(matches, used.Kind)
 			}
 		}

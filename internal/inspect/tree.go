@@ -60,23 +60,54 @@ func (s Style) addController(tree treeprint.Tree, controller Controller) {
 	if status.Message != "" {
 		branch.AddNode(columns(status.Message))
 	}
-	if keys.Unclaimed > 0 {
-		branch.AddNode(s.state(string(protocol.KeyUnclaimed)) + "  " + counted(keys.Unclaimed, "object"))
+	s.addTroubles(branch, status.State, status.Problems)
+	if controller.Leftovers != nil {
+		addLeftovers(branch, *controller.Leftovers)
 	}
-	for _, remedy := range controller.Remedies {
-		if remedy.Resource == "" {
-			branch.AddNode("remedy: " + columns(remedy.Action))
-		}
+	if keys.Unclaimed > 0 && status.Claim != nil {
+		addRemedy(branch.AddBranch(s.state(string(protocol.KeyUnclaimed))+"  "+counted(keys.Unclaimed, "object")), unclaimedRemedy(*status).Action)
 	}
-	for _, kind := range status.Kinds {
-		node := branch.AddBranch(columns(string(kind.Role), kind.GroupResource().String(), kind.Version) + "  " +
-			s.state(stateWithReason(kind.Condition)) + " for " + s.age(kind.Since.Time) + detail(kind.Message))
-		if action := kindRemedy(kind.KindID, kind.Condition); action != "" {
-			node.AddNode("remedy: " + columns(action))
+	for _, use := range kindUses(*status) {
+		line := columns(strings.Join(use.roles, ", "), use.GroupResource().String(), use.Version) + "  " +
+			s.state(stateWithReason(use.Condition)) + " for " + s.age(use.Since.Time) + detail(use.Message)
+		if use.optional {
+			line += "; the controller works without it"
 		}
+		addRemedy(branch.AddBranch(line), use.remedy)
 	}
 	for _, failure := range status.Failures {
 		branch.AddNode(s.state("Failing") + "  " + columns(failure.Key, counted(failure.Attempts, "attempt")) + detail(failure.Error))
+	}
+}
+
+// addTroubles draws what is wrong with a controller as a whole, alike for status and why.
+func (s Style) addTroubles(branch treeprint.Tree, state protocol.ControllerState, problems []protocol.Problem) {
+	if remedy, ok := stateRemedy(state); ok {
+		addRemedy(branch, remedy.Action)
+	}
+	for _, problem := range problems {
+		addRemedy(branch.AddBranch(s.state(problem.Reason)+detail(problem.Message)), problem.Remedy)
+	}
+}
+
+func addRemedy(node treeprint.Tree, action string) {
+	if action != "" {
+		node.AddNode("remedy: " + columns(action))
+	}
+}
+
+func addLeftovers(branch treeprint.Tree, left Leftovers) {
+	const most = 10
+	if left.Error != "" {
+		branch.AddNode(columns(left.Finalizer) + detail(left.Error))
+		return
+	}
+	node := branch.AddBranch(columns(left.Finalizer) + ": " + counted(len(left.Objects), "object"))
+	for _, key := range left.Objects[:min(len(left.Objects), most)] {
+		node.AddNode(columns(key.String()))
+	}
+	if more := len(left.Objects) - most; more > 0 {
+		node.AddNode(fmt.Sprintf("and %d more, which -o json lists", more))
 	}
 }
 

@@ -13,6 +13,7 @@ import (
 	"k8s.io/client-go/metadata"
 
 	"github.com/crdbus/crdbus/internal/bus"
+	"github.com/crdbus/crdbus/internal/controllerstatus"
 	"github.com/crdbus/crdbus/internal/protocol"
 )
 
@@ -31,6 +32,8 @@ type Handling struct {
 	ControllerState protocol.ControllerState `json:"controllerState"`
 	// WaitingFor lists the kinds that hold the object back.
 	WaitingFor []protocol.Kind `json:"waitingFor,omitempty"`
+	// Problems are those of the controller as a whole.
+	Problems []protocol.Problem `json:"problems,omitempty"`
 }
 
 // Why explains one object. The namespace is ignored for a cluster-scoped kind.
@@ -55,43 +58,69 @@ func (s *Session) Why(ctx context.Context, kindName string, key protocol.Key) (E
 	if !status.WatcherUp {
 		explanation.Notes = append(explanation.Notes, "the watcher is down, so changes go unnoticed; "+startWatcher)
 	}
-	if kind.State.Usable() && s.cluster != nil && s.cluster.lacks(ctx, kind.KindID, key) {
-		explanation.Notes = append(explanation.Notes, "the object does not exist")
-	}
-	if len(answer.Keys) == 0 {
-		explanation.Notes = append(explanation.Notes, "no controller reconciles it; for a child, ask about its owner")
-	}
-	for _, record := range answer.Keys {
-		handling := Handling{KeyRecord: record}
-		if i := slices.IndexFunc(status.Controllers, func(c protocol.ControllerStatus) bool { return c.Name == record.Controller }); i >= 0 {
-			handling.ControllerState, handling.WaitingFor = status.Controllers[i].State, awaited(status.Controllers[i], record)
+	var object metav1.Object // nil unless the API server has shown it
+	if kind.State.Usable() && s.cluster != nil {
+		found, err := s.cluster.metadata(ctx, kind.KindID, key)
+		if err == nil {
+			object = found
+		} else if apierrors.IsNotFound(err) {
+			explanation.Notes = append(explanation.Notes, "the object does not exist")
 		}
-		explanation.Controllers = append(explanation.Controllers, handling)
+	}
+	for _, controller := range status.Controllers {
+		record := protocol.KeyRecord{Controller: controller.Name, Key: key, State: protocol.KeyIdle}
+		if i := slices.IndexFunc(answer.Keys, func(r protocol.KeyRecord) bool { return r.Controller == controller.Name }); i >= 0 {
+			record = answer.Keys[i]
+		} else if !misnames(controller, kind) {
+			continue
+		}
+		described := controllerstatus.Describe(controller, status.WatcherUp)
+		if left := leftFinalizer(described); left != "" && object != nil && !slices.Contains(object.GetFinalizers(), left) {
+			continue // the controller has gone, and has no hold on this object
+		}
+		if described.State == protocol.ControllerStopped && record.State == protocol.KeyQueued {
+			record.State = protocol.KeyGated
+		}
+		explanation.Controllers = append(explanation.Controllers, Handling{
+			KeyRecord: record, ControllerState: described.State, WaitingFor: awaited(controller, record), Problems: described.Problems,
+		})
+	}
+	if len(explanation.Controllers) == 0 {
+		explanation.Notes = append(explanation.Notes, "no controller reconciles it; for a child, ask about its owner")
 	}
 	return explanation, nil
 }
 
+// misnames reports whether a controller means to reconcile a kind, but has the wrong word for it.
+func misnames(controller protocol.ControllerStatus, kind protocol.Kind) bool {
+	return slices.ContainsFunc(controller.Kinds, func(used protocol.KindStatus) bool {
+		return used.Role == protocol.For && used.Reason == protocol.ReasonMisnamed && used.Group == kind.Group && kind.IsCalled(used.Resource)
+	})
+}
+
+// awaited lists, once each, the kinds that hold one key back.
 func awaited(controller protocol.ControllerStatus, record protocol.KeyRecord) (kinds []protocol.Kind) {
 	for _, used := range controller.Kinds {
-		touched := used.Role == protocol.Touched && slices.ContainsFunc(record.Missing, func(ref protocol.Ref) bool {
-			return ref.Group == used.Group && ref.Version == used.Version && (ref.Kind == used.Kind.Kind || ref.Resource == used.Resource)
+		touched := used.Role == protocol.Touched && slices.ContainsFunc(record.Missing, used.Is)
+		needed := slices.ContainsFunc(controller.Problems, func(p protocol.Problem) bool {
+			return p.Effect == protocol.ProblemWaits && p.Resource == used.GroupResource().String()
 		})
-		if !used.State.Usable() && (touched || used.Role.Gates()) {
+		listed := slices.ContainsFunc(kinds, func(k protocol.Kind) bool { return k.KindID == used.KindID })
+		if !used.State.Usable() && !listed && (touched || needed || used.Role.Gates()) {
 			kinds = append(kinds, used.Kind)
 		}
 	}
 	return kinds
 }
 
-// lacks is true only if the API server says that the object does not exist.
-func (c *Cluster) lacks(ctx context.Context, kind protocol.KindID, key protocol.Key) bool {
+func (c *Cluster) metadata(ctx context.Context, kind protocol.KindID, key protocol.Key) (*metav1.PartialObjectMetadata, error) {
 	ctx, cancel := context.WithTimeout(ctx, busTimeout)
 	defer cancel()
 	client, err := metadata.NewForConfig(c.config)
-	if err == nil {
-		_, err = client.Resource(schema.GroupVersionResource(kind)).Namespace(key.Namespace).Get(ctx, key.Name, metav1.GetOptions{})
+	if err != nil {
+		return nil, err
 	}
-	return apierrors.IsNotFound(err)
+	return client.Resource(schema.GroupVersionResource(kind)).Namespace(key.Namespace).Get(ctx, key.Name, metav1.GetOptions{})
 }
 
 // Explanation draws an object and what each controller is doing with it.
@@ -101,15 +130,16 @@ func (s Style) Explanation(explanation Explanation) string {
 		tree.AddNode(note)
 	}
 	for _, handling := range explanation.Controllers {
-		state, reason := s.describeKey(handling.KeyRecord)
+		state, reason := s.describeKey(handling)
 		branch := tree.AddBranch(columns(handling.Controller) + "  " + s.state(state) + detail(reason))
-		if handling.ControllerState == protocol.ControllerNoWorker || handling.ControllerState == protocol.ControllerRefused {
-			branch.AddNode("its controller is " + s.state(string(handling.ControllerState)) + "; see `crdbus status`")
+		if handling.ControllerState != protocol.ControllerRunning {
+			branch.AddNode("its controller is " + s.state(string(handling.ControllerState)))
 		}
+		s.addTroubles(branch, handling.ControllerState, handling.Problems)
 		for _, kind := range handling.WaitingFor {
 			node := branch.AddBranch("waits for " + columns(kind.GroupResource().String(), kind.Version) + "  " +
 				s.state(stateWithReason(kind.Condition)) + detail(kind.Message))
-			node.AddNode("remedy: " + columns(kindRemedy(kind.KindID, kind.Condition)))
+			addRemedy(node, kindRemedy(kind.KindID, kind.Condition))
 		}
 		if !handling.TimerAt.IsZero() {
 			branch.AddNode("timer: runs again in " + s.until(handling.TimerAt))
@@ -124,9 +154,13 @@ func (s Style) Explanation(explanation Explanation) string {
 	return draw(tree)
 }
 
-func (s Style) describeKey(record protocol.KeyRecord) (state, reason string) {
+func (s Style) describeKey(handling Handling) (state, reason string) {
+	record := handling.KeyRecord
 	switch record.State {
 	case protocol.KeyGated:
+		if handling.ControllerState == protocol.ControllerStopped {
+			return "Held for " + s.age(record.Since), "its controller takes no work"
+		}
 		return "Held for " + s.age(record.Since), "its controller requires a kind that is not there"
 	case protocol.KeyParked:
 		return "Parked for " + s.age(record.Since), "its last reconcile touched a kind that is not there"

@@ -135,9 +135,8 @@ func Find(group []protocol.Kind, ref protocol.Ref) (kind protocol.Kind, found bo
 
 // absence says why none of a group's records is ref.
 func absence(group []protocol.Kind, ref protocol.Ref) protocol.Condition {
-	asked := strings.TrimSuffix(ref.Resource, "."+ref.Group)
 	for i := range group {
-		if k := &group[i]; asked != "" && (strings.EqualFold(asked, k.Kind) || strings.EqualFold(asked, k.Resource)) {
+		if k := &group[i]; k.IsCalled(ref.Resource) {
 			return protocol.Condition{State: protocol.Absent, Reason: protocol.ReasonMisnamed, Message: "its plural is " + k.Resource}
 		}
 	}

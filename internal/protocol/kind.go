@@ -1,6 +1,7 @@
 package protocol
 
 import (
+	"strings"
 	"time"
 
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -115,6 +116,12 @@ type Kind struct {
 func (k Kind) Is(ref Ref) bool {
 	return ref.Group == k.Group && ref.Version == k.Version &&
 		((ref.Kind != "" && ref.Kind == k.Kind) || (ref.Resource != "" && ref.Resource == k.Resource))
+}
+
+// IsCalled reports whether a word is the kind's plural or Kind, in any case, with or without its group.
+func (k Kind) IsCalled(word string) bool {
+	word = strings.TrimSuffix(word, "."+k.Group)
+	return word != "" && (strings.EqualFold(word, k.Kind) || strings.EqualFold(word, k.Resource))
 }
 
 // GroupVersionKind names the kind as a scheme does.

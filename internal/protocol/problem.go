@@ -55,6 +55,9 @@ func (s *ControllerStatus) AddProblems(byWorker [][]Problem) {
 		s.State = ControllerStopped
 		s.Keys.Gated += s.Keys.Queued
 		s.Keys.Queued = 0
+		if slices.ContainsFunc(s.Problems, func(p Problem) bool { return p.Finalizer != "" }) {
+			s.Keys = KeyCounts{} // the controller has gone, so its kind's objects do not wait for it
+		}
 	}
 }
 

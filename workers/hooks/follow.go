@@ -9,6 +9,7 @@ import (
 	"k8s.io/client-go/dynamic/dynamicinformer"
 	"k8s.io/client-go/tools/cache"
 
+	"github.com/crdbus/crdbus/internal/retry"
 	"github.com/crdbus/crdbus/workers"
 	"github.com/crdbus/crdbus/workers/hooks/internal/api"
 )
@@ -72,7 +73,7 @@ func (h *Host) kind(ctx context.Context, resource api.Resource) workers.Kind {
 func (h *Host) revisit(ctx context.Context) {
 	ids, _ := backoff.RetryNotifyWithData(
 		func() ([]api.ID, error) { return h.records.list(ctx) },
-		backoff.WithContext(retrySchedule(5*time.Minute), ctx),
+		retry.Until(ctx, firstRetry, 5*time.Minute),
 		func(err error, _ time.Duration) {
 			h.logger.Warn("cannot list the records of hook controllers", "error", err)
 		},
@@ -82,10 +83,6 @@ func (h *Host) revisit(ctx context.Context) {
 	for _, id := range ids {
 		h.runnerOf(ctx, id)
 	}
-}
-
-func retrySchedule(longest time.Duration) backoff.BackOff {
-	return backoff.NewExponentialBackOff(backoff.WithInitialInterval(100*time.Millisecond), backoff.WithMaxInterval(longest), backoff.WithMaxElapsedTime(0))
 }
 
 // notify hands a controller's object, or nil if it has gone, to its runner.
@@ -104,7 +101,7 @@ func (h *Host) notify(ctx context.Context, id api.ID, object *unstructured.Unstr
 func (h *Host) runnerOf(ctx context.Context, id api.ID) *runner {
 	r := h.runners[id]
 	if r == nil {
-		r = &runner{Host: h, id: id, poked: make(chan struct{}, 1), log: h.logger.With("controller", id.String())}
+		r = h.newRunner(id)
 		h.runners[id] = r
 		h.running.Go(func() { r.run(ctx) })
 	}

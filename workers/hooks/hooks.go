@@ -4,8 +4,8 @@
 // Controllers start, change and stop with their objects. Each waits for the kinds that it names and
 // starts when they arrive. Children, finalizers and revisions are marked as Metacontroller marks
 // them, so either program can take over from the other. A failing hook changes no child and delays
-// no other controller. Deleting a controller releases its finalizers, even if no worker was running
-// at the time, and leaves its children.
+// no other controller. Deleting a controller leaves its children and its finalizers. crdbus status
+// shows those finalizers, and whatever else keeps a controller from working.
 package hooks
 
 import (
@@ -18,13 +18,17 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/meta"
 	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/client-go/discovery"
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/kubernetes/scheme"
 	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/metadata"
+	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/record"
 	"k8s.io/client-go/util/flowcontrol"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/crdbus/crdbus/workers"
 	"github.com/crdbus/crdbus/workers/hooks/internal/api"
@@ -47,14 +51,18 @@ type Options struct {
 	// Selector picks the controller objects that this worker runs. Nil picks all.
 	Selector labels.Selector
 	// Namespace holds one ConfigMap for each controller, which outlives its object until its
-	// finalizers have been released.
+	// finalizers have gone. It also tells this installation's writes from another's.
 	Namespace string
+	// Config is for reading hooks' credentials. With the default, the worker's own, each check of a
+	// Secret makes the worker withhold the errors of the reconciles that run at that moment.
+	Config *rest.Config
 	// Concurrency is how many parents of one controller and kind a replica syncs at once.
 	Concurrency int
 	// ResyncPeriod is the longest time between two syncs of a parent.
 	ResyncPeriod  time.Duration
 	ApplyStrategy ApplyStrategy
-	FieldManager  string
+	// FieldManager is that of server-side applies.
+	FieldManager string
 	// MaxReplyBytes is the size past which a hook's reply is refused.
 	MaxReplyBytes int64
 	// QPS and Burst limit a replica's requests for parents and children. A QPS of zero or less is no limit.
@@ -77,14 +85,15 @@ func Defaults() Options {
 
 // Host runs the controller objects of a cluster on one worker.
 type Host struct {
-	cluster  *syncer.Cluster
-	selector labels.Selector
-	logger   *slog.Logger
-	events   record.EventBroadcaster
-	core     corev1client.CoreV1Interface
-	dynamic  dynamic.Interface
-	metadata metadata.Interface
-	records  records
+	cluster   *syncer.Cluster
+	selector  labels.Selector
+	logger    *slog.Logger
+	events    record.EventBroadcaster
+	core      corev1client.CoreV1Interface
+	dynamic   dynamic.Interface
+	metadata  metadata.Interface
+	discovery *discovery.DiscoveryClient
+	records   records
 
 	running sync.WaitGroup
 	mu      sync.Mutex
@@ -108,7 +117,9 @@ func New(worker *workers.Worker, options Options) (*Host, error) {
 	core, coreErr := corev1client.NewForConfig(config)
 	dynamicClient, dynamicErr := dynamic.NewForConfig(config)
 	metadataClient, metadataErr := metadata.NewForConfig(config)
-	if err := cmp.Or(coreErr, dynamicErr, metadataErr); err != nil {
+	discoveryClient, discoveryErr := discovery.NewDiscoveryClientForConfig(config)
+	credentials, credentialsErr := credentialReader(cmp.Or(options.Config, config))
+	if err := cmp.Or(coreErr, dynamicErr, metadataErr, discoveryErr, credentialsErr); err != nil {
 		return nil, fmt.Errorf("hooks: %w", err)
 	}
 	limiter := flowcontrol.NewFakeAlwaysRateLimiter()
@@ -118,6 +129,7 @@ func New(worker *workers.Worker, options Options) (*Host, error) {
 	events := record.NewBroadcaster(record.WithCorrelatorOptions(record.CorrelatorOptions{
 		QPS: cmp.Or(options.EventQPS, defaults.EventQPS), BurstSize: cmp.Or(options.EventBurst, defaults.EventBurst),
 	}))
+	namespace := cmp.Or(options.Namespace, defaults.Namespace)
 	return &Host{
 		cluster: syncer.NewCluster(syncer.Settings{
 			Worker:          worker,
@@ -127,17 +139,28 @@ func New(worker *workers.Worker, options Options) (*Host, error) {
 			ResyncPeriod:    cmp.Or(options.ResyncPeriod, defaults.ResyncPeriod),
 			ServerSideApply: strategy == ServerSideApply,
 			FieldManager:    cmp.Or(options.FieldManager, defaults.FieldManager),
+			UpdateManager:   syncer.ManagerPrefix + namespace,
+			Credentials:     credentials,
 			MaxReplyBytes:   cmp.Or(options.MaxReplyBytes, defaults.MaxReplyBytes),
 		}),
-		selector: options.Selector,
-		logger:   cmp.Or(options.Logger, defaults.Logger),
-		events:   events,
-		core:     core,
-		dynamic:  dynamicClient,
-		metadata: metadataClient,
-		records:  records{core.ConfigMaps(cmp.Or(options.Namespace, defaults.Namespace))},
-		runners:  map[api.ID]*runner{},
+		selector:  options.Selector,
+		logger:    cmp.Or(options.Logger, defaults.Logger),
+		events:    events,
+		core:      core,
+		dynamic:   dynamicClient,
+		metadata:  metadataClient,
+		discovery: discoveryClient,
+		records:   records{core.ConfigMaps(namespace)},
+		runners:   map[api.ID]*runner{},
 	}, nil
+}
+
+// credentialReader reads Secrets and ConfigMaps, and needs no discovery to do so.
+func credentialReader(config *rest.Config) (client.Reader, error) {
+	mapper := meta.NewDefaultRESTMapper(nil)
+	mapper.Add(corev1.SchemeGroupVersion.WithKind("Secret"), meta.RESTScopeNamespace)
+	mapper.Add(corev1.SchemeGroupVersion.WithKind("ConfigMap"), meta.RESTScopeNamespace)
+	return client.New(config, client.Options{Mapper: mapper})
 }
 
 // Run follows the controller objects until ctx ends. Call it once, alongside the worker's Run,

@@ -11,72 +11,147 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/tools/pager"
 	"sigs.k8s.io/controller-runtime/pkg/client"
-	"sigs.k8s.io/controller-runtime/pkg/controller/controllerutil"
 
+	"github.com/crdbus/crdbus/workers"
 	"github.com/crdbus/crdbus/workers/hooks/internal/api"
 	"github.com/crdbus/crdbus/workers/hooks/internal/syncer"
 )
 
-// retire releases the finalizers on every kind that the controller no longer has as a parent. It
-// goes by the live object, since this replica's copy may be behind.
-func (r *runner) retire(ctx context.Context) error {
-	var definition *api.Definition
-	object, err := r.dynamic.Resource(api.ResourceOf(r.id.Kind).GroupVersionResource()).Get(ctx, r.id.Name, metav1.GetOptions{})
-	if err == nil {
-		if definition, err = api.Parse(object); err != nil || r.controller == nil {
-			return nil // the informer brings the object, and its fault is reported then
-		}
-	} else if !apierrors.IsNotFound(err) {
+// carrier is an object that has the finalizer of a controller which no longer serves its kind.
+type carrier struct {
+	kind api.Resource // in a version that is served
+	types.NamespacedName
+}
+
+// retire forgets each kind that the controller no longer has as a parent, once no object of it has
+// the controller's finalizer. Until then status shows what is left. It never removes a finalizer:
+// the controller may be about to return, and only its hook or a person can say that clean-up is done.
+// definition is nil if the controller has been deleted.
+func (r *runner) retire(ctx context.Context, definition *api.Definition) error {
+	left := r.record.leftBehind(definition)
+	if len(left) > 0 && !slices.ContainsFunc(left, func(parent api.Resource) bool { return !r.stillCarried(ctx, parent) }) {
+		return nil
+	}
+	live, err := r.dynamic.Resource(api.ResourceOf(r.id.Kind).GroupVersionResource()).Get(ctx, r.id.Name, metav1.GetOptions{})
+	if client.IgnoreNotFound(err) != nil {
 		return err
 	}
-	loadErr := r.records.edit(ctx, r.id, func(stored *controllerRecord) {
+	if err == nil && (definition == nil || live.GetResourceVersion() != definition.Object.GetResourceVersion()) {
+		return nil // this replica's copy is behind, and the informer brings the object
+	}
+	errs := []error{r.records.edit(ctx, r.id, func(stored *controllerRecord) {
 		if r.selector.Matches(labels.Set(stored.Labels)) {
 			parents := maps.Clone(stored.Parents)
 			maps.Copy(parents, r.record.Parents)
 			r.record.Parents = parents
 		}
-	})
-	errs := []error{loadErr}
+	})}
 	for _, parent := range r.record.leftBehind(definition) {
-		// Forget fails while any replica still runs the controller, and could put a finalizer back.
-		_, err := r.cluster.Worker.Forget(ctx, syncer.Name(r.id, parent))
-		if err == nil {
-			err = r.release(ctx, parent)
-		}
-		if err == nil {
-			delete(r.record.Parents, parent.String())
-			err = r.records.edit(ctx, r.id, func(stored *controllerRecord) { delete(stored.Parents, parent.String()) })
-		}
-		if err != nil {
-			errs = append(errs, fmt.Errorf("releasing the finalizers on %s: %w", parent, err))
+		if err := r.retireKind(ctx, parent, definition == nil); err != nil {
+			errs = append(errs, fmt.Errorf("retiring from %s: %w", parent, err))
 		}
 	}
 	return errors.Join(errs...)
 }
 
-// release removes the controller's finalizer from every object of a kind.
-func (r *runner) release(ctx context.Context, parent api.Resource) error {
-	resource, finalizer := parent.GroupVersionResource(), r.id.Finalizer()
+func (r *runner) retireKind(ctx context.Context, parent api.Resource, deleted bool) error {
+	delete(r.carriers, parent.String())
+	found, listErr := r.findCarrier(ctx, parent)
+	if found == nil {
+		if err := r.standIns.remove(ctx, parent); err != nil {
+			return err
+		}
+		if _, err := r.cluster.Worker.Forget(ctx, syncer.Name(r.id, parent)); err != nil {
+			return err // it fails while any replica still runs the controller
+		}
+		// One of them may have added a finalizer since the first look.
+		found, listErr = r.findCarrier(ctx, parent)
+	}
+	if listErr != nil {
+		return listErr
+	}
+	if found == nil {
+		delete(r.record.Parents, parent.String())
+		return r.records.edit(ctx, r.id, func(stored *controllerRecord) { delete(stored.Parents, parent.String()) })
+	}
+	if err := r.standIns.declare(ctx, found.kind, finalizersLeftProblem(r.id, parent, deleted)); err != nil {
+		return err
+	}
+	r.carriers[parent.String()] = *found
+	return nil
+}
+
+func finalizersLeftProblem(id api.ID, parent api.Resource, deleted bool) workers.Problem {
+	cause, undo := "has been deleted", "create it again"
+	if !deleted {
+		cause, undo = "no longer serves "+parent.String(), "give it that kind again"
+	}
+	return workers.Problem{
+		Effect: workers.ProblemStops, Reason: "FinalizersLeft", Finalizer: id.Finalizer(),
+		Message: fmt.Sprintf("the %s %s %s, and objects that carry its finalizer cannot be deleted", id.Kind, id.Name, cause),
+		Remedy: fmt.Sprintf("%s, so that its finalize hook runs; or skip their clean-up with `crdbus forget %s --release-finalizers`",
+			undo, syncer.Name(id, parent)),
+	}
+}
+
+// stillCarried spares the list of a whole kind while the object that was found last time is unchanged.
+func (r *runner) stillCarried(ctx context.Context, parent api.Resource) bool {
+	known, ok := r.carriers[parent.String()]
+	if !ok {
+		return false
+	}
+	object, err := r.metadata.Resource(known.kind.GroupVersionResource()).Namespace(known.Namespace).Get(ctx, known.Name, metav1.GetOptions{})
+	if err != nil {
+		return !apierrors.IsNotFound(err)
+	}
+	return slices.Contains(object.Finalizers, r.id.Finalizer())
+}
+
+// findCarrier returns nil if no object of the kind has the controller's finalizer.
+func (r *runner) findCarrier(ctx context.Context, parent api.Resource) (*carrier, error) {
+	found, err := r.firstCarrier(ctx, parent)
+	if !apierrors.IsNotFound(err) {
+		return found, err
+	}
+	// The kind has gone, or only the recorded version of it has.
+	resource := parent.GroupVersionResource()
+	groups, err := r.discovery.ServerGroupsWithContext(ctx)
+	if err != nil {
+		return nil, err
+	}
+	i := slices.IndexFunc(groups.Groups, func(group metav1.APIGroup) bool { return group.Name == resource.Group })
+	if i < 0 {
+		return nil, nil
+	}
+	for _, version := range groups.Groups[i].Versions {
+		parent.APIVersion = schema.GroupVersion{Group: resource.Group, Version: version.Version}.String()
+		if found, err := r.firstCarrier(ctx, parent); !apierrors.IsNotFound(err) {
+			return found, err
+		}
+	}
+	return nil, nil
+}
+
+var errFound = errors.New("found")
+
+func (r *runner) firstCarrier(ctx context.Context, kind api.Resource) (found *carrier, err error) {
 	pages := pager.New(func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
-		return r.metadata.Resource(resource).List(ctx, options)
+		return r.metadata.Resource(kind.GroupVersionResource()).List(ctx, options)
 	})
-	var failure error
-	err := pages.EachListItem(ctx, metav1.ListOptions{}, func(item runtime.Object) error {
-		listed := item.(*metav1.PartialObjectMetadata)
-		if !slices.Contains(listed.Finalizers, finalizer) {
+	err = pages.EachListItem(ctx, metav1.ListOptions{}, func(item runtime.Object) error {
+		object := item.(*metav1.PartialObjectMetadata)
+		if !slices.Contains(object.Finalizers, r.id.Finalizer()) {
 			return nil
 		}
-		objects := r.dynamic.Resource(resource).Namespace(listed.Namespace)
-		object, err := objects.Get(ctx, listed.Name, metav1.GetOptions{})
-		if err == nil && controllerutil.RemoveFinalizer(object, finalizer) {
-			_, err = objects.Update(ctx, object, metav1.UpdateOptions{})
-		}
-		if client.IgnoreNotFound(err) != nil {
-			failure = err // the others are released all the same
-		}
-		return nil
+		found = &carrier{kind, client.ObjectKeyFromObject(object)}
+		return errFound
 	})
-	return errors.Join(client.IgnoreNotFound(err), failure)
+	if found != nil {
+		return found, nil
+	}
+	return nil, err
 }

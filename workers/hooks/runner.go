@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -14,32 +13,57 @@ import (
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/labels"
 
+	"github.com/crdbus/crdbus/internal/retry"
 	"github.com/crdbus/crdbus/workers"
 	"github.com/crdbus/crdbus/workers/hooks/internal/api"
 	"github.com/crdbus/crdbus/workers/hooks/internal/syncer"
 	"github.com/crdbus/crdbus/workers/hooks/internal/webhook"
 )
 
-// longestRetry bounds how long a controller stays down after, say, its credentials arrive.
-const longestRetry = 10 * time.Second
+const (
+	firstRetry = 100 * time.Millisecond
+	// longestRetry bounds how long a controller stays down after, say, its credentials arrive.
+	longestRetry = 10 * time.Second
+	// recheckInterval is how often a runner looks at what sends it no event: credentials, finalizers
+	// that were left behind, and the age of another program's last write.
+	recheckInterval = 2 * time.Second
+	// credentialsLifetime is how long credentials go unchecked while every call succeeds.
+	credentialsLifetime = 10 * time.Second
+)
 
 // runner keeps one controller in step with its object. Each has its own goroutine, so that one
 // which is slow to stop delays no other.
 type runner struct {
 	*Host
-	id        api.ID
-	log       *slog.Logger
-	object    atomic.Pointer[unstructured.Unstructured] // nil once deleted
-	poked     chan struct{}
-	kindNames sync.Map // plural.group to Kind; also used by syncs
+	id     api.ID
+	log    *slog.Logger
+	object atomic.Pointer[unstructured.Unstructured] // nil once deleted
+	poked  chan struct{}
+
+	// Syncs use these too.
+	kindNames          sync.Map // plural.group to Kind
+	credentialsDoubted atomic.Bool
+	foreignWrites      foreignWrites
 
 	// The rest belongs to the goroutine.
 	controller *syncer.Controller // nil unless running
 	definition *api.Definition    // that controller's
 	revision   string
+	standIns   standIns
+	carriers   map[string]carrier // by plural.group, an object that still has the finalizer
 	record     controllerRecord
 	saved      string // record as it was last stored
 	announced  string // the last Event's message
+
+	credentialsCheckedAt time.Time
+	credentialsFault     error // why the running controller has not taken up new ones
+}
+
+func (h *Host) newRunner(id api.ID) *runner {
+	return &runner{
+		Host: h, id: id, log: h.logger.With("controller", id.String()), poked: make(chan struct{}, 1),
+		standIns: standIns{worker: h.cluster.Worker, id: id, declared: map[string]api.Resource{}}, carriers: map[string]carrier{},
+	}
 }
 
 func (r *runner) poke() {
@@ -49,7 +73,7 @@ func (r *runner) poke() {
 	}
 }
 
-// Remember implements syncer.KindNames.
+// Remember implements syncer.Supervisor.
 func (r *runner) Remember(resource, kind string) {
 	if r.Recall(resource) != kind {
 		r.kindNames.Store(resource, kind)
@@ -57,25 +81,39 @@ func (r *runner) Remember(resource, kind string) {
 	}
 }
 
-// Recall implements syncer.KindNames.
+// Recall implements syncer.Supervisor.
 func (r *runner) Recall(resource string) string {
 	stored, _ := r.kindNames.Load(resource)
 	kind, _ := stored.(string)
 	return kind
 }
 
+// DoubtCredentials implements syncer.Supervisor.
+func (r *runner) DoubtCredentials() { r.credentialsDoubted.Store(true) }
+
+// NoticeForeignWrite implements syncer.Supervisor.
+func (r *runner) NoticeForeignWrite(write syncer.ForeignWrite) {
+	if r.foreignWrites.note(write) {
+		r.poke()
+	}
+}
+
 func (r *runner) run(ctx context.Context) {
-	schedule, lastFailure := retrySchedule(longestRetry), ""
+	schedule, lastFailure := retry.Schedule(firstRetry, longestRetry), ""
 	for {
 		kindsChanged := r.cluster.Worker.KindsChanged()
-		var retry <-chan time.Time
+		var again <-chan time.Time
 		if err := r.step(ctx); err == nil {
 			schedule.Reset()
-			if lastFailure = ""; r.controller == nil && r.dismiss(r) {
+			lastFailure = ""
+			if r.controller == nil && len(r.standIns.declared) == 0 && r.dismiss(r) {
 				return
 			}
+			if r.needsRecheck() {
+				again = time.After(recheckInterval)
+			}
 		} else {
-			retry = time.After(schedule.NextBackOff())
+			again = time.After(schedule.NextBackOff())
 			if ctx.Err() == nil && err.Error() != lastFailure {
 				lastFailure = err.Error()
 				r.log.Warn("hook controller needs another try", "error", err)
@@ -86,9 +124,13 @@ func (r *runner) run(ctx context.Context) {
 			return
 		case <-r.poked:
 		case <-kindsChanged:
-		case <-retry:
+		case <-again:
 		}
 	}
+}
+
+func (r *runner) needsRecheck() bool {
+	return len(r.standIns.declared) > 0 || r.controller != nil && r.controller.HasCredentials() || r.foreignWrites.reported
 }
 
 func (r *runner) step(ctx context.Context) error {
@@ -97,49 +139,98 @@ func (r *runner) step(ctx context.Context) error {
 		if err := r.stop(ctx); err != nil {
 			return err
 		}
-		return r.retire(ctx)
+		r.foreignWrites.stopServing()
+		return r.retire(ctx, nil)
 	}
 	if !r.selector.Matches(labels.Set(object.GetLabels())) {
 		return r.handOver(ctx)
 	}
-	definition, err := api.Parse(object)
-	if err != nil {
-		err = errors.Join(r.stop(ctx), err)
-		r.announce(object, corev1.EventTypeWarning, "CreateError", "Cannot start: "+err.Error())
-		return err
-	}
+	definition, fault := api.Parse(object)
 	state := r.survey(ctx, definition)
 	// The record is written before any finalizer is, but the controller runs even if that fails.
 	r.record.note(definition)
-	saveErr := r.save(ctx)
-	// A parent that gains its status subresource needs a resync.
-	if revision := fmt.Sprint(definition.Revision, "-", len(state.withoutStatus)); r.controller == nil || revision != r.revision {
-		if err := r.restart(ctx, definition, revision); err != nil {
-			r.announce(object, corev1.EventTypeWarning, "CreateError", "Cannot start: "+err.Error())
-			return err
-		}
+	errs := []error{r.save(ctx)}
+	if fault == nil {
+		fault = r.serve(ctx, definition, state)
 	}
-	r.report(object, state)
+	if fault != nil {
+		errs = append(errs, fault, r.cannotStart(ctx, definition, fault))
+	}
 	if len(r.record.leftBehind(definition)) > 0 {
-		return r.retire(ctx)
+		errs = append(errs, r.retire(ctx, definition))
 	}
-	return saveErr
+	return errors.Join(errs...)
 }
 
-func (r *runner) restart(ctx context.Context, definition *api.Definition, revision string) error {
+// serve makes the running controller that of the definition and of the current credentials.
+func (r *runner) serve(ctx context.Context, definition *api.Definition, state kindsState) error {
+	// A parent that gains its status subresource needs a resync.
+	revision := fmt.Sprint(definition.Revision, "-", len(state.withoutStatus))
+	current := r.controller != nil && revision == r.revision
+	if !current || r.credentialsChanged(ctx) {
+		controller, err := syncer.NewController(ctx, r.cluster, definition, r)
+		r.credentialsCheckedAt = time.Now()
+		switch {
+		case err != nil && current:
+			r.credentialsFault = err // the old ones may well still work
+		case err != nil:
+			return err
+		default:
+			if err := r.restart(ctx, controller, definition, revision, state); err != nil {
+				return err
+			}
+		}
+	}
+	r.setProblems(definition, r.problems(definition, state)...)
+	r.announceState(definition.Object, state)
+	return nil
+}
+
+// credentialsChanged asks the API server only now and then, and sooner after a call has failed.
+func (r *runner) credentialsChanged(ctx context.Context) bool {
+	age := time.Since(r.credentialsCheckedAt)
+	if age < recheckInterval || age < credentialsLifetime && !r.credentialsDoubted.Load() && r.credentialsFault == nil {
+		return false
+	}
+	r.credentialsDoubted.Store(false)
+	r.credentialsCheckedAt, r.credentialsFault = time.Now(), nil
+	return r.controller.CredentialsChanged(ctx)
+}
+
+func (r *runner) restart(ctx context.Context, controller *syncer.Controller, definition *api.Definition, revision string, state kindsState) error {
 	if err := r.stop(ctx); err != nil {
 		return err
 	}
-	controller, err := syncer.NewController(ctx, r.cluster, definition, r)
-	if err != nil {
-		return err
+	for _, rule := range definition.Parents {
+		delete(r.carriers, rule.String())
+		if err := r.standIns.remove(ctx, rule.Resource); err != nil {
+			return err
+		}
 	}
+	r.credentialsFault = nil
+	r.foreignWrites.startServing()
+	r.setProblems(definition, r.problems(definition, state)...) // first, so that it never looks healthy when it is not
 	r.announce(definition.Object, corev1.EventTypeNormal, "Starting", "Starting controller: "+r.id.Name)
-	if err := controller.Start(revision); err != nil {
+	// New credentials end the back-off of the parents that failed with the old ones.
+	if err := controller.Start(revision + controller.CredentialsVersion()); err != nil {
 		return errors.Join(err, controller.Stop(ctx))
 	}
 	r.controller, r.definition, r.revision = controller, definition, revision
 	return nil
+}
+
+// cannotStart stops what ran before, and has status show the fault in the controller's place.
+func (r *runner) cannotStart(ctx context.Context, definition *api.Definition, fault error) error {
+	if err := r.stop(ctx); err != nil {
+		return err
+	}
+	r.announce(definition.Object, corev1.EventTypeWarning, "CreateError", "Cannot start: "+fault.Error())
+	var errs []error
+	for _, rule := range definition.Parents {
+		delete(r.carriers, rule.String())
+		errs = append(errs, r.standIns.declare(ctx, rule.Resource, cannotStartProblem(r.id, fault)))
+	}
+	return errors.Join(errs...)
 }
 
 func (r *runner) stop(ctx context.Context) error {
@@ -152,6 +243,7 @@ func (r *runner) stop(ctx context.Context) error {
 		return err
 	}
 	r.controller = nil
+	r.setProblems(r.definition)
 	webhook.ForgetMetrics(r.id.Kind, r.id.Name)
 	r.announce(r.definition.Object, corev1.EventTypeNormal, "Stopped", "Stopped controller: "+r.id.Name)
 	return nil
@@ -159,57 +251,35 @@ func (r *runner) stop(ctx context.Context) error {
 
 // handOver stops a controller that has left the selector. Its finalizers are for whoever runs it next.
 func (r *runner) handOver(ctx context.Context) error {
-	if r.controller == nil {
+	if r.controller == nil && len(r.standIns.declared) == 0 {
 		return nil
 	}
 	if err := r.stop(ctx); err != nil {
 		return err
 	}
-	for _, rule := range r.definition.Parents {
+	r.foreignWrites.stopServing()
+	for _, parent := range r.record.Parents {
+		if err := r.standIns.remove(ctx, parent); err != nil {
+			return err
+		}
 		// This fails while another worker runs it, which is as it should be.
-		_, _ = r.cluster.Worker.Forget(ctx, syncer.Name(r.id, rule.Resource))
+		_, _ = r.cluster.Worker.Forget(ctx, syncer.Name(r.id, parent))
 	}
 	r.record, r.saved = controllerRecord{}, ""
+	clear(r.carriers)
 	return nil
 }
 
-// kindsState says what a controller's kinds keep it from doing.
-type kindsState struct {
-	awaited, without, withoutStatus []string
-	unsettled                       bool
-}
-
-func (r *runner) survey(ctx context.Context, definition *api.Definition) kindsState {
-	var state kindsState
-	for i, resource := range definition.Kinds() {
-		switch kind, name := r.kind(ctx, resource), resource.String(); {
-		case i < len(definition.Parents) && syncer.LacksStatus(definition, kind):
-			state.withoutStatus = append(state.withoutStatus, name)
-		case kind.Usable():
-			r.Remember(name, kind.Kind)
-		case syncer.Unsettled(kind):
-			state.unsettled = true
-		case kind.State == workers.KindAbsent && i >= len(definition.Parents) && definition.Optional[name] != "":
-			state.without = append(state.without, name)
-		default:
-			state.awaited = append(state.awaited, syncer.Describe(name, kind))
+// setProblems gives each of the controller's parent kinds the problems that concern it.
+func (r *runner) setProblems(definition *api.Definition, problems ...problem) {
+	for _, rule := range definition.Parents {
+		var own []workers.Problem
+		for _, p := range problems {
+			if p.parent == "" || p.parent == rule.String() {
+				own = append(own, p.Problem)
+			}
 		}
-	}
-	return state
-}
-
-func (r *runner) report(object *unstructured.Unstructured, state kindsState) {
-	started := "Started controller: " + r.id.Name
-	switch {
-	case len(state.withoutStatus) > 0:
-		r.announce(object, corev1.EventTypeWarning, "SyncError", "Sync error: the parent's definition needs a status subresource: "+state.withoutStatus[0])
-	case len(state.awaited) > 0:
-		r.announce(object, corev1.EventTypeNormal, syncer.WaitingReason, "Waiting for "+strings.Join(state.awaited, "; and for "))
-	case state.unsettled:
-	case len(state.without) > 0:
-		r.announce(object, corev1.EventTypeNormal, "Started", started+", without the optional "+strings.Join(state.without, ", "))
-	default:
-		r.announce(object, corev1.EventTypeNormal, "Started", started)
+		r.cluster.Worker.SetProblems(syncer.Name(r.id, rule.Resource), own...)
 	}
 }
 

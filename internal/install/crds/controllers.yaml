@@ -44,7 +44,7 @@ spec:
             status:
               type: object
               properties:
-                state: {type: string, description: "Running, Waiting, NoWorker or Refused."}
+                state: {type: string, description: "Running, Waiting, Stopped, NoWorker or Refused."}
                 message: {type: string, description: "Why the controller is refused, or why its handlers fail."}
                 workers: {type: integer, description: Worker processes that run the controller.}
                 held: {type: integer, description: Keys that wait for a kind or for a claimant.}
@@ -92,6 +92,18 @@ spec:
                       key: {type: string}
                       attempts: {type: integer}
                       error: {type: string}
+                problems:
+                  description: What the controller's workers say is wrong with it.
+                  type: array
+                  items:
+                    type: object
+                    properties:
+                      effect: {type: string, description: "Stops, if the worker takes none of its keys."}
+                      reason: {type: string}
+                      message: {type: string}
+                      remedy: {type: string}
+                      resource: {type: string, description: "The kind concerned, as plural.group."}
+                      finalizer: {type: string, description: A finalizer that nothing will remove.}
                 finalizers:
                   description: The finalizers that the controller is known to put on its objects.
                   type: array

@@ -53,37 +53,75 @@ type Definition struct {
 	Revision string
 }
 
-// Parse reads a controller object.
+// Parse reads a controller object. With an error it still gives the ID, the Object and at least one
+// parent, so that the fault can be reported under the controller's usual names.
 func Parse(object *unstructured.Unstructured) (*Definition, error) {
 	d := &Definition{ID: ID{object.GetKind(), object.GetName()}, Object: object, Optional: map[string]string{}}
-	spec, err := json.Marshal(object.Object["spec"])
+	if err := d.read(); err != nil {
+		d.Parents = d.legibleParents()
+		return d, err
+	}
+	return d, nil
+}
+
+func (d *Definition) read() error {
+	spec, err := json.Marshal(d.Object.Object["spec"])
 	if err == nil {
 		err = json.Unmarshal(spec, &d.Spec)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("spec: %w", err)
+		return fmt.Errorf("spec: %w", err)
 	}
-	optional := object.GetAnnotations()[OptionalKindsAnnotation]
+	optional := d.Object.GetAnnotations()[OptionalKindsAnnotation]
 	for entry := range strings.FieldsFuncSeq(optional, func(r rune) bool { return r == ',' || unicode.IsSpace(r) }) {
 		resource, kind, _ := strings.Cut(entry, "=")
 		if resource == "" || kind == "" {
-			return nil, fmt.Errorf("annotation %s: %q is not plural.group=Kind", OptionalKindsAnnotation, entry)
+			return fmt.Errorf("annotation %s: %q is not plural.group=Kind", OptionalKindsAnnotation, entry)
 		}
 		d.Optional[resource] = kind
 	}
-	d.Revision = fmt.Sprintf("%.8x", sha256.Sum256(fmt.Append(spec, object.GetUID(), optional)))
+	d.Revision = fmt.Sprintf("%.8x", sha256.Sum256(fmt.Append(spec, d.Object.GetUID(), optional)))
 
 	d.Parents, d.Children = []ParentRule{d.ParentResource}, d.ChildResources
 	if d.Kind == Decorator {
-		d.Parents, d.Children = nil, d.Attachments
-		for _, rule := range d.Resources {
-			d.Parents = append(slices.DeleteFunc(d.Parents, func(earlier ParentRule) bool { return earlier.String() == rule.String() }), rule)
-		}
+		d.Parents, d.Children = lastOfEachKind(d.Resources), d.Attachments
 		for i, rule := range d.Children {
 			d.Children[i].UpdateStrategy.Method = Method(strings.TrimPrefix(string(rule.UpdateStrategy.Method), "Rolling"))
 		}
 	}
-	return d, d.validate()
+	return d.validate()
+}
+
+func lastOfEachKind(rules []ParentRule) (kept []ParentRule) {
+	for _, rule := range rules {
+		kept = append(slices.DeleteFunc(kept, func(earlier ParentRule) bool { return earlier.String() == rule.String() }), rule)
+	}
+	return kept
+}
+
+// legibleParents finds the parent kinds of an invalid controller. If it names none, the controller's
+// own kind stands in.
+func (d *Definition) legibleParents() []ParentRule {
+	spec, _ := d.Object.Object["spec"].(map[string]any)
+	entries, _ := spec["resources"].([]any)
+	var rules []ParentRule
+	for _, entry := range slices.Concat(entries, []any{spec["parentResource"]}) {
+		fields, _ := entry.(map[string]any)
+		apiVersion, _ := fields["apiVersion"].(string)
+		plural, _ := fields["resource"].(string)
+		if resource := (Resource{apiVersion, plural}); resource.namesAKind() {
+			rules = append(rules, ParentRule{Resource: resource})
+		}
+	}
+	if len(rules) == 0 {
+		return []ParentRule{{Resource: ResourceOf(d.Kind)}}
+	}
+	return lastOfEachKind(rules)
+}
+
+func (r Resource) namesAKind() bool {
+	parsed, err := schema.ParseGroupVersion(r.APIVersion)
+	return err == nil && parsed.Version != "" && r.Resource != ""
 }
 
 func (d *Definition) validate() error {
@@ -99,7 +137,7 @@ func (d *Definition) validate() error {
 		}
 	}
 	for _, resource := range d.Kinds() {
-		if parsed, err := schema.ParseGroupVersion(resource.APIVersion); err != nil || parsed.Version == "" || resource.Resource == "" {
+		if !resource.namesAKind() {
 			return fmt.Errorf("apiVersion %q and resource %q do not name a kind", resource.APIVersion, resource.Resource)
 		}
 	}

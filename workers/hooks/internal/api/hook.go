@@ -24,6 +24,9 @@ type Hook struct {
 	Webhook *Webhook `json:"webhook"`
 }
 
+// Defined reports whether there is a webhook to call. A nil hook has none.
+func (h *Hook) Defined() bool { return h != nil && h.Webhook != nil }
+
 // Webhook says where and how a hook is called.
 type Webhook struct {
 	URL                    string          `json:"url"`

@@ -48,7 +48,8 @@ func (p *pass) change(ctx context.Context, c *child, live *unstructured.Unstruct
 
 func (p *pass) apply(ctx context.Context, object *unstructured.Unstructured, dryRun []string) (*unstructured.Unstructured, error) {
 	return p.send(ctx, object, func(o client.Object) error {
-		return p.client.Patch(ctx, o, client.RawPatch(types.ApplyPatchType, merge.Encode(object.Object)), client.ForceOwnership, &client.PatchOptions{DryRun: dryRun})
+		options := &client.PatchOptions{DryRun: dryRun, FieldManager: p.FieldManager}
+		return p.client.Patch(ctx, o, client.RawPatch(types.ApplyPatchType, merge.Encode(object.Object)), client.ForceOwnership, options)
 	})
 }
 

@@ -9,14 +9,12 @@ import (
 	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
-	"github.com/crdbus/crdbus/workers"
+	"github.com/crdbus/crdbus/workers/hooks/internal/api"
 )
 
 const (
@@ -31,6 +29,8 @@ type child struct {
 	desired *unstructured.Unstructured // with its namespace and marks, but no owner
 	// outdated is set once the child has been compared with the observed one.
 	outdated *bool
+	// nameTaken says what became of another's object that has the child's name, if there is one.
+	nameTaken string
 }
 
 // desire turns a reply's objects into children, in order. Among duplicates the last wins.
@@ -50,6 +50,9 @@ func (p *pass) desire(ctx context.Context, objects []map[string]any, mark func(*
 		c := &child{id: childID{kind.GroupKind(), client.ObjectKeyFromObject(desired)}, kind: kind, desired: desired}
 		if kind.writable() && !kind.Namespaced {
 			c.id.Namespace = ""
+		}
+		if p.ServerSideApply && !p.observable(c) {
+			c.kind.strategy = api.UpdateStrategy{Method: api.InPlace} // Metacontroller applies these on every sync
 		}
 		if position, repeated := positions[c.id]; repeated {
 			children[position] = c
@@ -93,8 +96,12 @@ func (p *pass) reconcileChildren(ctx context.Context, children []*child) error {
 	var writes [stages][]func() error
 	desired := make(map[childID]bool, len(children))
 	var missing *waitError
+	ineffective := misspelt{}
 	for _, c := range children {
 		desired[c.id] = true
+		if !c.kind.writable() || !p.withinReach(c) {
+			ineffective.add(c.id)
+		}
 		if c.kind.writable() {
 			stage := stageOf(c.id.GroupKind)
 			writes[stage] = append(writes[stage], func() error { return p.childFailure(c.id, p.reconcileChild(ctx, c)) })
@@ -106,7 +113,7 @@ func (p *pass) reconcileChildren(ctx context.Context, children []*child) error {
 		p.announceWait(missing)
 	}
 	for id, live := range p.observed {
-		if !desired[id] && !terminating(live) {
+		if !desired[id] && !terminating(live) && !ineffective.matches(live) {
 			writes[deletions] = append(writes[deletions], func() error { return p.childFailure(id, p.remove(ctx, live)) })
 		}
 	}
@@ -114,6 +121,7 @@ func (p *pass) reconcileChildren(ctx context.Context, children []*child) error {
 	for _, stage := range writes {
 		failures = append(failures, concurrently(stage)...)
 	}
+	p.announceOwnership(children)
 	if more := len(failures) - reportedFailures; more > 0 {
 		failures = append(failures[:reportedFailures], fmt.Errorf("and %d more", more))
 	}
@@ -152,7 +160,7 @@ func (p *pass) childFailure(id childID, err error) error {
 func (p *pass) reconcileChild(ctx context.Context, c *child) error {
 	live, method := p.observed[c.id], c.kind.strategy.Method
 	if live == nil {
-		return p.createChild(ctx, c)
+		return p.writeUnobserved(ctx, c)
 	}
 	if terminating(live) || !method.Updates() && !method.Recreates() {
 		return nil
@@ -161,11 +169,18 @@ func (p *pass) reconcileChild(ctx context.Context, c *child) error {
 	if err != nil {
 		return ignoreRace(err)
 	}
+	if method.Updates() {
+		return p.updateInPlace(ctx, c, live)
+	}
 	if outdated, err := p.isOutdated(ctx, c, live); err != nil || !outdated {
 		return ignoreRace(err)
 	}
-	if method.Recreates() {
-		return p.remove(ctx, live)
+	return p.recreate(ctx, c, live)
+}
+
+func (p *pass) updateInPlace(ctx context.Context, c *child, live *unstructured.Unstructured) error {
+	if outdated, err := p.isOutdated(ctx, c, live); err != nil || !outdated {
+		return ignoreRace(err)
 	}
 	written, err := p.change(ctx, c, live, nil)
 	p.stored(c, written)
@@ -179,51 +194,4 @@ func (p *pass) inDesiredVersion(ctx context.Context, c *child) (*unstructured.Un
 		return live, nil
 	}
 	return p.reread(ctx, c.kind.GroupVersionKind, live)
-}
-
-func (p *pass) createChild(ctx context.Context, c *child) error {
-	if c.kind.Namespaced && c.id.Namespace == "" {
-		return errors.New("it needs a namespace, because its parent has none")
-	}
-	if c.kind.State == workers.KindTerminating {
-		return nil // the server refuses new objects
-	}
-	// Where the name may well be in use, look first. A forced apply would take the object over.
-	if _, taken := p.taken.Get(c.id); taken || !p.observable(c) || p.ServerSideApply {
-		if exists, err := p.exists(ctx, c); exists || err != nil {
-			return err
-		}
-	}
-	written, err := p.create(ctx, c.desired.Object, nil)
-	if apierrors.IsAlreadyExists(err) {
-		p.taken.Put(c.id, struct{}{}, 0)
-		p.wakeOnChange(ctx, c)
-		return nil
-	}
-	p.stored(c, written)
-	return err
-}
-
-// exists looks for an object that the parent does not observe.
-func (p *pass) exists(ctx context.Context, c *child) (exists bool, err error) {
-	if !p.observable(c) {
-		p.wakeOnChange(ctx, c) // first, so that the watcher answers for an undeclared kind
-	}
-	_, err = p.get(ctx, c.kind.GroupVersionKind, c.id.ObjectKey, func(metav1.Object) bool {
-		exists = true
-		return false
-	})
-	if exists && p.observable(c) {
-		p.wakeOnChange(ctx, c)
-	}
-	return exists, err
-}
-
-// wakeOnChange lets the parent replace an object that it does not observe. The garbage collector
-// deletes those in other namespaces at once, so replacing them would never end.
-func (p *pass) wakeOnChange(ctx context.Context, c *child) {
-	if !c.kind.Namespaced || p.withinReach(c) {
-		// This fails only past thousands of such children. The rest are replaced by the next sync.
-		_ = workers.WakeOn(ctx, blank(c.kind.GroupVersionKind), workers.Match{Namespace: c.id.Namespace, Names: []string{c.id.Name}})
-	}
 }

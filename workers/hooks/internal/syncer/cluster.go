@@ -18,6 +18,7 @@ import (
 	"k8s.io/client-go/util/flowcontrol"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/crdbus/crdbus/internal/retry"
 	"github.com/crdbus/crdbus/workers"
 	"github.com/crdbus/crdbus/workers/hooks/internal/memo"
 	"github.com/crdbus/crdbus/workers/hooks/internal/merge"
@@ -39,8 +40,12 @@ type Settings struct {
 	Concurrency     int
 	ResyncPeriod    time.Duration
 	ServerSideApply bool
-	FieldManager    string
 	MaxReplyBytes   int64
+	// FieldManager is that of server-side applies, which must be Metacontroller's for a takeover.
+	// All other writes are made as UpdateManager, so that they can be told from another program's.
+	FieldManager, UpdateManager string
+	// Credentials reads the Secrets and ConfigMaps that hooks name.
+	Credentials client.Reader
 }
 
 // Cluster reads and writes objects. What it returns may be shared, and must not be modified.
@@ -55,7 +60,7 @@ type Cluster struct {
 func NewCluster(settings Settings) *Cluster {
 	return &Cluster{
 		Settings: settings,
-		client:   client.WithFieldOwner(settings.Worker.Client(), settings.FieldManager),
+		client:   client.WithFieldOwner(settings.Worker.Client(), settings.UpdateManager),
 		secrets:  memo.New[types.UID, *unstructured.Unstructured](secretBudget),
 	}
 }
@@ -193,7 +198,7 @@ func (c *Cluster) remove(ctx context.Context, object *unstructured.Unstructured)
 // the live object instead. It returns the object as it then is.
 func (c *Cluster) rewrite(ctx context.Context, object *unstructured.Unstructured, write writer, edit func(*unstructured.Unstructured) bool) (*unstructured.Unstructured, error) {
 	conflicted := false
-	schedule := backoff.NewExponentialBackOff(backoff.WithInitialInterval(firstRetry))
+	schedule := retry.Until(ctx, firstRetry, time.Second)
 	return backoff.RetryWithData(func() (_ *unstructured.Unstructured, err error) {
 		if conflicted {
 			if object, err = c.reread(ctx, object.GroupVersionKind(), object); err != nil {
@@ -209,7 +214,7 @@ func (c *Cluster) rewrite(ctx context.Context, object *unstructured.Unstructured
 			err = backoff.Permanent(err)
 		}
 		return written, err
-	}, backoff.WithContext(backoff.WithMaxRetries(schedule, conflictRetries), ctx))
+	}, backoff.WithMaxRetries(schedule, conflictRetries))
 }
 
 // ignoreRace drops the errors that mean someone else changed the object. That change starts a sync.

@@ -52,7 +52,7 @@ func (p *pass) compose(ctx context.Context) (time.Duration, error) {
 	}
 	for _, c := range wanted.children {
 		if !selector.Matches(labels.Set(c.desired.GetLabels())) {
-			return 0, fmt.Errorf("the labels of the desired %s do not match the parent's selector %s", c.id, selector)
+			return wanted.ResyncAfter(), fmt.Errorf("the labels of the desired %s do not match the parent's selector %s", c.id, selector)
 		}
 	}
 	if p.managesChildren() {

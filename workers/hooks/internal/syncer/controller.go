@@ -1,8 +1,9 @@
 // Package syncer syncs one parent of a CompositeController or DecoratorController.
 //
 // A sync changes no child unless every hook call succeeded and every reply was valid. A hook sees a
-// kind as empty only if it is empty or known to be absent. A parent whose children and status are
-// as its hook wants them costs no request to the API server.
+// kind as empty only if it is empty or known to be absent. A child is deleted to be recreated only
+// if the API server would accept the new one. A parent whose children and status are as its hook
+// wants them costs no request to the API server.
 package syncer
 
 import (
@@ -32,10 +33,16 @@ const (
 	memoBudget               = 32 << 20 // for each of a controller's caches
 )
 
-// KindNames keeps the Kind of each plural.group, for finalizing after a definition is gone.
-type KindNames interface {
+// Supervisor runs the versions of one controller object, and knows what outlasts each. Syncs call
+// it concurrently.
+type Supervisor interface {
+	// Remember and Recall keep the Kind of each plural.group, for finalizing after a definition is gone.
 	Remember(resource, kind string)
 	Recall(resource string) string
+	// DoubtCredentials says that a call has failed, so the credentials may have been rotated.
+	DoubtCredentials()
+	// NoticeForeignWrite is told of every such write that a sync sees, however old.
+	NoticeForeignWrite(ForeignWrite)
 }
 
 // Controller is one version of a controller object, with its hooks' credentials.
@@ -43,10 +50,11 @@ type Controller struct {
 	*Cluster
 	definition *api.Definition
 	encoded    json.RawMessage
-	kindNames  KindNames
+	supervisor Supervisor
 	targets    []*target
 
 	sync, finalize, customize *webhook.Hook
+	credentials               credentialSources
 
 	customized *memo.Cache[types.UID, customization]
 	// settled holds, for an object and a topic, the digest of a state that needs no action. It is
@@ -78,21 +86,22 @@ type target struct {
 }
 
 // NewController checks a definition and reads its credentials.
-func NewController(ctx context.Context, cluster *Cluster, definition *api.Definition, kindNames KindNames) (*Controller, error) {
+func NewController(ctx context.Context, cluster *Cluster, definition *api.Definition, supervisor Supervisor) (*Controller, error) {
 	c := &Controller{
-		Cluster:    cluster,
-		definition: definition,
-		encoded:    merge.Encode(definition.Object.Object),
-		kindNames:  kindNames,
-		customized: memo.New[types.UID, customization](memoBudget),
-		settled:    memo.New[topic, digest](memoBudget),
-		taken:      memo.New[childID, struct{}](memoBudget),
+		Cluster:     cluster,
+		definition:  definition,
+		encoded:     merge.Encode(definition.Object.Object),
+		supervisor:  supervisor,
+		credentials: credentialSources{Reader: cluster.Credentials},
+		customized:  memo.New[types.UID, customization](memoBudget),
+		settled:     memo.New[topic, digest](memoBudget),
+		taken:       memo.New[childID, struct{}](memoBudget),
 	}
 	var errs []error
 	hook := func(name string, spec *api.Hook) *webhook.Hook {
 		made, err := webhook.New(ctx, name, spec, webhook.Options{
 			ControllerKind: definition.Kind, ControllerName: definition.Name, Endpoints: definition.EndpointConfigs,
-			Reader: cluster.Worker.APIReader(), MaxReplyBytes: cluster.MaxReplyBytes, Concurrency: cluster.Concurrency,
+			Reader: &c.credentials, MaxReplyBytes: cluster.MaxReplyBytes, Concurrency: cluster.Concurrency,
 		})
 		errs = append(errs, err)
 		return made
@@ -139,7 +148,9 @@ func (c *Controller) Start(revision string) error {
 		}
 		builder := c.Worker.Controller(Name(c.definition.ID, t.rule.Resource)).
 			For(byPlural(t.rule.Resource), filters...).
-			Concurrency(c.Concurrency).Backoff(firstRetry, longestRetry).ResyncEvery(period).Revision(revision)
+			Concurrency(c.Concurrency).Revision(revision).ResyncEvery(period).
+			// A resync passes over a parent that is backing off, so no back-off may outlast either period.
+			Backoff(firstRetry, max(firstRetry, min(period, longestRetry))).TimerCapsBackoff()
 		// The gate lets only deletions pass. Where leaving the selectors finalizes a parent too,
 		// each sync waits for the kinds by itself.
 		gated := c.finalize == nil || t.labels.Empty() && t.annotations.Empty()

@@ -44,7 +44,7 @@ func (p *pass) decorate(ctx context.Context) (time.Duration, error) {
 	case apierrors.IsConflict(err) && p.rule.IgnoreStatusChanges:
 		return afterConflict, nil
 	case err != nil:
-		return 0, p.failure("updating the object", ignoreRace(err))
+		return reply.ResyncAfter(), p.failure("updating the object", ignoreRace(err))
 	case !p.managesChildren():
 		return reply.ResyncAfter(), nil
 	}

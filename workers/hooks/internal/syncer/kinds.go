@@ -39,7 +39,7 @@ func (e *waitError) Unwrap() error { return &meta.NoKindMatchError{GroupKind: e.
 
 // Describe names a kind that is not usable, and says why.
 func Describe(name string, kind workers.Kind) string {
-	if kind.State == workers.KindAbsent {
+	if Missing(kind) {
 		return name + ", which is not installed"
 	}
 	return fmt.Sprintf("%s (%s)", name, cmp.Or(kind.Message, kind.Reason, fmt.Sprint(kind.State)))
@@ -72,19 +72,30 @@ func (p *pass) announceWait(cause error) {
 	}
 }
 
+// Missing reports whether a kind is not installed, as opposed to unreadable or wrongly named. Only
+// then is it known to have no objects.
+func Missing(kind workers.Kind) bool { return kind.State == workers.KindAbsent && !Misnamed(kind) }
+
+// Misnamed reports whether a kind exists, but under another plural than the one that was asked for.
+func Misnamed(kind workers.Kind) bool { return kind.Reason == "Misnamed" }
+
 // resolve finds a child or related kind and gives it its key in objects. It returns a kind that is
 // not usable only if that is known to be absent and the sync can do without it.
 func (p *pass) resolve(ctx context.Context, resource api.Resource, objects wire.Objects) (workers.Kind, error) {
 	name := resource.String()
-	kind, err := p.Worker.Kind(ctx, byPlural(resource))
+	// Not with ctx, which would park the key, and so count the parent as held, though it may go on.
+	kind, err := p.Worker.Kind(context.Background(), byPlural(resource))
 	switch optional := p.definition.Optional[name]; {
 	case err != nil:
 		return kind, err
 	case kind.Usable():
-		p.kindNames.Remember(name, kind.Kind)
-	case kind.State == workers.KindAbsent && (optional != "" || p.finalizing || terminating(p.parent)):
-		kind.GroupVersionKind = schema.FromAPIVersionAndKind(resource.APIVersion, cmp.Or(optional, p.kindNames.Recall(name), kind.Kind))
+		p.supervisor.Remember(name, kind.Kind)
+	case Missing(kind) && (optional != "" || p.finalizing && p.holds(p.parent)):
+		kind.GroupVersionKind = schema.FromAPIVersionAndKind(resource.APIVersion, cmp.Or(optional, p.supervisor.Recall(name), kind.Kind))
 	default:
+		if again, err := p.Worker.Kind(ctx, byPlural(resource)); err == nil && again.Usable() {
+			return p.resolve(ctx, resource, objects) // it has just arrived, so the key is not parked
+		}
 		return kind, &waitError{name, kind}
 	}
 	if kind.Kind != "" { // else it was never seen

@@ -42,6 +42,7 @@ func (p *pass) observe(ctx context.Context, find func(schema.GroupVersionKind) (
 			p.children.Add(object, p.hook.Version, p.parent.GetNamespace())
 		}
 	}
+	p.noticeForeignWrites()
 	return p.gatherRelated(ctx)
 }
 
@@ -118,15 +119,19 @@ func (p *pass) adopt(ctx context.Context, kind schema.GroupVersionKind, selector
 
 // confirmParent keeps an orphan from a parent that has just gone, with which it would be collected.
 func (p *pass) confirmParent(ctx context.Context) error {
-	if p.parentConfirmed {
+	if p.parentConfirmed.Load() {
 		return nil
 	}
 	live, err := p.reread(ctx, p.parentKind.GroupVersionKind, p.parent)
 	if err == nil && terminating(live) {
 		err = errors.New("it is being deleted")
 	}
-	p.parentConfirmed = err == nil
+	p.parentConfirmed.Store(err == nil)
 	return p.failure("checking the parent before an adoption", err)
+}
+
+func (p *pass) parentID() childID {
+	return childID{p.parentKind.GroupKind(), client.ObjectKeyFromObject(p.parent)}
 }
 
 func (p *pass) isParent(owner metav1.OwnerReference) bool { return owner.UID == p.parent.GetUID() }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -36,7 +37,7 @@ type pass struct {
 	declared          map[schema.GroupVersionKind]childKind
 	observed          map[childID]*unstructured.Unstructured
 	children, related wire.Objects
-	parentConfirmed   bool // by a live read, for adoption
+	parentConfirmed   atomic.Bool // by a live read, for adoption
 }
 
 // Reconcile syncs a parent and reports a failure on it.
@@ -58,7 +59,7 @@ func (t *target) Reconcile(ctx context.Context, request reconcile.Request) (reco
 	default:
 		p.announce(corev1.EventTypeWarning, "SyncError", "Sync error: "+err.Error())
 	}
-	return reconcile.Result{}, err
+	return reconcile.Result{RequeueAfter: resyncAfter}, err // beside an error, it caps the back-off
 }
 
 // announce records an Event on the parent, unless it would repeat a recent one. Quick retries would
@@ -159,7 +160,11 @@ func (p *pass) confidential() bool {
 
 func (p *pass) call(ctx context.Context, hook *webhook.Hook, request any, reply wire.Reply) error {
 	parent := webhook.Parent{Kind: p.parentKind.GroupVersionKind, Key: client.ObjectKeyFromObject(p.parent)}
-	return hook.Call(ctx, webhook.Call{Parent: parent, Request: request, Confidential: p.confidential()}, reply)
+	err := hook.Call(ctx, webhook.Call{Parent: parent, Request: request, Confidential: p.confidential()}, reply)
+	if err != nil && p.HasCredentials() {
+		p.supervisor.DoubtCredentials()
+	}
+	return err
 }
 
 // failure describes a failed write, or is nil.

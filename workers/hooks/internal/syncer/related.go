@@ -41,9 +41,11 @@ func (p *pass) gatherRelated(ctx context.Context) error {
 	}
 	for i, rule := range rules {
 		kind, err := p.resolve(ctx, rule.Resource, p.related)
-		if err != nil {
-			// Without a standing interest the watcher would stop trying to read the kind.
+		if !kind.Usable() {
+			// A standing interest keeps the watcher trying to read the kind, and wakes the parent when it can.
 			_ = workers.WakeOn(ctx, byPlural(rule.Resource), workers.Match{Namespace: rule.Namespace})
+		}
+		if err != nil {
 			return err
 		}
 		if !kind.Usable() {

@@ -19,11 +19,14 @@ import (
 
 var revisionKind = api.GroupVersion.WithKind("ControllerRevision")
 
+// ErrCannotRoll is the fault of a controller that has a rolling method and a cluster-scoped parent.
+var ErrCannotRoll = errors.New("a cluster-scoped parent cannot use a rolling update method: its ControllerRevisions would have no namespace")
+
 // roll takes one step of a rolling update. It returns the latest revision's answer, in which the
 // children that have not moved yet are as their own revisions want them.
 func (p *pass) roll(ctx context.Context, selector labels.Selector) (answer, error) {
 	if !p.parentKind.Namespaced {
-		return answer{}, errors.New("a cluster-scoped parent cannot use a rolling update method: its ControllerRevisions would have no namespace")
+		return answer{}, ErrCannotRoll
 	}
 	revisions, err := p.revisions(ctx, selector)
 	if err != nil {

@@ -86,7 +86,7 @@ func (*BusyError) Error() string { return "status 429 Too Many Requests" }
 // New reads the credentials of the sync, finalize or customize hook. It returns nil if spec
 // defines no webhook.
 func New(ctx context.Context, name string, spec *api.Hook, options Options) (*Hook, error) {
-	if spec == nil || spec.Webhook == nil {
+	if !spec.Defined() {
 		return nil, nil
 	}
 	webhook := spec.Webhook

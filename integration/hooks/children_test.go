@@ -1,0 +1,232 @@
+package hooks
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/crdbus/crdbus/integration/testbed"
+)
+
+const (
+	service    = "apiVersion: v1, kind: Service"
+	deployment = "apiVersion: apps/v1, kind: Deployment"
+	configMaps = "apiVersion: v1, resource: configmaps"
+)
+
+// underEachStrategy plays a scenario under dynamic-apply and under server-side apply.
+func underEachStrategy(t *testing.T, name string, play func(*fixture)) {
+	for strategy, e := range map[string]*engine{"dynamic": crdbus, "server-side": serverSide} {
+		t.Run(name+"/"+strategy, func(t *testing.T) {
+			t.Parallel()
+			play(newFixture(t, e))
+		})
+	}
+}
+
+func (f *fixture) desireConfigMap(data string) {
+	f.Helper()
+	f.setParent(`sync: {status: {}, children: [{` + configMap + `, metadata: {name: a}, data: {` + data + `}}]}`)
+}
+
+func TestAChildThatCouldNotBeCreatedAgainIsKept(t *testing.T) {
+	t.Parallel()
+	for _, method := range []string{"Recreate", "RollingRecreate"} {
+		underEachStrategy(t, method, func(f *fixture) {
+			f.composite(`childResources: [{` + configMaps + `, updateStrategy: {method: ` + method + `}}]`)
+			f.desireConfigMap(`k: v`)
+			a := f.expect(f.ref(configMap, "a"), "")
+			f.desireConfigMap(`"not valid!": v`)
+			f.expectEvent(f.parent, "SyncError", "not valid!")
+			f.sync()
+			f.expectUntouched(a)
+			f.desireConfigMap(`k: w`)
+			f.expect(a, `data: {k: w}`)
+		})
+	}
+	underEachStrategy(t, "admission refuses it", func(f *fixture) {
+		f.apply(`apiVersion: v1, kind: ServiceAccount, metadata: {name: default}`)
+		f.composite(`childResources: [{apiVersion: v1, resource: pods, updateStrategy: {method: Recreate}}]`)
+		desire := func(account string) {
+			f.setParent(`sync: {children: [{apiVersion: v1, kind: Pod, metadata: {name: a}, spec: {serviceAccountName: ` + account + `, containers: [{name: c, image: i}]}}]}`)
+		}
+		desire("default")
+		a := f.expect(f.ref("apiVersion: v1, kind: Pod", "a"), "")
+		desire("missing")
+		f.expectEvent(f.parent, "SyncError", "Pod $ID/a")
+		f.expectUntouched(a)
+	})
+}
+
+func TestAChildWhoseKindOrNamespaceIsMisspeltIsKept(t *testing.T) {
+	f := parallel(t)
+	f.composite(`childResources: [{` + configMaps + `}]`)
+	f.desireConfigMap(`k: v`)
+	a := f.expect(f.ref(configMap, "a"), "")
+	for _, child := range []string{
+		`apiVersion: v1, kind: Configmap, metadata: {name: a}`, `apiVersion: core/v1, kind: ConfigMap, metadata: {name: a}`,
+		configMap + `, metadata: {name: a, namespace: x$ID}`,
+	} {
+		f.setParent(`sync: {children: [{` + child + `}]}`)
+		f.sync()
+		f.expectUntouched(a)
+	}
+	f.setParent(`sync: {}`)
+	cluster.WaitGone(t, a)
+}
+
+func TestWhatTheOldChildHoldsDoesNotKeepItFromBeingRecreated(t *testing.T) {
+	t.Parallel()
+	underEachStrategy(t, "node port", func(f *fixture) {
+		f.composite(`childResources: [{apiVersion: v1, resource: services, updateStrategy: {method: Recreate}}]`)
+		desire := func(version, address, port string) {
+			f.setParent(`sync: {children: [{` + service + `, metadata: {name: a}, spec: {type: NodePort, selector: {v: ` + version + `}` + address + `, ports: [{port: 80` + port + `}]}}]}`)
+		}
+		desire("old", "", "")
+		spec := f.expect(f.ref(service, "a"), "").Object["spec"].(object)
+		desire("new", fmt.Sprint(", clusterIP: ", spec["clusterIP"]), fmt.Sprint(", nodePort: ", spec["ports"].([]any)[0].(object)["nodePort"]))
+		f.expect(f.ref(service, "a"), `spec: {selector: {v: new}}`)
+	})
+	underEachStrategy(t, "quota", func(f *fixture) {
+		const claim = "apiVersion: v1, kind: PersistentVolumeClaim"
+		f.composite(`childResources: [{apiVersion: v1, resource: persistentvolumeclaims, updateStrategy: {method: Recreate}}]`)
+		desire := func(size string) {
+			f.setParent(`sync: {children: [{` + claim + `, metadata: {name: a}, spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: ` + size + `}}}}]}`)
+		}
+		desire("2Gi")
+		a := f.expect(f.ref(claim, "a"), "")
+		// The dev cluster has no controller that counts a quota's use.
+		quota := f.apply(`apiVersion: v1, kind: ResourceQuota, metadata: {name: q}, spec: {hard: {requests.storage: 3Gi}}`)
+		f.patchStatus(quota, `hard: {requests.storage: 3Gi}, used: {requests.storage: 2Gi}`)
+		testbed.Eventually(f, func() error {
+			probe := f.ref(claim+`, spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 2Gi}}}`, "probe")
+			if err := cluster.Client.Create(f.Context(), probe, client.DryRunAll); !strings.Contains(fmt.Sprint(err), "exceeded quota") {
+				return fmt.Errorf("the quota is not in force: %w", err)
+			}
+			return nil
+		})
+
+		desire("4Gi")
+		f.expectEvent(f.parent, "SyncError", "exceeded quota")
+		f.expectUntouched(a)
+		desire("3Gi")
+		f.expect(a, `metadata: {deletionTimestamp: "*"}`) // its protection finalizer keeps it in view
+	})
+}
+
+func (f *fixture) desireInitContainers(names ...string) {
+	f.Helper()
+	var containers []string
+	for _, name := range names {
+		containers = append(containers, `{name: `+name+`, image: i}`)
+	}
+	f.setParent(`sync: {children: [{` + deployment + `, metadata: {name: a}, spec: {selector: {matchLabels: {a: b}}, template: {metadata: {labels: {a: b}},
+		spec: {containers: [{name: c, image: i}], initContainers: [` + strings.Join(containers, ",") + `]}}}}]}`)
+}
+
+const deploymentsInPlace = `childResources: [{apiVersion: apps/v1, resource: deployments, updateStrategy: {method: InPlace}}]`
+
+func TestListsTakeTheOrderOfTheReplyAndKeepOthersElements(t *testing.T) {
+	f := parallel(t)
+	f.composite(deploymentsInPlace)
+	f.desireInitContainers("second")
+	a := f.expect(f.ref(deployment, "a"), "")
+	f.patch(a, `spec: {template: {spec: {initContainers: [{name: injected, image: i}, {name: second, image: i}]}}}`)
+	f.desireInitContainers("first", "second")
+	f.expect(a, `spec: {template: {spec: {initContainers: [{name: injected}, {name: first}, {name: second}]}}}`)
+	f.desireInitContainers("second", "first")
+	f.expect(a, `spec: {template: {spec: {initContainers: [{name: injected}, {name: second}, {name: first}]}}}`)
+	f.expectRest()
+}
+
+var longText = strings.Repeat("x", 300_000)
+
+func TestAChildMayBeLargerThanAnAnnotation(t *testing.T) {
+	t.Parallel()
+	for _, method := range []string{"InPlace", "Recreate"} {
+		underEachStrategy(t, method, func(f *fixture) {
+			desire := func(data string) {
+				f.answer(f.replying(`children: [{` + configMap + `, metadata: {name: a}, data: {` + data + `}}]`))
+				f.setParent(`change: ` + testbed.Unique("c"))
+			}
+			f.composite(`childResources: [{` + configMaps + `, updateStrategy: {method: ` + method + `}}]`)
+			desire(`dropped: a, text: ` + longText)
+			a := f.expect(f.ref(configMap, "a"), `data: {dropped: a}`)
+			f.expectRest()
+			f.expectUntouched(a)
+			desire(`text: y` + longText)
+			f.expect(a, `data: {dropped: null, text: y`+longText+`}`)
+			desire(`small: a`)
+			f.expect(a, `data: {text: null, small: a}`)
+			f.expectNoErrors(f.parent)
+		})
+	}
+}
+
+func serverSideUndeclaredChild(f *fixture) {
+	f.composite(`childResources: []`)
+	f.setParent(`sync: {children: [{$PART, metadata: {name: a}, spec: {v: 1, dropped: 1}}]}`)
+	a := f.expect(f.part("a"), `metadata: {`+ownedByP+`}`)
+	f.setParent(`sync: {children: [{$PART, metadata: {name: a}, spec: {v: 2}}]}`)
+	f.expect(a, `spec: {v: 2, dropped: null}`)
+	f.patch(a, `spec: {v: drifted}`)
+	f.sync()
+	f.expect(a, `spec: {v: 2}`)
+	f.checkpoint()
+	if !f.engine.peer {
+		f.expectRest()
+	}
+}
+
+// takenNames has a hook ask for the names of an object with no controller, and of another's child.
+func takenNames(serverSideApply bool) func(*fixture) {
+	return func(f *fixture) {
+		unowned := f.apply(`$PART, metadata: {name: unowned}, spec: {theirs: 1}`)
+		owner := f.apply(configMap + `, metadata: {name: owner}`)
+		owned := f.apply(`$PART, metadata: {name: owned,
+			ownerReferences: [{` + configMap + `, name: owner, controller: true, uid: "` + string(owner.GetUID()) + `"}]}`)
+		f.composite(``)
+		f.setParent(`sync: {children: [{$PART, metadata: {name: unowned}, spec: {v: 1}}, {$PART, metadata: {name: owned}, spec: {v: 1}}]}`)
+		f.sync()
+		outcome := "exists already with no controller, and is left"
+		if serverSideApply {
+			outcome = "existed already with no controller, and was taken over"
+			f.expect(unowned, `spec: {theirs: 1, v: 1}, metadata: {`+ownedByP+`}`)
+		} else {
+			f.expectUntouched(unowned)
+		}
+		f.expectUntouched(owned)
+		f.checkpoint()
+		if !f.engine.peer {
+			f.expectEvent(f.parent, "ChildNameTaken", "Part $ID/unowned "+outcome)
+			f.expectEvent(f.parent, "ChildNameTaken", "Part $ID/owned belongs to ConfigMap owner")
+			f.expectRest()
+		}
+	}
+}
+
+const clusterRole = "apiVersion: rbac.authorization.k8s.io/v1, kind: ClusterRole"
+
+func clusterScopedChildOfANamespacedParent(f *fixture) {
+	f.composite(``)
+	f.setParent(`sync: {children: [{` + clusterRole + `, metadata: {name: $ID}}]}`)
+	f.expect(f.ref(clusterRole, f.id), `metadata: {`+ownedByP+`}`)
+	if !f.engine.peer {
+		f.expectEvent(f.parent, "ChildCannotBeOwned", "ClusterRole $ID is cluster-scoped")
+	}
+}
+
+func TestAnObjectInAnotherNamespaceIsNeverGivenAnOwnerThatWouldHaveItCollected(t *testing.T) {
+	t.Parallel()
+	underEachStrategy(t, "unowned", func(f *fixture) {
+		elsewhere := cluster.Namespace(f)
+		theirs := f.apply(configMap + `, metadata: {name: a, namespace: ` + elsewhere + `}`)
+		f.composite(``)
+		f.setParent(`sync: {children: [{` + configMap + `, metadata: {name: a, namespace: ` + elsewhere + `}}]}`)
+		f.expectEvent(f.parent, "ChildCannotBeOwned", "outside its parent's namespace")
+		f.expectEvent(f.parent, "ChildNameTaken", "left as it is")
+		f.expectUntouched(theirs)
+	})
+}

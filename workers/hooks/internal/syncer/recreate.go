@@ -1,0 +1,130 @@
+package syncer
+
+import (
+	"context"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/resource"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/crdbus/crdbus/workers/hooks/internal/merge"
+)
+
+// recreate deletes an outdated child, for the next sync to create, but only once a dry run has
+// shown that the API server would accept the new one.
+func (p *pass) recreate(ctx context.Context, c *child, live *unstructured.Unstructured) error {
+	replacement := merge.Intent(c.desired.Object)
+	if !p.ServerSideApply {
+		replacement = merge.Object(nil, c.desired.Object)
+	}
+	refusal := p.rehearseCreate(ctx, replacement, live)
+	if needed := exceededQuota(refusal); needed != nil {
+		// The quota still counts the old child. Asking to create that one again shows by how much.
+		freed := exceededQuota(p.rehearseCreate(ctx, merge.Intent(live.Object), live))
+		if needed.fitsAfter(freed) {
+			refusal = nil
+		}
+	}
+	if refusal == nil {
+		return p.remove(ctx, live)
+	}
+	if p.confidential() {
+		refusal = withoutValues(refusal)
+	}
+	return fmt.Errorf("it is kept, because it could not be created again: %w", refusal)
+}
+
+// rehearseCreate says why the API server would refuse to create an object in the place of live.
+// Validation and admission come before the check of the name, so AlreadyExists means that they passed.
+func (p *pass) rehearseCreate(ctx context.Context, fields map[string]any, live *unstructured.Unstructured) error {
+	object := p.owned(runtime.DeepCopyJSON(fields))
+	if object.GroupVersionKind().GroupKind() == (schema.GroupKind{Kind: "Service"}) {
+		dropHeldAddresses(object.Object, live.Object)
+	}
+	_, err := p.send(ctx, object, func(o client.Object) error { return p.client.Create(ctx, o, client.DryRunAll) })
+	return client.IgnoreAlreadyExists(err)
+}
+
+// dropHeldAddresses takes out of a Service the node ports and cluster IPs that the live one holds.
+// They would be refused as being in use, though they are free once it has been deleted.
+func dropHeldAddresses(service, live map[string]any) {
+	spec, _ := service["spec"].(map[string]any)
+	liveSpec, _ := live["spec"].(map[string]any)
+	var held corev1.ServiceSpec
+	if runtime.DefaultUnstructuredConverter.FromUnstructured(liveSpec, &held) != nil {
+		return
+	}
+	dropPort := func(fields map[string]any, key string) {
+		port, _ := fields[key].(int64)
+		listed := slices.ContainsFunc(held.Ports, func(p corev1.ServicePort) bool { return int64(p.NodePort) == port })
+		if port != 0 && (listed || port == int64(held.HealthCheckNodePort)) {
+			delete(fields, key)
+		}
+	}
+	dropPort(spec, "healthCheckNodePort")
+	ports, _ := spec["ports"].([]any)
+	for _, port := range ports {
+		fields, _ := port.(map[string]any)
+		dropPort(fields, "nodePort")
+	}
+	if spec["clusterIP"] == held.ClusterIP && held.ClusterIP != corev1.ClusterIPNone {
+		delete(spec, "clusterIP")
+		delete(spec, "clusterIPs")
+	}
+}
+
+// quotaRefusal is what the API server says of the resources for which a ResourceQuota has no room.
+type quotaRefusal struct {
+	quota                    string
+	requested, used, limited map[string]resource.Quantity
+}
+
+// The API server gives these figures only as text.
+var quotaMessage = regexp.MustCompile(`exceeded quota: (\S+), requested: (\S+), used: (\S+), limited: (\S+)$`)
+
+// exceededQuota returns nil for any other error.
+func exceededQuota(err error) *quotaRefusal {
+	if !apierrors.IsForbidden(err) {
+		return nil
+	}
+	parts := quotaMessage.FindStringSubmatch(err.Error())
+	if parts == nil {
+		return nil
+	}
+	return &quotaRefusal{parts[1], quantities(parts[2]), quantities(parts[3]), quantities(parts[4])}
+}
+
+func quantities(text string) map[string]resource.Quantity {
+	parsed := map[string]resource.Quantity{}
+	for entry := range strings.SplitSeq(text, ",") {
+		name, amount, _ := strings.Cut(entry, "=")
+		if quantity, err := resource.ParseQuantity(amount); err == nil {
+			parsed[name] = quantity
+		}
+	}
+	return parsed
+}
+
+// fitsAfter reports whether the request has room once what another one requested has been freed.
+func (r *quotaRefusal) fitsAfter(freed *quotaRefusal) bool {
+	if freed == nil || freed.quota != r.quota {
+		return false
+	}
+	for name, requested := range r.requested {
+		total := r.used[name].DeepCopy()
+		total.Sub(freed.requested[name])
+		total.Add(requested)
+		if total.Cmp(r.limited[name]) > 0 {
+			return false
+		}
+	}
+	return len(r.requested) > 0
+}
