@@ -3,10 +3,12 @@ package crds_test
 import (
 	"errors"
 	"fmt"
+	"net/http"
 	"os"
 	"path/filepath"
 	"reflect"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
@@ -248,6 +250,24 @@ func TestAFieldThatNoOtherOwnerHasCanGo(t *testing.T) {
 	w.expect("new", 3, v1(fields(size)), "", "")
 }
 
+func TestANewStatusSubresourceWarnsOfOwnersThatWriteStatus(t *testing.T) {
+	w := newWidgets(t)
+	withStatus := func(settings string) string { return version("v1", settings, anything+", status: "+anything) }
+	const ignored = "v1 .status would be ignored outside the status subresource"
+	w.mustOffer("old", 1, withStatus(stored))
+	w.expect("new", 2, withStatus(stored+status), "", ignored+" for owner old")
+	w.expect("old", 1, withStatus(stored), "", ignored)
+}
+
+func TestAnInvalidSchemaIsAnErrorFromAnyOwner(t *testing.T) {
+	w := newWidgets(t)
+	w.mustOffer("first", 2, v1(fields(size)))
+	for owner, release := range map[string]int{"first": 0, "older": 1, "newer": 3} {
+		_, err := w.offer(owner, release, v1(`{$ref: "#/definitions/spec"}`))
+		testbed.Mentions(t, fmt.Sprint(err), "ref")
+	}
+}
+
 func TestARecordWithNoOutlinesProtectsTheInstalledFields(t *testing.T) {
 	w := newWidgets(t)
 	crd := w.parse(w.definition(v1(fields(sizeAndColour))))[0]
@@ -296,6 +316,17 @@ func TestALargeKindIsReadInPagesAndGivesAShortRefusal(t *testing.T) {
 	})
 	w.mustOffer("only", 1, v1(anything))
 	proxy := testbed.NewAPIProxy(t, w.cluster.Access)
+	var expired atomic.Bool
+	proxy.Intercept(func(out http.ResponseWriter, r *http.Request, forward http.Handler) {
+		next := r.URL.Query().Get("continue")
+		if next == "" || expired.Swap(true) {
+			forward.ServeHTTP(out, r)
+			return
+		}
+		out.Header().Set("Content-Type", "application/json")
+		out.WriteHeader(http.StatusGone)
+		fmt.Fprintf(out, `{"apiVersion":"v1","kind":"Status","status":"Failure","code":410,"reason":"Expired","metadata":{"continue":%q}}`, next)
+	})
 	_, err := w.as(proxy.Access).offer("only", 2, v1(fields(size)))
 
 	refusal := fmt.Sprint(err)

@@ -6,9 +6,6 @@ import (
 
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
-	"k8s.io/utils/ptr"
-
-	"github.com/crdbus/crdbus/internal/crdowners"
 )
 
 // Gap is something that one copy of a CRD has, and another lacks.
@@ -23,7 +20,7 @@ type GapKind int
 
 // The kinds of Gap.
 const (
-	// MissingVersion is an API version that is not served.
+	// MissingVersion is an API version that is not served, or no longer converted.
 	MissingVersion GapKind = iota
 	// MissingField is a named field, a subresource or a selectable field.
 	MissingField
@@ -31,6 +28,8 @@ const (
 	MissingKeys
 	// MissingType is a type that a field's values may have.
 	MissingType
+	// MovedStatus is a status that can no longer be written with the rest of the object.
+	MovedStatus
 )
 
 // Lacks returns what the users of wanted would lose if installed were in force instead.
@@ -66,6 +65,9 @@ func newGaps(v *version, before, after *compiled) []Gap {
 			gaps = append(gaps, Gap{MissingField, v.Name + " would have no " + feature})
 		}
 	}
+	if writesStatus(v) && writesStatus(before.version(v.Name)) && hasStatusSubresource(after.version(v.Name)) {
+		gaps = append(gaps, Gap{MovedStatus, v.Name + " .status would be ignored outside the status subresource"})
+	}
 	found := writeLosses(v, after)
 	if len(found) == 0 {
 		return gaps
@@ -100,68 +102,29 @@ func writeLosses(v *version, crd *compiled) []finding {
 	return found
 }
 
+func hasStatusSubresource(v *version) bool {
+	return v.Subresources != nil && v.Subresources.Status != nil
+}
+
+// writesStatus reports whether a plain update in the version, which may be nil, stores a status.
+func writesStatus(v *version) bool {
+	return v != nil && !hasStatusSubresource(v) && (fieldOf(v.structural, "status") != nil || v.structural.XPreserveUnknownFields)
+}
+
 // features names what a version offers besides its fields. A nil version offers nothing.
 func features(v *version) []string {
 	if v == nil {
 		return nil
 	}
 	var names []string
-	subresources := ptr.Deref(v.Subresources, apiextensionsv1.CustomResourceSubresources{})
-	if subresources.Status != nil {
+	if hasStatusSubresource(v) {
 		names = append(names, "status subresource")
 	}
-	if subresources.Scale != nil {
+	if v.Subresources != nil && v.Subresources.Scale != nil {
 		names = append(names, "scale subresource")
 	}
 	for _, field := range v.SelectableFields {
 		names = append(names, "selectable field "+field.JSONPath)
 	}
 	return names
-}
-
-// judgeOwners returns what the copies of all owners but the author would lose.
-func judgeOwners(before, after *compiled, author string) ([]string, error) {
-	record, err := crdowners.Read(before.crd)
-	if err != nil || record == nil {
-		return nil, err
-	}
-	var losses []string
-	losers := map[string][]string{}
-	for _, owner := range record.Others(author) {
-		lost, err := ownerLosses(record, owner, before, after)
-		if err != nil {
-			return nil, err
-		}
-		for _, loss := range lost {
-			if losers[loss] == nil {
-				losses = append(losses, loss)
-			}
-			losers[loss] = append(losers[loss], owner)
-		}
-	}
-	for i, loss := range losses {
-		losses[i] += " for owner " + someNames(losers[loss], len(losers[loss]))
-	}
-	return losses, nil
-}
-
-func ownerLosses(record *crdowners.Record, owner string, before, after *compiled) ([]string, error) {
-	outlines, err := record.Copy(owner, before.crd)
-	if err != nil {
-		return nil, err
-	}
-	var losses []string
-	for _, outline := range outlines {
-		v, err := compileVersion(outline)
-		if err != nil {
-			return nil, err
-		}
-		if before.webhook && !after.webhook && after.serves(v.Name) && !after.version(v.Name).Storage {
-			losses = append(losses, v.Name+" would have no conversion webhook")
-		}
-		for _, gap := range newGaps(v, before, after) {
-			losses = append(losses, gap.Text)
-		}
-	}
-	return losses, nil
 }

@@ -88,11 +88,12 @@ func Judge(ctx context.Context, objects dynamic.Interface, change Change) (warni
 	if ctx.Err() != nil {
 		return nil, fmt.Errorf("checking its objects: %w", ctx.Err())
 	}
-	ownersLosses, err := judgeOwners(before, after, change.Owner)
+	ownersLosses, ownersWarnings, err := judgeOwners(before, after, change.Owner)
 	if err != nil {
 		return nil, err
 	}
 	losses = slices.Concat(losses, ownersLosses)
+	warnings = slices.Concat(warnings, ownersWarnings)
 	switch {
 	case len(losses) == 0:
 		return warnings, nil

@@ -89,28 +89,30 @@ func compileVersion(spec apiextensionsv1.CustomResourceDefinitionVersion) (*vers
 		props = spec.Schema.OpenAPIV3Schema
 	}
 	v := &version{CustomResourceDefinitionVersion: spec, outline: crdowners.Outline(props)}
-	internal, values, err := newValidator(props)
+	var err error
+	v.structural, v.values, err = compileSchema(props)
 	if err == nil {
-		v.structural, err = schema.NewStructural(internal)
-	}
-	if err == nil {
-		_, v.types, err = newValidator(v.outline)
+		_, v.types, err = compileSchema(v.outline)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("the schema of %s: %w", spec.Name, err)
 	}
-	v.values = values
 	v.rules = sync.OnceValue(func() *cel.Validator { return cel.NewValidator(v.structural, true, celconfig.PerCallLimit) })
 	return v, nil
 }
 
-func newValidator(props *apiextensionsv1.JSONSchemaProps) (*apiextensions.JSONSchemaProps, validation.SchemaValidator, error) {
+func compileSchema(props *apiextensionsv1.JSONSchemaProps) (*schema.Structural, validation.SchemaValidator, error) {
 	internal := &apiextensions.JSONSchemaProps{}
 	if err := apiextensionsv1.Convert_v1_JSONSchemaProps_To_apiextensions_JSONSchemaProps(props, internal, nil); err != nil {
 		return nil, nil, err
 	}
+	// This comes first because it refuses a $ref, on which the validator would panic.
+	structural, err := schema.NewStructural(internal)
+	if err != nil {
+		return nil, nil, err
+	}
 	validator, _, err := validation.NewSchemaValidator(internal)
-	return internal, validator, err
+	return structural, validator, err
 }
 
 func (v *version) sameSchema(other *version) bool {
