@@ -7,6 +7,7 @@ import (
 	"strings"
 	"time"
 
+	"k8s.io/apimachinery/pkg/runtime"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/handler"
 	"sigs.k8s.io/controller-runtime/pkg/predicate"
@@ -15,6 +16,8 @@ import (
 	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers/internal/digest"
 	"github.com/crdbus/crdbus/workers/internal/objects"
+	"github.com/crdbus/crdbus/workers/internal/run"
+	"github.com/crdbus/crdbus/workers/internal/scope"
 )
 
 const (
@@ -28,11 +31,15 @@ const (
 
 // Builder declares one controller. Complete returns any mistake made on the way.
 type Builder struct {
-	worker   *Worker
+	runner *run.Runner
+	scheme *runtime.Scheme
+	scope  scope.Scope
+	build  string
+
 	name     string
 	spec     protocol.Controller
-	primary  []source
-	others   []source
+	primary  []run.Source
+	others   []run.Source
 	timeout  time.Duration
 	revision string
 	errs     []error
@@ -40,10 +47,11 @@ type Builder struct {
 
 // Controller starts a declaration, before or during Run. Workers that use the same name share one queue.
 func (w *Worker) Controller(name string) *Builder {
-	b := &Builder{worker: w, name: name, spec: protocol.Controller{
+	b := &Builder{runner: w.runner, scheme: w.opts.Scheme, scope: w.scope, build: w.opts.Build, name: name}
+	b.spec = protocol.Controller{
 		Name: w.qualify(name), Namespaces: w.scope.Namespaces(), Concurrency: 1, Lease: defaultLease,
 		MinBackoff: defaultMinBackoff, MaxBackoff: defaultMaxBackoff, ResyncEvery: defaultResync,
-	}}
+	}
 	if w.opts.Singleton != "" {
 		b.spec.Singleton = w.qualify(w.opts.Singleton)
 	}
@@ -57,13 +65,11 @@ func (b *Builder) check(ok bool, format string, args ...any) *Builder {
 	return b
 }
 
-func (b *Builder) source(role protocol.Role, object client.Object, events handler.EventHandler, predicates []predicate.Predicate) source {
-	ref, err := objects.RefOf(b.worker.scheme, object)
+func (b *Builder) source(role protocol.Role, object client.Object, events handler.EventHandler, predicates []predicate.Predicate) run.Source {
+	ref, err := objects.RefOf(b.scheme, object)
 	b.check(err == nil, "%s: %w", role, err)
 	b.check(!slices.Contains(predicates, nil), "%s: a predicate is nil", role)
-	s := source{Source: protocol.Source{Role: role, Ref: ref}, prototype: object, handler: events, predicates: predicates}
-	s.Routed = s.hasUserCode() || (role != protocol.Requires && role != protocol.Reads && b.worker.scope.MaySelect(ref))
-	return s
+	return run.Source{Source: protocol.Source{Role: role, Ref: ref}, Prototype: object, Handler: events, Predicates: predicates}
 }
 
 // For names the kind whose objects are reconciled. Keys go out only while it exists.
@@ -183,11 +189,20 @@ func (b *Builder) Complete(reconciler reconcile.Reconciler) error {
 		return fmt.Errorf("controller %q: %w", b.name, err)
 	}
 	spec, sources := b.spec, slices.Concat(b.primary, b.others)
-	for _, s := range sources {
-		// Only a worker can tell whether an owner is within the selectors.
-		s.Routed = s.Routed || (s.Role == protocol.Owns && b.worker.scope.MaySelect(sources[0].Ref))
-		spec.Sources = append(spec.Sources, s.Source)
+	for i := range sources {
+		sources[i].Routed = b.needsWorker(sources[i])
+		spec.Sources = append(spec.Sources, sources[i].Source)
 	}
-	spec.Digest = digest.Of(b.worker.opts.Build, b.revision, b.worker.scope.Name(), string(protocol.Encode(spec)))
-	return b.worker.add(newController(b.worker, spec, sources, reconciler, b.timeout))
+	spec.Digest = digest.Of(b.build, b.revision, b.scope.Name(), string(protocol.Encode(spec)))
+	return b.runner.Add(run.Definition{Spec: spec, Sources: sources, Reconciler: reconciler, Timeout: b.timeout})
+}
+
+// needsWorker reports whether a source's events must be routed by a worker. The dispatcher routes
+// the others itself, but it can neither run Go code nor tell which objects the selectors match.
+func (b *Builder) needsWorker(source run.Source) bool {
+	if source.Role == protocol.Requires || source.Role == protocol.Reads {
+		return false
+	}
+	ownerMayBeSelected := source.Role == protocol.Owns && b.scope.MaySelect(b.primary[0].Ref)
+	return source.HasUserCode() || b.scope.MaySelect(source.Ref) || ownerMayBeSelected
 }

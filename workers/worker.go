@@ -16,197 +16,99 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
-	"log/slog"
 	"strings"
-	"sync"
 	"sync/atomic"
-	"time"
 
-	"github.com/nats-io/nats.go"
-	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
-	"k8s.io/apimachinery/pkg/runtime"
-	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
-	clientgoscheme "k8s.io/client-go/kubernetes/scheme"
+	"go.opentelemetry.io/otel/attribute"
 	"k8s.io/client-go/rest"
 
 	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/kube"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/internal/telemetry"
 	"github.com/crdbus/crdbus/workers/internal/catalog"
 	busclient "github.com/crdbus/crdbus/workers/internal/client"
+	"github.com/crdbus/crdbus/workers/internal/lease"
+	"github.com/crdbus/crdbus/workers/internal/run"
 	"github.com/crdbus/crdbus/workers/internal/scope"
 )
 
-const defaultDrainTimeout = 15 * time.Second
-
-// Options configures a Worker. Its zero value uses KUBECONFIG and NATS_URL, and opens no port.
-type Options struct {
-	// Scheme defaults to the built-in kinds. CustomResourceDefinition is added to any scheme.
-	Scheme *runtime.Scheme
-	Config *rest.Config
-
-	NATSURL     string
-	NATSOptions []nats.Option
-
-	// HTTPListen is where to serve /healthz, /readyz and /metrics.
-	HTTPListen string
-	Logger     *slog.Logger
-
-	// Instance tells apart two installs of one operator: its controllers are named INSTANCE/NAME.
-	// With Namespaces or Selectors and no Instance, one is derived from them.
-	Instance string
-	// Namespaces confines keys and reads. Cluster-scoped objects stay in reach.
-	Namespaces []string
-	// Selectors confines the keys and reads of some kinds.
-	Selectors []Selector
-
-	// Singleton names a group. All work of the group's controllers goes to one replica, and starts
-	// over on the next if that one leaves.
-	Singleton string
-	// Build names the code. A change resyncs every controller. The default follows the executable.
-	Build string
-	// DrainTimeout is how long reconciles may go on after Run's context ends. The default is 15 s.
-	DrainTimeout time.Duration
-}
-
 // Worker is one process's share of some controllers.
 type Worker struct {
-	id       string
-	opts     Options
-	log      *slog.Logger
-	throttle telemetry.Throttle
-	conn     *bus.Conn
-	scheme   *runtime.Scheme
-	scope    scope.Scope
-	probe    func(context.Context) error
+	// id is the worker's name on the bus. It is new at every start.
+	id string
+	// opts has every default filled in.
+	opts    Options
+	scope   scope.Scope
+	started atomic.Bool
 
-	kinds    *catalog.Copy
-	client   *busclient.Client
-	leases   *leases
-	reporter *reporter
-	recorder *eventSink
-	metrics  metrics
-	problems problemSet
-
-	started, draining, serving atomic.Bool
-	// beatNow asks for a heartbeat ahead of time.
-	beatNow chan struct{}
-	tasks   atomic.Int64
-	idle    broadcast
-
-	mu          sync.RWMutex
-	controllers map[string]*controller
-	// revision counts changes to controllers; acknowledged is the one that the dispatcher has.
-	revision, acknowledged uint64
-	rejected               map[string]string
-	acked                  broadcast
+	conn      *bus.Conn
+	probe     func(context.Context) error
+	recorders *recorders
+	kinds     *catalog.Copy
+	client    *busclient.Client
+	leases    *lease.Holder
+	runner    *run.Runner
 }
 
 // New checks the options, and starts connecting to the bus. Run must follow.
 func New(opts Options) (_ *Worker, err error) {
-	w := &Worker{
-		id: strings.ToLower(rand.Text()[:16]), scheme: opts.Scheme, log: cmp.Or(opts.Logger, slog.Default()),
-		leases: newLeases(), beatNow: make(chan struct{}, 1), controllers: map[string]*controller{}, revision: 1,
-	}
-	if w.scheme == nil {
-		w.scheme = runtime.NewScheme()
-		utilruntime.Must(clientgoscheme.AddToScheme(w.scheme))
-	}
-	if !w.scheme.IsVersionRegistered(apiextensionsv1.SchemeGroupVersion) {
-		utilruntime.Must(apiextensionsv1.AddToScheme(w.scheme))
-	}
-	if opts.Config == nil {
-		if opts.Config, err = kube.Load(""); err != nil {
-			return nil, err
-		}
-	}
-	if w.scope, err = newScope(w.scheme, opts); err != nil {
+	w := &Worker{id: strings.ToLower(rand.Text()[:16])}
+	if w.opts, err = withDefaults(opts); err != nil {
 		return nil, err
 	}
-	opts.Instance = cmp.Or(opts.Instance, w.scope.Name())
-	opts.Build = cmp.Or(opts.Build, executableBuild())
-	opts.DrainTimeout = cmp.Or(opts.DrainTimeout, defaultDrainTimeout)
-	w.opts, w.reporter = opts, newReporter(w)
-
-	if w.probe, err = kube.Probe(opts.Config); err != nil {
+	if w.scope, err = newScope(w.opts.Scheme, w.opts); err != nil {
 		return nil, err
 	}
-	if w.metrics, err = newMetrics(); err != nil {
+	w.opts.Instance = cmp.Or(w.opts.Instance, w.scope.Name())
+	if w.probe, err = kube.Probe(w.opts.Config); err != nil {
 		return nil, err
 	}
-	if w.recorder, err = newEventSink(w); err != nil {
+	if w.recorders, err = newRecorders(w.opts.Config, w.opts.Logger); err != nil {
 		return nil, err
 	}
-	if w.conn, err = bus.Connect(bus.Options{URL: opts.NATSURL, Role: "worker", NATS: opts.NATSOptions, Logger: w.log}); err != nil {
-		return nil, err
-	}
-	w.kinds = catalog.New(w.conn.Watcher())
-	traced := rest.CopyConfig(opts.Config)
-	traced.Wrap(telemetry.Transport)
-	w.client, err = busclient.New(busclient.Options{
-		Config: traced, Scheme: w.scheme, Scope: w.scope, Watcher: w.conn.Watcher(), Catalog: w.kinds,
-		Build: opts.Build, Instance: opts.Instance, SecretOutlines: SecretOutlines{},
-		Log: w.log, ShouldLog: w.throttle.Allow, TraceOf: traceOf,
-	})
+	w.conn, err = bus.Connect(bus.Options{URL: opts.NATSURL, Role: "worker", NATS: opts.NATSOptions, Logger: w.opts.Logger})
 	if err != nil {
+		return nil, err
+	}
+	if err := w.assemble(); err != nil {
 		w.conn.Close()
 		return nil, err
 	}
 	return w, nil
 }
 
-// qualify gives a controller's name on the bus.
+// assemble makes the worker's parts. Each one knows only those that come before it.
+func (w *Worker) assemble() (err error) {
+	id, opts, watcher, dispatcher := w.id, w.opts, w.conn.Watcher(), w.conn.Dispatcher()
+	shouldLog := new(telemetry.Throttle).Allow
+	traced := rest.CopyConfig(opts.Config)
+	traced.Wrap(telemetry.Transport)
+
+	w.kinds = catalog.New(watcher)
+	w.leases = lease.New(lease.Options{Worker: id, Dispatcher: dispatcher, Catalog: w.kinds, Log: opts.Logger, ShouldLog: shouldLog})
+	w.client, err = busclient.New(busclient.Options{
+		Config: traced, Scheme: opts.Scheme, Scope: w.scope, Watcher: watcher, Catalog: w.kinds,
+		Build: opts.Build, Instance: opts.Instance, SecretOutlines: SecretOutlines{},
+		Log: opts.Logger, ShouldLog: shouldLog, TraceOf: run.TraceOf,
+	})
+	if err != nil {
+		return err
+	}
+	w.runner, err = run.New(run.Options{
+		Leases: w.leases, Client: w.client, Catalog: w.kinds, Scope: w.scope, Watcher: watcher, Dispatcher: dispatcher,
+		Log: opts.Logger, ShouldLog: shouldLog,
+		SpanAttributes: func(kind protocol.KindID) []attribute.KeyValue {
+			return bus.SpanAttributes("process", bus.WorkSubject(kind, id))
+		},
+	})
+	return err
+}
+
+// qualify gives the name that a controller or a singleton group has on the bus.
 func (w *Worker) qualify(name string) string {
 	if w.opts.Instance == "" {
 		return name
 	}
 	return w.opts.Instance + "/" + name
-}
-
-// broadcast wakes everyone who waits for a change. Its zero value is ready.
-type broadcast struct {
-	mu sync.Mutex
-	c  chan struct{}
-}
-
-// next is closed by the next notify. Take it before looking at the state.
-func (b *broadcast) next() <-chan struct{} {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.c == nil {
-		b.c = make(chan struct{})
-	}
-	return b.c
-}
-
-func (b *broadcast) notify() {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.c != nil {
-		close(b.c)
-		b.c = nil
-	}
-}
-
-// await reports whether done came true before giveUp was closed.
-func (b *broadcast) await(giveUp <-chan struct{}, done func() bool) bool {
-	for !done() {
-		changed := b.next()
-		if done() {
-			break
-		}
-		select {
-		case <-changed:
-		case <-giveUp:
-			return false
-		}
-	}
-	return true
-}
-
-func signal(c chan<- struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
 }

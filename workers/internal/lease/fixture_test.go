@@ -76,7 +76,7 @@ func inWorld(t *testing.T, test func(*world)) {
 			Spec: protocol.Controller{Name: "widgets", Lease: length, Sources: []protocol.Source{{Role: protocol.For}}},
 		}}}
 		w.holder = lease.New(lease.Options{
-			Worker: "one", Dispatcher: w, Kinds: catalog{w}, Log: slog.New(slog.NewTextHandler(w, nil)), MayLog: func(string) bool { return true },
+			Worker: "one", Dispatcher: w, Catalog: catalog{w}, Log: slog.New(slog.NewTextHandler(w, nil)), ShouldLog: func(string) bool { return true },
 		})
 		ctx, cancel := context.WithCancel(w.t.Context())
 		var running sync.WaitGroup

@@ -19,12 +19,12 @@ const (
 
 // sendHeartbeats sends one heartbeat at a time until ctx ends.
 func (h *Holder) sendHeartbeats(ctx context.Context, inbox Inbox, work Work) {
-	offers := offers{kinds: h.opts.Kinds, inbox: inbox}
-	waits := waitLog{kinds: h.opts.Kinds, log: h.opts.Log}
+	offers := offers{catalog: h.opts.Catalog, inbox: inbox}
+	waits := waitLog{catalog: h.opts.Catalog, log: h.opts.Log}
 	timer := time.NewTimer(slowestPace)
 	defer timer.Stop()
 	for due := true; ; {
-		kindsChanged, busChanged := h.opts.Kinds.Changed(), inbox.Changed()
+		kindsChanged, busChanged := h.opts.Catalog.Changed(), inbox.Changed()
 		state, problems := work.State(), h.problems.all()
 		waits.update(state.Controllers)
 		offersChanged := offers.update(state.Controllers, problems)
@@ -100,7 +100,7 @@ func (h *Holder) exchange(ctx context.Context, heartbeat protocol.Heartbeat, tim
 func (h *Holder) unanswered(err error) {
 	h.leases.update(func(rules *leaseholder.Table) { rules.Unanswered(err, time.Now()) })
 	// The connection logs its own faults.
-	if !errors.Is(err, protocol.ErrInterrupted) && !errors.Is(err, protocol.ErrBusDown) && h.opts.MayLog("dispatcher") {
+	if !errors.Is(err, protocol.ErrInterrupted) && !errors.Is(err, protocol.ErrBusDown) && h.opts.ShouldLog("dispatcher") {
 		h.opts.Log.Info("waiting for a dispatcher", "error", err)
 	}
 }

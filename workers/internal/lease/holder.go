@@ -26,8 +26,8 @@ import (
 // ErrShuttingDown is why the leases of a worker that stops are lost.
 var ErrShuttingDown = errors.New("the worker shut down")
 
-// Kinds is the worker's copy of the catalog.
-type Kinds interface {
+// Catalog is the worker's copy of the catalog.
+type Catalog interface {
 	// Lookup gives a kind's last record, and whether a watcher still keeps it current.
 	Lookup(protocol.Ref) (_ protocol.Kind, current bool)
 	// Changed is closed when a record next changes.
@@ -73,10 +73,10 @@ type Options struct {
 	// Worker is this worker's name on the bus.
 	Worker     string
 	Dispatcher protocol.Dispatcher
-	Kinds      Kinds
+	Catalog    Catalog
 	Log        *slog.Logger
-	// MayLog reports whether a fault that repeats should be logged this time.
-	MayLog func(fault string) bool
+	// ShouldLog reports whether a fault that repeats should be logged this time.
+	ShouldLog func(fault string) bool
 }
 
 // Holder holds one worker's leases. It is safe for concurrent use.

@@ -10,8 +10,8 @@ import (
 // offers keeps the worker subscribed to the keys of the kinds that exist. Only the goroutine that
 // sends heartbeats uses it.
 type offers struct {
-	kinds Kinds
-	inbox Inbox
+	catalog Catalog
+	inbox   Inbox
 	// current names, for each controller that takes keys, the kind that it is subscribed to.
 	current map[string]protocol.KindID
 	// drained lists the controllers that the last heartbeat's reply said have no work left.
@@ -41,7 +41,7 @@ func (o *offers) update(controllers []Controller, problems map[string][]protocol
 }
 
 func (o *offers) offerOf(spec protocol.Controller) (_ protocol.KindID, offered bool) {
-	kind, _ := o.kinds.Lookup(spec.Sources[0].Ref)
+	kind, _ := o.catalog.Lookup(spec.Sources[0].Ref)
 	switch {
 	case kind.State.Usable() && kind.Watch != 0:
 		return kind.KindID, true

@@ -10,8 +10,8 @@ import (
 // waitLog logs when a controller starts or stops waiting for kinds. Only the goroutine that sends
 // heartbeats uses it.
 type waitLog struct {
-	kinds Kinds
-	log   *slog.Logger
+	catalog Catalog
+	log     *slog.Logger
 	// logged has, by controller, the missing kinds that the log last named.
 	logged map[string]string
 }
@@ -39,7 +39,7 @@ func (w *waitLog) update(controllers []Controller) {
 func (w *waitLog) missingKinds(spec protocol.Controller) (_ string, known bool) {
 	var missing []string
 	for _, source := range spec.Sources {
-		kind, _ := w.kinds.Lookup(source.Ref)
+		kind, _ := w.catalog.Lookup(source.Ref)
 		if !source.Role.Gates() || kind.State.Usable() {
 			continue
 		}

@@ -1,4 +1,4 @@
-package workers
+package run
 
 import (
 	"context"
@@ -13,6 +13,7 @@ import (
 	"github.com/crdbus/crdbus/workers/internal/panics"
 )
 
+// metrics are controller-runtime's, under the same names, so that existing dashboards keep working.
 type metrics struct {
 	total, errors, terminal, panics, timeouts metric.Int64Counter
 	duration                                  metric.Float64Histogram
@@ -44,14 +45,14 @@ const (
 	resultHeld         = "held"
 )
 
-// controllerMetrics has its attributes made once, since that costs more than recording.
+// controllerMetrics makes a controller's attributes once, since making them costs more than recording.
 type controllerMetrics struct {
 	metrics
 	controller metric.MeasurementOption
 	byResult   map[string]metric.MeasurementOption
 }
 
-// of starts a controller's series at zero, so that a rate sees the first failure.
+// of starts a controller's series at zero, since a rate cannot see the step that creates a series.
 func (m metrics) of(controller string, concurrency int) controllerMetrics {
 	ctx, name := context.Background(), attribute.String("controller", controller)
 	c := controllerMetrics{m, metric.WithAttributes(name), map[string]metric.MeasurementOption{}}

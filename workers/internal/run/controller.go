@@ -1,0 +1,190 @@
+package run
+
+import (
+	"context"
+	"log/slog"
+	"time"
+
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
+
+	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/internal/retry"
+	"github.com/crdbus/crdbus/workers/internal/client"
+	"github.com/crdbus/crdbus/workers/internal/writes"
+)
+
+// slowFlush is how long a flush may take before its slots are offered to the dispatcher. Most are
+// over before an offer could be answered.
+const slowFlush = 4 * time.Millisecond
+
+// Definition is a controller's declaration together with its Go code.
+type Definition struct {
+	Spec protocol.Controller
+	// Sources matches Spec.Sources, element for element.
+	Sources    []Source
+	Reconciler reconcile.Reconciler
+	// Timeout, unless zero, bounds each reconcile.
+	Timeout time.Duration
+}
+
+// controller takes one declaration's tasks from their arrival to their report.
+type controller struct {
+	spec       protocol.Controller
+	opts       Options
+	activity   *activity
+	reconciler reconciler
+	router     router
+
+	phase      phase // The Runner's mu guards it.
+	tasks      counter
+	slots      slots
+	remembered rememberedKeys
+}
+
+func newController(definition Definition, opts Options, metrics metrics, activity *activity) *controller {
+	spec := definition.Spec
+	opts.Log = opts.Log.With(slog.String("controller", spec.Name))
+	return &controller{
+		spec: spec, opts: opts, activity: activity, slots: newSlots(spec),
+		router: router{opts: opts, spec: spec, sources: definition.Sources},
+		reconciler: reconciler{
+			opts: opts, spec: spec, user: definition.Reconciler, timeout: definition.Timeout, metrics: metrics.of(spec.Name, spec.Concurrency),
+		},
+	}
+}
+
+// takeOn counts tasks, each of which must end in one call of finish.
+func (c *controller) takeOn(count int) {
+	c.tasks.add(count)
+	c.activity.tasks.add(count)
+}
+
+func (c *controller) finish(t *task, report protocol.Report) {
+	t.end(c.opts.Leases, report)
+	c.tasks.done()
+	c.activity.tasks.done()
+}
+
+// startRouting needs no slot, since the dispatcher grants one routing task of a source at a time.
+func (c *controller) startRouting(t *task) {
+	c.takeOn(1)
+	c.activity.userCode.start(func() { c.finish(t, c.router.run(t)) })
+}
+
+// startReconciles queues keys that were granted together.
+func (c *controller) startReconciles(ctx context.Context, tasks []*task) {
+	c.takeOn(len(tasks))
+	if len(tasks) > 1 {
+		c.readAhead(ctx, tasks)
+	}
+	runners, mustWatch := c.slots.add(tasks)
+	for range runners {
+		c.activity.userCode.start(func() { c.reconcileWaiting(ctx) })
+	}
+	if mustWatch {
+		c.activity.helpers.start(func() { c.returnOverdue(ctx) })
+	}
+}
+
+// readAhead fetches the keys' objects in one request, since nearly every reconcile starts by
+// reading its own.
+func (c *controller) readAhead(ctx context.Context, tasks []*task) {
+	granted := make([]protocol.Task, len(tasks))
+	for i, t := range tasks {
+		granted[i] = t.Task
+	}
+	read := c.opts.Client.NewReadAhead(c.spec.Sources[0].Ref, granted, tasks[0].position)
+	for _, t := range tasks {
+		t.readAhead = read
+	}
+	c.activity.helpers.start(func() { read.Fetch(ctx) })
+}
+
+// returnOverdue gives back the keys that wait too long for a slot, until none waits.
+func (c *controller) returnOverdue(ctx context.Context) {
+	for anyWaits := true; anyWaits && retry.Sleep(ctx, prefetchPatience/2); {
+		var overdue []*task
+		overdue, anyWaits = c.slots.takeOverdue()
+		for _, t := range overdue {
+			c.finish(t, returned)
+		}
+	}
+}
+
+// reconcileWaiting fills one slot until no waiting key can start.
+func (c *controller) reconcileWaiting(ctx context.Context) {
+	for t := c.slots.next(); t != nil; t = c.slots.next() {
+		began := time.Now()
+		report, journal := c.reconciler.run(t)
+		ended := endedTask{task: t, report: report}
+		if journal != nil {
+			ended.marks = journal.Marks()
+			c.remember(t.Key, report, journal)
+		}
+		switch c.slots.end(ended, began) {
+		case batchDue:
+			c.reportBatch(ctx)
+		case batchOpened:
+			c.activity.helpers.start(func() {
+				if retry.Sleep(ctx, reportLinger) {
+					c.reportBatch(ctx)
+				}
+			})
+		case batchGrowing:
+		}
+	}
+}
+
+// reportBatch reports the ended tasks once the watcher has seen their writes. It does not block.
+func (c *controller) reportBatch(ctx context.Context) {
+	batch, starved := c.slots.takeBatch()
+	var marks []protocol.Mark
+	for i := range batch {
+		marks = writes.Merge(marks, batch[i].marks)
+	}
+	if len(marks) == 0 {
+		c.finishBatch(batch, true)
+		return
+	}
+	c.activity.helpers.start(func() {
+		if starved {
+			offer := time.AfterFunc(slowFlush, c.opts.Leases.ReportPrefetch)
+			defer offer.Stop()
+		}
+		seen := c.opts.Client.Flush(ctx, marks, batch[0].report.Trace)
+		c.finishBatch(batch, seen)
+	})
+}
+
+func (c *controller) finishBatch(batch []endedTask, writesSeen bool) {
+	c.slots.reported(len(batch))
+	for _, ended := range batch {
+		if !writesSeen && len(ended.marks) > 0 {
+			ended.report.NeedsFence = true
+		}
+		c.finish(ended.task, ended.report)
+	}
+}
+
+// remember notes which keys a singleton controller may have in its store.
+func (c *controller) remember(key protocol.Key, report protocol.Report, journal *client.Journal) {
+	switch {
+	case c.spec.Singleton == "":
+	case report.Outcome == protocol.Done && journal.ObjectGone():
+		c.remembered.remove(key)
+	default:
+		c.remembered.add(key)
+	}
+}
+
+// wakeRemembered wakes a singleton's remembered keys, once for each resync.
+func (c *controller) wakeRemembered(ctx context.Context, resyncedAt time.Time) {
+	wakes, due := c.remembered.startWaking(resyncedAt)
+	if !due {
+		return
+	}
+	c.activity.helpers.start(func() {
+		defer c.remembered.endWaking()
+		_ = sendWakes(ctx, c.opts.Dispatcher, c.spec.Name, wakes) // It fails only when the worker ends.
+	})
+}

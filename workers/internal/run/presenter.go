@@ -1,0 +1,210 @@
+package run
+
+import (
+	"context"
+	"errors"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/meta"
+	ctrlclient "sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/event"
+	"sigs.k8s.io/controller-runtime/pkg/predicate"
+
+	"github.com/crdbus/crdbus/internal/document"
+	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/internal/routing"
+	"github.com/crdbus/crdbus/workers/internal/client"
+	"github.com/crdbus/crdbus/workers/internal/objects"
+	"github.com/crdbus/crdbus/workers/internal/panics"
+	"github.com/crdbus/crdbus/workers/internal/scope"
+)
+
+// presenter turns the changes of one routing task into controller-runtime's events, puts them
+// through the source's predicates and handler, and collects the keys.
+type presenter struct {
+	client     *client.Client
+	source     Source
+	kind       protocol.Kind
+	predicate  predicate.Predicate
+	rules      routing.Rules
+	scope      kindScope
+	logSkipped func(error)
+	keys       keyCollector
+}
+
+// kindScope is the worker's scope as it applies to one kind.
+type kindScope struct {
+	// watcherFilter is the part that the watcher's copy of an object can decide, and inWatcher is its
+	// compiled form. It is the whole scope unless a selector names the type of a Secret.
+	watcherFilter    protocol.Filter
+	inWatcher, whole document.Matcher
+	needsBody        bool
+}
+
+func compileScope(s scope.Scope, kind protocol.Kind) (kindScope, error) {
+	whole, err := s.Filter(kind)
+	if err != nil {
+		return kindScope{}, err
+	}
+	part, complete, partErr := s.WatcherFilter(kind)
+	inWatcher, inWatcherErr := document.Compile(kind.KindID, part)
+	inWhole, inWholeErr := document.Compile(kind.KindID, whole)
+	return kindScope{watcherFilter: part, inWatcher: inWatcher, whole: inWhole, needsBody: !complete}, errors.Join(partErr, inWatcherErr, inWholeErr)
+}
+
+// change is one change as the controller sees it. An object that comes into its scope or claim has
+// no before, and one that leaves its scope has no after, as if it were created or deleted.
+type change struct {
+	before, after document.Document
+	summary       routing.Change
+	// cause has the fields that the change's wake-ups share.
+	cause protocol.Wake
+}
+
+// present routes one change. An empty before or after says that the object did not exist.
+func (p *presenter) present(ctx context.Context, before, after document.Document, cause protocol.Wake) error {
+	c := change{before: p.ifInScope(before), after: p.ifInScope(after), cause: cause}
+	c.summary.Gone = after == ""
+	if !p.summarize(&c) {
+		return nil
+	}
+	if p.kind.IsSecret() {
+		if concerns, err := p.completeSecret(ctx, &c); !concerns {
+			return err
+		}
+	}
+	if !p.source.HasUserCode() {
+		p.wakeByRole(&c)
+		return nil
+	}
+	err := panics.Catch(func() error {
+		p.callUserCode(ctx, &c)
+		return nil
+	})
+	if err != nil {
+		p.logSkipped(err) // Repeating the task would panic again, and hold up every later event.
+	}
+	return nil
+}
+
+func (p *presenter) ifInScope(doc document.Document) document.Document {
+	if doc == "" || !p.scope.inWatcher.Matches(doc) {
+		return ""
+	}
+	return doc
+}
+
+// summarize fills in a change's summary, and reports whether the change concerns the controller.
+func (p *presenter) summarize(c *change) bool {
+	c.summary.Old, c.summary.Object = p.summaryOf(c.before), p.summaryOf(c.after)
+	if c.summary.Old != nil && p.source.Role == protocol.For && !p.rules.Wants(c.summary.Old) {
+		c.before, c.summary.Old = "", nil
+	}
+	if c.summary.Object == nil {
+		c.summary.Old, c.summary.Object = nil, c.summary.Old
+	}
+	return c.summary.Object != nil && p.rules.Concerns(p.source.Role, c.summary)
+}
+
+func (p *presenter) summaryOf(doc document.Document) *protocol.Object {
+	switch {
+	case doc == "":
+		return nil
+	case p.isClaimed():
+		return new(doc.Summary(p.rules.Claim.Path))
+	}
+	return new(doc.Summary())
+}
+
+// isClaimed reports whether the controller takes only some objects of the source's kind.
+func (p *presenter) isClaimed() bool { return p.rules.Claim != nil && p.source.Role == protocol.For }
+
+// completeSecret replaces a Secret's metadata, which is all that the watcher has, with the current
+// Secret from the API server. It asks only if the body can make a difference to the keys, and
+// reports whether the change still concerns the controller.
+func (p *presenter) completeSecret(ctx context.Context, c *change) (concerns bool, _ error) {
+	owned := p.source.Role == protocol.Owns
+	if owned && len(p.wakesByRole(c)) == 0 {
+		return false, nil // It has no owner of the controller's kind.
+	}
+	// The predicates of Owns judge only the creation of a Secret.
+	userCodeLooks := p.source.HasUserCode() && (!owned || c.before == "")
+	if c.after == "" || (!userCodeLooks && !p.scope.needsBody) {
+		return true, nil
+	}
+	secret, err := p.client.FetchDocument(ctx, p.kind, c.summary.Object.Key)
+	switch {
+	case apierrors.IsNotFound(err) || meta.IsNoMatchError(err):
+		return true, nil // It has been deleted since, so its metadata is all that is left.
+	case err != nil:
+		return false, err
+	case p.scope.whole.Matches(secret):
+		c.after = secret
+		return true, nil
+	case p.scope.inWatcher.Matches(secret) && secret.Summary().UID == c.summary.Object.UID:
+		return false, nil // Its type rules it out. A type never changes, so it never was in scope.
+	}
+	c.after = "" // It has left the scope since.
+	return p.summarize(c), nil
+}
+
+func (p *presenter) wakesByRole(c *change) []protocol.Wake {
+	return p.rules.AppendWakes(nil, p.source.Role, c.summary, c.cause)
+}
+
+// wakeByRole does for a source in the role For or Owns what a handler does for Watches.
+func (p *presenter) wakeByRole(c *change) { p.keys.collect(p.wakesByRole(c)) }
+
+func (p *presenter) callUserCode(ctx context.Context, c *change) {
+	old, oldErr := p.decode(c.before)
+	current, currentErr := p.decode(c.after)
+	handler := p.source.Handler
+	undecodable := currentErr != nil || (oldErr != nil && c.after == "")
+	switch {
+	case undecodable && handler == nil:
+		p.wakeByRole(c) // No predicate can judge the object. A reconcile that reads it will name it in its error.
+		return
+	case undecodable:
+		p.logSkipped(errors.Join(oldErr, currentErr))
+	case handler == nil:
+		handler = onAnyEvent(func() { p.wakeByRole(c) })
+	}
+
+	p.keys.setCause(c.cause)
+	created, deleted := old == nil, current == nil
+	if !created && !deleted {
+		update := event.UpdateEvent{ObjectOld: old, ObjectNew: current}
+		if p.predicate.Update(update) {
+			handler.Update(ctx, update, &p.keys)
+		}
+		if p.isClaimed() {
+			// To a claimant, an object that changes hands is also created or deleted.
+			was, is := p.rules.Claims(c.summary.Old), p.rules.Claims(c.summary.Object)
+			created, deleted = is && !was, was && !is
+		}
+	}
+	switch {
+	case created && current != nil:
+		creation := event.CreateEvent{Object: current, IsInInitialList: c.cause.Resync}
+		if p.predicate.Create(creation) {
+			handler.Create(ctx, creation, &p.keys)
+		}
+	case deleted && old != nil:
+		deletion := event.DeleteEvent{Object: old}
+		if p.predicate.Delete(deletion) {
+			handler.Delete(ctx, deletion, &p.keys)
+		}
+	}
+}
+
+// decode gives nil for no document, and for one that does not decode.
+func (p *presenter) decode(doc document.Document) (ctrlclient.Object, error) {
+	if doc == "" {
+		return nil, nil
+	}
+	object, err := objects.DecodeLike(doc, p.kind, p.source.Prototype)
+	if err != nil {
+		return nil, err
+	}
+	return object, nil
+}

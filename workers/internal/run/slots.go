@@ -1,0 +1,167 @@
+package run
+
+import (
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/crdbus/crdbus/internal/protocol"
+)
+
+// A controller whose reconciles are quick prefetches keys: it holds more leases than it has slots,
+// so that no slot is idle during the round trip to the dispatcher.
+const (
+	// quickReconcile is the typical length below which a controller prefetches.
+	quickReconcile = 50 * time.Millisecond
+	// prefetchWork is how much work it prefetches for each slot, but never fewer than two keys.
+	prefetchWork = 4 * time.Millisecond
+	maxPrefetch  = 256
+	// prefetchPatience is how long a key may wait for a slot before it is given back, so that a
+	// reconcile that turns out slow does not hold up keys that another worker could run.
+	prefetchPatience = 200 * time.Millisecond
+	// reportLinger is how long a report may wait for others while there are keys to go on with.
+	// Under load, that makes one flush, one report, one grant and one read serve many keys.
+	reportLinger = 25 * time.Millisecond
+)
+
+// slots decides when each of a controller's keys runs and when it is reported. A task is waiting,
+// then running, then ended, and then in a batch that is being flushed. It holds its lease all the
+// while, and a slot only while it is running.
+type slots struct {
+	concurrency int
+	// mayPrefetch is false under a Limit, where a prefetched key would use up another worker's turn.
+	mayPrefetch bool
+
+	mu      sync.Mutex
+	waiting []*task // They are in order of arrival.
+	// running may have a key whose lease is lost. It keeps its slot, and its key, until it returns.
+	running map[protocol.Key]*task
+	ended   []endedTask
+	// unreported counts the tasks that have ended or are being flushed.
+	unreported int
+
+	// runners counts the goroutines that call next, and watched says that one calls takeOverdue.
+	runners int
+	watched bool
+
+	// typical is a moving average of the time that a reconcile takes, and lastEnd when one last ended.
+	typical time.Duration
+	lastEnd time.Time
+}
+
+// endedTask is a reconcile that has returned, with the marks of its writes.
+type endedTask struct {
+	task   *task
+	report protocol.Report
+	marks  []protocol.Mark
+}
+
+// batchState says what should become of the ended tasks, now that one more has joined them.
+type batchState int
+
+const (
+	batchOpened  batchState = iota // It is the first. Report them after reportLinger at the latest.
+	batchGrowing                   // They can wait for more.
+	batchDue                       // The waiting keys are running out. Report them now, to get more.
+)
+
+func newSlots(spec protocol.Controller) slots {
+	return slots{concurrency: spec.Concurrency, mayPrefetch: spec.Limit == 0, running: map[protocol.Key]*task{}, typical: quickReconcile}
+}
+
+// add queues tasks. The caller must start that many more runners, each of which calls next until it
+// gives nil, and if mustWatch is set, a goroutine that calls takeOverdue until no key waits.
+func (s *slots) add(tasks []*task) (runners int, mustWatch bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.waiting = append(s.waiting, tasks...)
+	runners, mustWatch = min(len(tasks), s.concurrency-s.runners), !s.watched
+	s.runners += runners
+	s.watched = true
+	return runners, mustWatch
+}
+
+// next starts the oldest waiting task whose key is not running. If there is none, the runner ends.
+func (s *slots) next() *task {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	i := slices.IndexFunc(s.waiting, func(t *task) bool { return s.running[t.Key] == nil })
+	if i < 0 {
+		s.runners--
+		return nil
+	}
+	t := s.waiting[i]
+	s.waiting = slices.Delete(s.waiting, i, i+1)
+	s.running[t.Key] = t
+	return t
+}
+
+// end frees the slot of a reconcile that has returned.
+func (s *slots) end(ended endedTask, began time.Time) batchState {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.running, ended.task.Key)
+	s.ended = append(s.ended, ended)
+	s.unreported++
+	s.lastEnd = time.Now()
+	// One very slow reconcile should stop the prefetch for only the next few.
+	took := min(s.lastEnd.Sub(began), 2*quickReconcile)
+	s.typical += (took - s.typical) / 4
+	switch {
+	case len(s.ended) >= len(s.waiting):
+		return batchDue
+	case len(s.ended) == 1:
+		return batchOpened
+	}
+	return batchGrowing
+}
+
+// takeBatch gives the ended tasks, and says whether the slots have no key to go on with. Call
+// reported when they have been flushed.
+func (s *slots) takeBatch() (batch []endedTask, starved bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	batch = s.ended
+	s.ended = nil
+	return batch, len(s.waiting) == 0
+}
+
+func (s *slots) reported(count int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.unreported -= count
+}
+
+// takeOverdue removes the tasks that have waited longer than prefetchPatience.
+func (s *slots) takeOverdue() (overdue []*task, anyWaits bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for len(s.waiting) > 0 && time.Since(s.waiting[0].arrivedAt) > prefetchPatience {
+		overdue = append(overdue, s.waiting[0])
+		s.waiting = s.waiting[1:]
+	}
+	if len(overdue) > 0 {
+		s.typical = max(s.typical, quickReconcile) // Reconciles are no longer quick, whatever the last ones took.
+	}
+	s.watched = len(s.waiting) > 0
+	return overdue, s.watched
+}
+
+// prefetch is how many more leases than its concurrency the controller can hold. It may be negative.
+func (s *slots) prefetch() int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	count := s.unreported // These hold a lease and no slot.
+	for _, t := range s.running {
+		if t.ctx.Err() != nil {
+			count-- // This holds a slot and no lease.
+		}
+	}
+	// How quick reconciles were before a pause says little of the next ones.
+	busy := len(s.running) > 0 || time.Since(s.lastEnd) < reportLinger
+	if s.mayPrefetch && busy && s.typical < quickReconcile {
+		perSlot := max(2, int(prefetchWork/max(s.typical, time.Microsecond)))
+		count += min(maxPrefetch, s.concurrency*perSlot)
+	}
+	return count
+}
