@@ -2,6 +2,7 @@ package sdk
 
 import (
 	"context"
+	"strings"
 	"testing"
 
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
@@ -30,7 +31,7 @@ func TestWakeQueuesAKeyFromAnyProcess(t *testing.T) {
 	r.must(outsider.Wake(t.Context(), "widgets", r.key("no-such-object")))
 	r.awaitOnly(&keys, "own", "no-such-object")
 	r.mustMention(w.Wake(t.Context(), "typo", r.key("own")), `"typo"`, "no such controller")
-	r.mustMention(w.Wake(t.Context(), "widgets", client.ObjectKey{}), "needs a name")
+	r.mustMention(w.Wake(t.Context(), "widgets", client.ObjectKey{Name: strings.Repeat("x", 2000)}), "at most 1024 bytes")
 }
 
 func TestWokenKeySurvivesAChangeOfDispatcher(t *testing.T) {
