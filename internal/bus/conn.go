@@ -41,6 +41,8 @@ type Conn struct {
 	toWatcher, toDispatcher line
 
 	changed notify.Broadcast
+	// longReplies has a goroutine for each reply whose chunks are still being fetched.
+	longReplies tasks
 
 	mu      sync.Mutex
 	lastErr error
@@ -193,8 +195,11 @@ func (c *Conn) verifyJetStream(ctx context.Context) error {
 // Flush returns once the server has handled everything sent so far.
 func (c *Conn) Flush(timeout time.Duration) error { return c.nats.FlushTimeout(timeout) }
 
-// Close ends the connection.
-func (c *Conn) Close() { c.nats.Close() }
+// Close ends the connection, and waits for the goroutines that were sending replies on it.
+func (c *Conn) Close() {
+	c.nats.Close()
+	c.longReplies.closeAndWait()
+}
 
 // Drop counts a message that could not be used.
 func (c *Conn) Drop(err error) {

@@ -47,10 +47,12 @@ func requestBodies[Reply, Req any](ctx context.Context, c *Conn, subject string,
 	return reply, bodies, err
 }
 
+// collect sends a request, and fetches every chunk of its reply.
 func (c *Conn) collect(ctx context.Context, subject string, request []byte, timeout time.Duration) ([]byte, error) {
 	ctx, interrupt := context.WithCancelCause(ctx)
 	defer interrupt(nil)
-	defer c.lineTo(subject).onCut(func() { interrupt(protocol.ErrInterrupted) })()
+	stopListening := c.lineTo(subject).onCut(func() { interrupt(protocol.ErrInterrupted) })
+	defer stopListening()
 	var data []byte
 	for {
 		askCtx, cancel := context.WithTimeout(ctx, timeout)
@@ -58,7 +60,8 @@ func (c *Conn) collect(ctx context.Context, subject string, request []byte, time
 		cancel()
 		if err != nil && errors.Is(context.Cause(ctx), protocol.ErrInterrupted) {
 			return nil, protocol.ErrInterrupted
-		} else if err != nil {
+		}
+		if err != nil {
 			return nil, err
 		}
 		if data == nil {
@@ -66,49 +69,58 @@ func (c *Conn) collect(ctx context.Context, subject string, request []byte, time
 		} else {
 			data = append(data, msg.Data...)
 		}
-		if subject, request = msg.Header.Get(moreHeader), nil; !strings.HasPrefix(subject, morePrefix) {
+		subject = msg.Header.Get(moreHeader)
+		if !strings.HasPrefix(subject, morePrefix) {
 			return data, nil
 		}
+		request = nil
 	}
 }
 
-// Respond answers a request. A long reply goes in chunks that the asker pulls, so that it is one
-// snapshot and cannot overrun a slow reader. A lost reply is the asker's time-out.
+// Respond answers a request, and never waits for the asker. A reply that is lost shows as a time-out
+// on the asker's side, so there is no error to return.
+//
+// A long reply goes in chunks that the asker fetches one by one. It is thus one snapshot however
+// long it is, and cannot overrun a slow reader.
 func Respond[Reply any](c *Conn, request *nats.Msg, reply Reply, bodies ...string) {
 	if !c.mayAnswer(request) {
 		return
 	}
-	out := &chunker{pending: append(protocol.Encode(reply), '\n'), bodies: bodies, size: maxChunk}
+	chunks := &chunker{pending: append(protocol.Encode(reply), '\n'), bodies: bodies, size: maxChunk}
 	if limit := int(c.nats.MaxPayload()); limit > 0 {
-		out.size = min(maxChunk, limit/2)
+		chunks.size = min(maxChunk, limit/2)
 	}
-	chunk, last := out.next()
+	first, last := chunks.next()
 	if last {
-		_ = request.Respond(chunk)
+		_ = request.Respond(first)
 		return
 	}
+	c.longReplies.start(func() { c.sendChunks(request, first, chunks) })
+}
+
+// sendChunks answers request with chunk, and then each request for more with the next of rest.
+func (c *Conn) sendChunks(request *nats.Msg, chunk []byte, rest *chunker) {
 	more, err := c.nats.SubscribeSync(morePrefix + rand.Text())
 	if err != nil {
 		return
 	}
-	go func() {
-		defer func() { _ = more.Unsubscribe() }()
-		header := nats.Header{moreHeader: {more.Subject}}
-		for !last {
-			if request.RespondMsg(&nats.Msg{Data: chunk, Header: header}) != nil {
-				return
-			}
-			chunk, last = out.next()
-			if request, err = more.NextMsg(chunkPatience); err != nil || !c.mayAnswer(request) {
-				return
-			}
+	defer func() { _ = more.Unsubscribe() }()
+	header := nats.Header{moreHeader: {more.Subject}}
+	for last := false; !last; {
+		if err := request.RespondMsg(&nats.Msg{Data: chunk, Header: header}); err != nil {
+			return
 		}
-		_ = request.Respond(chunk)
-	}()
+		chunk, last = rest.next()
+		request, err = more.NextMsg(chunkPatience)
+		if err != nil || !c.mayAnswer(request) {
+			return
+		}
+	}
+	_ = request.Respond(chunk)
 }
 
-// mayAnswer refuses a reply subject that means something. NATS does not check it against the
-// asker's permissions, so answering there would lend the asker this role's.
+// mayAnswer refuses to reply on one of crdbus's or NATS's own subjects. NATS does not check a reply
+// subject against the asker's permissions, so the asker could otherwise publish with this role's.
 func (c *Conn) mayAnswer(request *nats.Msg) bool {
 	if strings.HasPrefix(request.Reply, "crdbus.") || strings.HasPrefix(request.Reply, "$") {
 		c.Drop(fmt.Errorf("%w: %q is not a subject for replies", protocol.ErrMalformed, request.Reply))
@@ -117,7 +129,8 @@ func (c *Conn) mayAnswer(request *nats.Msg) bool {
 	return request.Reply != ""
 }
 
-// chunker frames bodies as they are sent, so that a long reply is never copied whole.
+// chunker cuts a reply into chunks. It puts each body's length before it only when that body's turn
+// comes, so that a long reply is never copied whole.
 type chunker struct {
 	pending []byte
 	bodies  []string
@@ -126,7 +139,8 @@ type chunker struct {
 
 func (c *chunker) next() (chunk []byte, last bool) {
 	for len(c.pending) < c.size && len(c.bodies) > 0 {
-		c.pending = append(binary.AppendUvarint(c.pending, uint64(len(c.bodies[0]))), c.bodies[0]...)
+		c.pending = binary.AppendUvarint(c.pending, uint64(len(c.bodies[0])))
+		c.pending = append(c.pending, c.bodies[0]...)
 		c.bodies = c.bodies[1:]
 	}
 	n := min(c.size, len(c.pending))
@@ -144,7 +158,8 @@ func splitBodies(data []byte) (head []byte, bodies []string, err error) {
 			return nil, nil, fmt.Errorf("%w: a body is cut short", protocol.ErrMalformed)
 		}
 		rest = rest[n:]
-		bodies, rest = append(bodies, unsafe.String(unsafe.SliceData(rest), size)), rest[size:]
+		bodies = append(bodies, unsafe.String(unsafe.SliceData(rest), size))
+		rest = rest[size:]
 	}
 	return head, bodies, nil
 }

@@ -17,8 +17,10 @@ const (
 )
 
 const (
+	// streamCheckInterval is how long a deleted stream can go unnoticed while the connection stays up.
 	streamCheckInterval = 5 * time.Second
 	streamRetryInterval = 500 * time.Millisecond
+	streamTimeout       = 2 * time.Second
 )
 
 var streamConfigs = map[string]jetstream.StreamConfig{
@@ -43,13 +45,15 @@ func (c *Conn) EnsureStream(ctx context.Context, name string, replicas int) (tim
 	if err != nil {
 		return time.Time{}, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
+	ctx, cancel := context.WithTimeout(ctx, streamTimeout)
 	defer cancel()
 	stream, err := js.Stream(ctx, name)
 	switch {
 	case errors.Is(err, jetstream.ErrStreamNotFound):
 		config := streamConfigs[name]
-		config.Name, config.Replicas, config.Storage = name, replicas, jetstream.FileStorage
+		config.Name = name
+		config.Replicas = replicas
+		config.Storage = jetstream.FileStorage
 		stream, err = js.CreateStream(ctx, config)
 	case err == nil && stream.CachedInfo().Config.Replicas < replicas:
 		config := stream.CachedInfo().Config
@@ -67,7 +71,8 @@ func (c *Conn) EnsureStream(ctx context.Context, name string, replicas int) (tim
 func (c *Conn) KeepStream(ctx context.Context, name string, replicas int, found func()) {
 	var known time.Time
 	for {
-		changed, wait := c.Changed(), streamCheckInterval
+		changed := c.Changed()
+		wait := streamCheckInterval
 		created, err := c.EnsureStream(ctx, name, replicas)
 		if err != nil {
 			wait = streamRetryInterval
@@ -87,7 +92,8 @@ func (c *Conn) KeepStream(ctx context.Context, name string, replicas int, found 
 	}
 }
 
-// RewriteKinds calls publish, which sends every kind's record, and then removes older records.
+// RewriteKinds calls publish, which must send every kind's record, and then removes the records
+// that were stored before. It calls publish even if JetStream does not answer.
 func (c *Conn) RewriteKinds(ctx context.Context, publish func()) error {
 	js, err := jetstream.New(c.nats)
 	if err != nil {

@@ -17,6 +17,7 @@ type watcherClient struct{ conn *Conn }
 
 func (w watcherClient) Catalog(ctx context.Context) (protocol.Catalog, error) {
 	catalog, err := Request[protocol.Catalog](ctx, w.conn, SubjectCatalog, protocol.None{}, protocol.PulseSilence)
+	// A watcher that is still starting answers with an empty catalog, whose pulse means nothing.
 	if err == nil && len(catalog.Kinds) > 0 {
 		w.conn.HearPulse(catalog.Pulse)
 	}

@@ -15,7 +15,7 @@ import (
 // Catalog is a set of kind records. Its zero value knows nothing. It is not safe for concurrent use.
 type Catalog struct {
 	groups map[string][]protocol.Kind
-	// position is what the records reflect; newest is the highest position heard of.
+	// position is how far the records have come, and newest is the highest position heard of.
 	position, newest protocol.Position
 }
 
@@ -37,7 +37,8 @@ func (c *Catalog) Replace(snapshot protocol.Catalog) bool {
 	if snapshot.Catalog.Compare(c.position) <= 0 {
 		return false
 	}
-	c.position, c.groups = snapshot.Catalog, map[string][]protocol.Kind{}
+	c.position = snapshot.Catalog
+	c.groups = map[string][]protocol.Kind{}
 	for _, kind := range snapshot.Kinds {
 		c.groups[kind.Group] = append(c.groups[kind.Group], kind)
 	}
@@ -55,7 +56,8 @@ func (c *Catalog) Apply(event protocol.KindEvent) bool {
 	if !event.Removed {
 		group = append(group, event.Kind)
 	}
-	if c.groups[event.Group] = group; len(group) == 0 {
+	c.groups[event.Group] = group
+	if len(group) == 0 {
 		delete(c.groups, event.Group)
 	}
 	return true
@@ -81,13 +83,16 @@ func (c *Catalog) Lookup(ref protocol.Ref) protocol.Kind {
 	}
 	if c.groups == nil {
 		kind.Condition = protocol.Condition{State: protocol.Unknown, Reason: protocol.ReasonNoWatcher, Message: "no watcher has answered yet"}
-	} else if doubt, ok := c.doubt(ref); ok {
-		kind.Condition, kind.Since = doubt.Condition, doubt.Since
+	} else if failure, failed := c.failure(ref); failed {
+		kind.Condition = failure.Condition
+		kind.Since = failure.Since
 	}
 	return kind
 }
 
-func (c *Catalog) doubt(ref protocol.Ref) (protocol.Kind, bool) {
+// failure finds a record which says that ref's kind may exist unseen, because discovery of its group
+// version failed or the CRDs cannot be watched.
+func (c *Catalog) failure(ref protocol.Ref) (protocol.Kind, bool) {
 	for _, id := range []protocol.KindID{{Group: ref.Group, Version: ref.Version}, {}} {
 		group := c.groups[id.Group]
 		if i := slices.IndexFunc(group, func(k protocol.Kind) bool { return k.KindID == id }); i >= 0 {
@@ -113,7 +118,8 @@ func Find(group []protocol.Kind, ref protocol.Ref) (kind protocol.Kind, found bo
 			if k.Reason != protocol.ReasonVersionNotServed {
 				served = append(served, k.Version)
 			}
-		case !found || kind.Reason == protocol.ReasonNotEstablished: // a second CRD may ask for a Kind that is taken
+		case !found || kind.Reason == protocol.ReasonNotEstablished:
+			// Two CRDs may ask for one Kind. Only one of them is established, and that one counts.
 			kind, found = *k, true
 		}
 	}
@@ -122,7 +128,9 @@ func Find(group []protocol.Kind, ref protocol.Ref) (kind protocol.Kind, found bo
 	}
 	kind = protocol.Kind{KindID: protocol.KindID{Group: ref.Group, Version: ref.Version, Resource: ref.Resource}, Kind: ref.Kind}
 	if sibling != nil {
-		kind.Resource, kind.Kind, kind.Namespaced = sibling.Resource, sibling.Kind, sibling.Namespaced
+		kind.Resource = sibling.Resource
+		kind.Kind = sibling.Kind
+		kind.Namespaced = sibling.Namespaced
 		kind.Condition = NotServed(ref.Version, served)
 		return kind, false
 	}
@@ -147,6 +155,14 @@ func absence(group []protocol.Kind, ref protocol.Ref) protocol.Condition {
 	return protocol.Condition{State: protocol.Absent, Reason: protocol.ReasonNotInstalled, Message: message}
 }
 
+// Established is the condition of a kind that is in working order.
+func Established() protocol.Condition { return protocol.Condition{State: protocol.Established} }
+
+// Listing is the condition of a kind whose first list has not yet ended.
+func Listing() protocol.Condition {
+	return protocol.Condition{State: protocol.Pending, Reason: protocol.ReasonListing, Message: "it is being listed"}
+}
+
 // NotServed is the condition of a version that a kind does not serve.
 func NotServed(version string, served []string) protocol.Condition {
 	message := fmt.Sprintf("version %s is not served", version)
@@ -156,8 +172,8 @@ func NotServed(version string, served []string) protocol.Condition {
 	return protocol.Condition{State: protocol.Unavailable, Reason: protocol.ReasonVersionNotServed, Message: message}
 }
 
-// guessPlural names an absent kind for people; requests always use the installed name. The guess in
-// apimachinery would give "gatewaies".
+// guessPlural names an absent kind in messages for people. Requests never use it. apimachinery's own
+// guess is not used because it turns Gateway into "gatewaies".
 func guessPlural(kind string) string {
 	name := strings.ToLower(kind)
 	endsIn := func(suffixes ...string) bool {

@@ -74,3 +74,13 @@ func (s Signal) Send() {
 	default:
 	}
 }
+
+// Await takes a request, and reports whether one came before ctx ended.
+func (s Signal) Await(ctx context.Context) bool {
+	select {
+	case <-s:
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}

@@ -6,7 +6,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 )
 
-// EventType is the last token of a feed subject.
+// EventType says what an event on the feed reports. It is also the last token of the event's subject.
 type EventType string
 
 // The types of event on the feed. Lifecycle carries a KindEvent, the others an Event.
@@ -51,7 +51,7 @@ type Object struct {
 	Finalizers      []string          `json:"finalizers,omitempty"`
 	Labels          map[string]string `json:"labels,omitempty"`
 	Owner           Owner             `json:"owner,omitzero"`
-	// Fields holds the value at each path that a controller claims by.
+	// Fields holds the value at each path that some controller's Claims names.
 	Fields map[string]string `json:"fields,omitempty"`
 }
 
@@ -85,12 +85,13 @@ func (o *Object) OwnerKey(kind Kind) (Key, bool) {
 type Event struct {
 	Type EventType `json:"type"`
 	KindID
+	// Epoch and Watch together name the watch that saw the change.
 	Epoch uint64 `json:"epoch"`
 	Watch uint64 `json:"watch"`
 	// Sequence rises by one within an epoch and watch. A jump means that changes may be missing.
 	Sequence uint64 `json:"sequence"`
 	Object   Object `json:"object"`
-	// Old is set when the labels, owner, finalizers or fields were different before.
+	// Old describes the object before the change, if its labels, owner, finalizers or fields differed.
 	Old   *Object `json:"old,omitempty"`
 	Trace string  `json:"traceparent,omitempty"`
 }

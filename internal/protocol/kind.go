@@ -8,7 +8,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 )
 
-// Ref names a kind as a controller does, before it may exist: by Kind or by Resource, not both.
+// Ref names a kind as a controller does, whether or not it exists. It has a Kind or a Resource, not both.
 type Ref struct {
 	Group    string `json:"group,omitempty"`
 	Version  string `json:"version"`
@@ -86,13 +86,15 @@ func (c Condition) Missing() bool {
 	return c.State == Absent || c.Reason == ReasonNotEstablished || c.Reason == ReasonVersionNotServed
 }
 
-// Served reports whether the API server is known to serve the kind, if not to the watcher.
+// Served reports whether the API server is known to serve the kind, even if the watcher cannot use it.
 func (c Condition) Served() bool {
 	return c.State.Usable() || (c.State == Unavailable && c.Reason != ReasonVersionNotServed)
 }
 
-// Kind is the record of one version of a resource. A record with no Resource says that its group
-// version could not be discovered, or, with no Version either, that CRDs cannot be watched.
+// Kind is the record of one version of a resource.
+//
+// Two sorts of record stand for a failure instead. One with no Resource says that discovery failed
+// for its group and version. One with no Version either says that the CRDs cannot be watched.
 type Kind struct {
 	KindID
 	Kind       string `json:"kind,omitempty"`
@@ -102,9 +104,10 @@ type Kind struct {
 	Selectable []string `json:"selectable,omitempty"`
 	// UID is the CRD's. It is empty for built-in and aggregated kinds.
 	UID types.UID `json:"uid,omitempty"`
-	// Generation is the CRD's too, and so changes with the schema.
+	// Generation is the CRD's, so it changes when the schema does.
 	Generation int64 `json:"generation,omitempty"`
 	Condition
+	// Since is when the state or the reason last changed.
 	Since time.Time `json:"since,omitzero"`
 	// Watch numbers the watch within its epoch. It is zero unless the watcher serves the kind now.
 	Watch uint64 `json:"watch,omitempty"`
@@ -142,13 +145,15 @@ type KindEvent struct {
 	Trace   string `json:"traceparent,omitempty"`
 }
 
-// Pulse is the watcher's heartbeat. It lets a subscriber notice a lost last message.
+// Pulse is the watcher's sign of life. It says how far the catalog and each watch have come, so
+// that a subscriber notices a lost message even if no other message follows it.
 type Pulse struct {
 	Catalog Position `json:"catalog"`
-	Demand  DemandID `json:"demand"`
+	// Demand names the last Demand that the watcher took. The dispatcher repeats a later one.
+	Demand DemandID `json:"demand"`
 	// Reconnects rises whenever requests to the watcher may have been lost.
 	Reconnects uint64 `json:"reconnects,omitempty"`
-	// Sequences holds the last event of each watch.
+	// Sequences maps the number of each watch to the sequence of its last event.
 	Sequences map[uint64]uint64 `json:"sequences,omitempty"`
 }
 
@@ -166,9 +171,10 @@ type Catalog struct {
 
 // Demand is every kind that some controller needs watched.
 type Demand struct {
-	ID    DemandID `json:"stamp"`
-	Fence Fence    `json:"fence"`
-	Wants []Want   `json:"wants"`
+	ID DemandID `json:"stamp"`
+	// Fence is the dispatcher's latest, which the first list of a new watch then passes at no cost.
+	Fence Fence  `json:"fence"`
+	Wants []Want `json:"wants"`
 }
 
 // Want asks for a watch whose events carry the fields at Paths.

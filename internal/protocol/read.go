@@ -25,26 +25,30 @@ type Filter struct {
 	Namespaces []string `json:"namespaces,omitempty"`
 	Labels     string   `json:"labels,omitempty"`
 	Fields     string   `json:"fields,omitempty"`
-	// Owner is the controlling owner's UID; pointing at "" selects objects that have none.
+	// Owner is the UID of the controlling owner. A pointer to "" selects the objects that have none.
 	Owner *types.UID `json:"owner,omitempty"`
 }
 
-// Read asks the watcher for a list or, if Keys is set, for some objects. Those are answered in
-// order, with an empty body for one that does not exist, as far as they fit; the first always does.
+// Read asks the watcher for a List or, if Keys is set, for a Get of those objects.
+//
+// A Get is answered with one body for each key, in order, and the body is empty if there is no
+// such object. A large answer stops short of the last keys, but always has the first.
 type Read struct {
-	Kind KindID    `json:"kind"`
+	Kind KindID `json:"kind"`
+	// UID is that of the kind's CRD, so that the watcher never answers from another CRD of the same name.
 	UID  types.UID `json:"uid,omitempty"`
 	Keys []Key     `json:"keys,omitempty"`
 	Filter
 	// After and Limit select a page, in the order of Key.String.
 	After string `json:"after,omitempty"`
 	Limit int    `json:"limit,omitempty"`
-	// Scan says that the objects are only routed, so bodies of an older schema will do.
+	// Scan says that the objects will be routed and never written back, so that it does no harm if
+	// an older schema has pruned them. A scan's pages are bounded in bytes too.
 	Scan bool `json:"scan,omitempty"`
 	// Index narrows a list to the objects posted with IndexValue, plus those not yet indexed.
 	Index      string `json:"index,omitempty"`
 	IndexValue string `json:"indexValue,omitempty"`
-	// IndexBytes, unless zero, bounds the objects not yet indexed. One is always given.
+	// IndexBytes, unless zero, bounds the size of the objects not yet indexed. At least one is given.
 	IndexBytes int `json:"indexBytes,omitempty"`
 	// The answer must include the writes in Mark, and every write made before Fence was issued.
 	Mark  Mark   `json:"mark,omitzero"`
@@ -52,21 +56,26 @@ type Read struct {
 	Trace string `json:"traceparent,omitempty"`
 }
 
-// Answer heads the objects of a read, which follow as bodies.
+// IsGet reports whether the read names its objects, as opposed to listing them.
+func (r *Read) IsGet() bool { return len(r.Keys) > 0 }
+
+// Answer is the first part of the reply to a Read. The objects follow it as bodies.
 type Answer struct {
 	// Refused says that the watcher's copy may be stale, so the API server must answer.
-	Refused bool   `json:"refused,omitempty"`
+	Refused bool `json:"refused,omitempty"`
+	// Version is the resourceVersion up to which the answer has every change.
 	Version uint64 `json:"version,omitempty"`
 	// Next is the After of the following page, if there is one.
 	Next string `json:"next,omitempty"`
-	// Remaining counts the objects after a page that no selector narrowed.
+	// Remaining counts the objects after this page. It is zero if the read has a selector.
 	Remaining int64 `json:"remaining,omitempty"`
 	// Unindexed describes the last bodies, which have no index values yet and were not filtered. It
 	// holds the serial of each: a number that the watcher changes whenever it stores the object anew.
 	Unindexed []uint64 `json:"unindexed,omitempty"`
 	// Backlog counts the unindexed objects that did not fit. If there are any, no matches are given.
-	Backlog int     `json:"backlog,omitempty"`
-	Watch   WatchID `json:"watch,omitzero"`
+	Backlog int `json:"backlog,omitempty"`
+	// Watch names the watch to which index values must be posted.
+	Watch WatchID `json:"watch,omitzero"`
 }
 
 // IndexValues posts what a worker's index function gave for some objects.
@@ -114,11 +123,12 @@ type ChangesRequest struct {
 	After uint64  `json:"after"`
 }
 
-// Changes heads two bodies for each change, old and new; the one that does not exist is empty.
+// Changes is the first part of the reply to a ChangesRequest. Two bodies follow it for each change,
+// the old and the new. The old is empty for a creation, and the new for a deletion.
 type Changes struct {
 	// Expired says that the watcher no longer has the changes.
 	Expired bool `json:"expired,omitempty"`
-	// Through is the sequence that the reply reaches.
+	// Through is the sequence up to which the reply has every change.
 	Through uint64 `json:"through"`
 	// Traces has the trace context of each change.
 	Traces []string `json:"traceparents,omitempty"`
