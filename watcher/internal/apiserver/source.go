@@ -1,0 +1,193 @@
+package apiserver
+
+import (
+	"bufio"
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/tidwall/gjson"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/rest"
+
+	"github.com/crdbus/crdbus/internal/document"
+	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/watcher/internal/mirror"
+	"github.com/crdbus/crdbus/watcher/internal/store"
+)
+
+const pageSize = 500
+
+// The forms in which objects are requested, as values of the Accept header.
+const (
+	whole          = "application/json"
+	metadataList   = whole + ";as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+	metadataEvents = whole + ";as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
+)
+
+var crdKind = protocol.KindID{Group: "apiextensions.k8s.io", Version: "v1", Resource: "customresourcedefinitions"}
+
+// crdFields is a gjson path that picks all of a CRD that the catalog reads.
+const crdFields = `{"metadata":metadata.{name,uid,resourceVersion,generation,deletionTimestamp},` +
+	`"spec":spec.{group,names,scope,"versions":versions.#.{name,served,subresources,selectableFields}},"status":status.{conditions}}`
+
+// Source lists and watches one kind. Of a Secret it gives only metadata.
+func (c *Client) Source(kind protocol.KindID) mirror.Source {
+	if kind.IsSecret() {
+		return source{client: c, kind: kind, listAs: metadataList, watchAs: metadataEvents, keep: secretMetadata}
+	}
+	keep := func(raw string) document.Document { return document.Document(strings.Clone(raw)) }
+	return source{client: c, kind: kind, listAs: whole, watchAs: whole, keep: keep}
+}
+
+// CRDSource lists and watches the CRDs without their schemas, which are nearly all of their size.
+func (c *Client) CRDSource() mirror.Source {
+	keep := func(raw string) document.Document { return document.Document(gjson.Get(raw, crdFields).Raw) }
+	return source{client: c, kind: crdKind, listAs: whole, watchAs: whole, keep: keep}
+}
+
+type source struct {
+	client          *Client
+	kind            protocol.KindID
+	listAs, watchAs string
+	// keep gives what is stored of an object. It copies, so that the response can be freed.
+	keep func(raw string) document.Document
+}
+
+// request turns off client-go's retries, which would obey a Retry-After of one second. That second
+// would be most of the time that a new kind takes to start.
+func (s source) request(accept string) *rest.Request {
+	root := "/apis"
+	if s.kind.Group == "" {
+		root = "/api"
+	}
+	return s.client.rest.Get().AbsPath(root, s.kind.Group, s.kind.Version, s.kind.Resource).SetHeader("Accept", accept).MaxRetries(0)
+}
+
+func (s source) List(ctx context.Context, next string) (mirror.Page, error) {
+	raw, err := s.readPage(ctx, s.listAs, pageSize, next)
+	if err != nil {
+		return mirror.Page{}, err
+	}
+	page := mirror.Page{Objects: make([]document.Document, len(raw.items)), Version: raw.version, Next: raw.next}
+	for i, item := range raw.items {
+		page.Objects[i] = s.keep(item.Raw)
+	}
+	return page, nil
+}
+
+func (s source) Outline(ctx context.Context, limit int) (store.Outline, error) {
+	raw, err := s.readPage(ctx, metadataList, limit, "")
+	if err != nil {
+		return store.Outline{}, err
+	}
+	outline := store.Outline{Version: raw.version, Objects: make(map[string]string, len(raw.items)), Complete: raw.next == ""}
+	for _, item := range raw.items {
+		object := document.Document(item.Raw).Summary()
+		outline.Objects[object.String()] = object.ResourceVersion
+	}
+	return outline, nil
+}
+
+// rawPage is one page of a list. Its items share the memory of the whole response.
+type rawPage struct {
+	items   []gjson.Result
+	version uint64
+	next    string
+}
+
+func (s source) readPage(ctx context.Context, accept string, limit int, next string) (rawPage, error) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	request := s.request(accept).Param("limit", strconv.Itoa(limit))
+	if next != "" {
+		request.Param("continue", next)
+	}
+	body, err := request.Stream(ctx)
+	if err != nil {
+		return rawPage{}, cannot("list", err)
+	}
+	defer func() { _ = body.Close() }()
+	data, err := io.ReadAll(io.LimitReader(body, s.client.maxBytes+1))
+	if err != nil {
+		return rawPage{}, cannot("list", err)
+	}
+	if int64(len(data)) > s.client.maxBytes {
+		return rawPage{}, mirror.ErrTooLarge
+	}
+	// A server that fails while it streams a list has already answered 200.
+	if !gjson.ValidBytes(data) {
+		return rawPage{}, cannot("list", io.ErrUnexpectedEOF)
+	}
+	var page rawPage
+	gjson.ParseBytes(data).ForEach(func(name, value gjson.Result) bool {
+		switch name.Str {
+		case "items":
+			page.items = value.Array()
+		case "metadata":
+			page.version = protocol.ParseVersion(value.Get("resourceVersion").Str)
+			page.next = value.Get("continue").Str
+		}
+		return true
+	})
+	return page, nil
+}
+
+func (s source) Watch(ctx context.Context, after uint64, length time.Duration) (mirror.Stream, error) {
+	ctx, cancel := context.WithTimeout(ctx, length+requestTimeout)
+	body, err := s.request(s.watchAs).Param("watch", "true").Param("allowWatchBookmarks", "true").
+		Param("resourceVersion", strconv.FormatUint(after, 10)).
+		Param("timeoutSeconds", strconv.Itoa(int(length.Seconds()))).Stream(ctx)
+	if err != nil {
+		cancel()
+		return nil, cannot("watch", err)
+	}
+	return &stream{body: body, lines: bufio.NewReader(body), cancel: cancel, keep: s.keep}, nil
+}
+
+// stream reads a watch, which has one event on each line.
+type stream struct {
+	body   io.Closer
+	lines  *bufio.Reader
+	cancel context.CancelFunc
+	keep   func(raw string) document.Document
+}
+
+func (s *stream) Next() (watch.EventType, document.Document, error) {
+	line, err := s.lines.ReadString('\n')
+	if err != nil {
+		// A broken connection is not yet a failure. The next request shows whether the server is gone.
+		return "", "", io.EOF
+	}
+	eventType := watch.EventType(gjson.Get(line, "type").Str)
+	object := gjson.Get(line, "object").Raw
+	switch eventType {
+	case watch.Error:
+		return "", "", cannot("watch", statusError(object))
+	case watch.Bookmark:
+		return eventType, document.Document(object), nil
+	default:
+		return eventType, s.keep(object), nil
+	}
+}
+
+func (s *stream) Close() {
+	_ = s.body.Close()
+	s.cancel()
+}
+
+func statusError(raw string) error {
+	var status metav1.Status
+	if err := json.Unmarshal([]byte(raw), &status); err != nil {
+		return err
+	}
+	return &apierrors.StatusError{ErrStatus: status}
+}
+
+func cannot(verb string, err error) error { return fmt.Errorf("cannot %s: %w", verb, err) }

@@ -1,0 +1,98 @@
+package mirror
+
+import (
+	"context"
+	"sync/atomic"
+	"time"
+
+	"github.com/crdbus/crdbus/internal/document"
+	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/internal/retry"
+)
+
+const (
+	// outlineObjects is the size of the largest kind that can pass a fence with no bookmark.
+	outlineObjects = 500
+	// catchUpPatience is how long the open watch has to bring the store up to date by itself.
+	catchUpPatience = 250 * time.Millisecond
+	// bookmarkPatience is how long a short watch then has, before the kind is listed again.
+	bookmarkPatience = 2 * bookmarkWatchLength
+	// fenceInterval is the least time between two checks, so that fences which come close
+	// together share one request.
+	fenceInterval = 100 * time.Millisecond
+	// getFencePatience is how long a Get waits for its fence. It is shorter than a List's wait,
+	// because the API server answers a Get cheaply.
+	getFencePatience = 500 * time.Millisecond
+)
+
+// LatestFence is the latest fence that a process has heard of. A consistent list that starts now
+// has every write that it stands for. The zero value is ready for concurrent use.
+type LatestFence struct {
+	fence atomic.Pointer[protocol.Fence]
+}
+
+// Get returns the zero Fence until one has been heard.
+func (l *LatestFence) Get() protocol.Fence {
+	if fence := l.fence.Load(); fence != nil {
+		return *fence
+	}
+	return protocol.Fence{}
+}
+
+// Hear keeps a fence if it is the latest.
+func (l *LatestFence) Hear(fence protocol.Fence) {
+	for {
+		known := l.fence.Load()
+		if known != nil && known.Compare(fence) >= 0 {
+			return
+		}
+		if l.fence.CompareAndSwap(known, new(fence)) {
+			return
+		}
+	}
+}
+
+// Read answers from the store, after a bounded wait for the writes that the read names. If the
+// read has a fence that the store has not passed, Read sets about passing it.
+func (m *Mirror) Read(ctx context.Context, read *protocol.Read, matcher document.Matcher) (protocol.Answer, []string) {
+	patience := protocol.MaxWatcherWait
+	if !m.store.HasPassed(read.Fence) {
+		m.fence.Hear(read.Fence)
+		m.fenceNeeded.Send()
+		if read.IsGet() {
+			patience = getFencePatience
+		}
+	}
+	m.store.AwaitFresh(ctx, patience, read)
+	return m.store.Read(read, matcher)
+}
+
+// passFences passes the latest fence whenever a read needs that. A kind that nobody reads
+// therefore costs the API server nothing, however many fences are issued.
+func (m *Mirror) passFences(ctx context.Context) {
+	for m.fenceNeeded.Await(ctx) {
+		fence := m.fence.Get()
+		if !m.store.HasPassed(fence) && m.catchUp(ctx) {
+			m.store.PassFence(fence)
+		}
+		retry.Sleep(ctx, fenceInterval)
+	}
+}
+
+// catchUp reports whether the store reached the state that the API server had during the call.
+// It tries the cheapest way first. Its last resort is a list, which passes the fence by itself.
+func (m *Mirror) catchUp(ctx context.Context) bool {
+	outline, err := m.source.Outline(ctx, outlineObjects)
+	if err != nil {
+		return false
+	}
+	if m.store.AwaitOutline(ctx, catchUpPatience, outline) {
+		return true
+	}
+	m.requests.askForBookmark()
+	if m.store.AwaitOutline(ctx, bookmarkPatience, outline) {
+		return true
+	}
+	m.requests.askForList()
+	return false
+}
