@@ -1,0 +1,166 @@
+// Package catalog decides what each kind's record says, and which kinds are watched. It is pure:
+// it takes CRDs, discovery, demand, the watches' reports and the time, and returns Actions. It
+// guarantees:
+//
+//   - Every change of a record is one event, and the events' revisions rise by one.
+//   - An input that changes nothing gives no action.
+//   - A kind has one watch, however many controllers want it, and only while it is usable.
+//   - A record names a watch only while that watch serves.
+//   - A kind is Absent only when the CRDs and discovery both show that.
+package catalog
+
+import (
+	"maps"
+	"slices"
+	"time"
+
+	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
+
+	"github.com/crdbus/crdbus/internal/kinds"
+	"github.com/crdbus/crdbus/internal/protocol"
+)
+
+// Actions is what must be done after an input, in the order of its fields. The events come last so
+// that what they say is true by the time that anyone hears it.
+type Actions struct {
+	Stop     []Stop
+	SetPaths []SetPaths
+	// SchemaChanged has the numbers of the watches whose CRD has a new spec.
+	SchemaChanged []uint64
+	Start         []Start
+	Events        []protocol.KindEvent
+}
+
+// Start asks for a new watch.
+type Start struct {
+	// Watch is the watch's number, which is never used again.
+	Watch uint64
+	Kind  protocol.Kind
+	Paths []string
+	// JustInstalled says that the kind was not served a moment ago, so all its objects are new.
+	JustInstalled bool
+}
+
+// Stop ends a watch.
+type Stop struct {
+	Watch uint64
+	// KindGone says that the kind's CRD was deleted, and its objects with it.
+	KindGone bool
+}
+
+// SetPaths changes the fields that a watch's events carry.
+type SetPaths struct {
+	Watch uint64
+	Paths []string
+}
+
+// Catalog holds the kind records of one term. It is not safe for concurrent use.
+type Catalog struct {
+	cluster cluster
+	watches watches
+
+	demand protocol.DemandID
+	// wants holds the demand by API group.
+	wants map[string][]protocol.Want
+
+	records kinds.Catalog
+	// missing holds the last event's content for each kind that is wanted and has no record.
+	missing map[protocol.KindID]protocol.Kind
+}
+
+// New makes an empty catalog, whose events carry epoch.
+func New(epoch uint64) *Catalog {
+	c := &Catalog{
+		cluster: newCluster(),
+		watches: watches{byKind: map[protocol.KindID]*watch{}},
+		missing: map[protocol.KindID]protocol.Kind{},
+	}
+	c.records.Replace(protocol.Catalog{Pulse: protocol.Pulse{Catalog: protocol.Position{Epoch: epoch, Count: 1}}})
+	return c
+}
+
+// SetCRD takes a CRD that was added or modified.
+func (c *Catalog) SetCRD(crd *apiextensionsv1.CustomResourceDefinition, now time.Time) Actions {
+	c.cluster.setCRD(crd)
+	return c.refresh(now, crd.Spec.Group)
+}
+
+// DeleteCRD takes a CRD that was deleted.
+func (c *Catalog) DeleteCRD(crd *apiextensionsv1.CustomResourceDefinition, now time.Time) Actions {
+	c.cluster.deleteCRD(crd)
+	return c.refresh(now, crd.Spec.Group)
+}
+
+// ReportCRDWatch takes the condition of the watch of the CRDs. While that watch fails, a kind with
+// no record is Unknown instead of Absent.
+func (c *Catalog) ReportCRDWatch(condition protocol.Condition, now time.Time) Actions {
+	c.cluster.reportCRDWatch(condition)
+	return c.refresh(now, "")
+}
+
+// SetDiscovery replaces what discovery last found.
+func (c *Catalog) SetDiscovery(discovery Discovery, now time.Time) Actions {
+	c.cluster.discovery = discovery
+	groups := c.cluster.groups().Union(sets.KeySet(c.wants))
+	for _, kind := range c.records.All() {
+		groups.Insert(kind.Group)
+	}
+	return c.refresh(now, sets.List(groups)...)
+}
+
+// SetDemand replaces the wanted kinds, unless a demand at least as new has been taken already.
+func (c *Catalog) SetDemand(demand protocol.Demand, now time.Time) Actions {
+	if demand.ID.Compare(c.demand) <= 0 {
+		return Actions{}
+	}
+	groups := sets.KeySet(c.wants)
+	c.demand = demand.ID
+	c.wants = map[string][]protocol.Want{}
+	for _, want := range demand.Wants {
+		c.wants[want.Ref.Group] = append(c.wants[want.Ref.Group], want)
+		groups.Insert(want.Ref.Group)
+	}
+	return c.refresh(now, sets.List(groups)...)
+}
+
+// ReportWatch takes the condition that a watch has found. It ignores a watch that has been stopped.
+func (c *Catalog) ReportWatch(kind protocol.KindID, number uint64, condition protocol.Condition, now time.Time) Actions {
+	w := c.watches.byKind[kind]
+	if w == nil || w.number != number || w.condition == condition {
+		return Actions{}
+	}
+	w.condition = condition
+	return c.refresh(now, kind.Group)
+}
+
+// Tick stops the watches that nobody has wanted for a while.
+func (c *Catalog) Tick(now time.Time) Actions {
+	groups := sets.New[string]()
+	for kind, w := range c.watches.byKind {
+		if w.isAbandoned(now) {
+			groups.Insert(kind.Group)
+		}
+	}
+	return c.refresh(now, sets.List(groups)...)
+}
+
+// Position is the epoch and revision of the last change.
+func (c *Catalog) Position() protocol.Position { return c.records.Position() }
+
+// Demand names the demand that the watches follow.
+func (c *Catalog) Demand() protocol.DemandID { return c.demand }
+
+// WantsGroup reports whether the demand names a kind of an API group.
+func (c *Catalog) WantsGroup(group string) bool { return len(c.wants[group]) > 0 }
+
+// Records returns every record.
+func (c *Catalog) Records() []protocol.Kind { return c.records.All() }
+
+// Missing describes the kinds that are wanted and have no record, such as absent ones.
+func (c *Catalog) Missing() []protocol.Kind { return slices.Collect(maps.Values(c.missing)) }
+
+// Event makes an event that repeats a record and has no revision.
+func (c *Catalog) Event(kind protocol.Kind) protocol.KindEvent {
+	return protocol.KindEvent{Type: protocol.Lifecycle, Kind: kind, Epoch: c.Position().Epoch}
+}

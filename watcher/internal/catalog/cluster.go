@@ -1,0 +1,133 @@
+package catalog
+
+import (
+	"maps"
+	"slices"
+	"strings"
+
+	"k8s.io/apiextensions-apiserver/pkg/apihelpers"
+	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
+
+	"github.com/crdbus/crdbus/internal/kinds"
+	"github.com/crdbus/crdbus/internal/protocol"
+)
+
+// cluster is what the API server says of its kinds, through CRDs and through discovery.
+type cluster struct {
+	// crds holds the CRDs by API group and then by name.
+	crds map[string]map[string]*apiextensionsv1.CustomResourceDefinition
+	// crdFailure is zero unless the CRDs cannot be watched.
+	crdFailure protocol.Condition
+	// custom has every resource that has had a CRD. What discovery says of those is ignored,
+	// because it goes on listing a kind for a while after its CRD is deleted.
+	custom    sets.Set[schema.GroupResource]
+	discovery Discovery
+}
+
+func newCluster() cluster {
+	return cluster{crds: map[string]map[string]*apiextensionsv1.CustomResourceDefinition{}, custom: sets.New[schema.GroupResource]()}
+}
+
+func (c *cluster) setCRD(crd *apiextensionsv1.CustomResourceDefinition) {
+	group := crd.Spec.Group
+	c.custom.Insert(schema.GroupResource{Group: group, Resource: crd.Spec.Names.Plural})
+	if c.crds[group] == nil {
+		c.crds[group] = map[string]*apiextensionsv1.CustomResourceDefinition{}
+	}
+	c.crds[group][crd.Name] = crd
+}
+
+func (c *cluster) deleteCRD(crd *apiextensionsv1.CustomResourceDefinition) {
+	group := crd.Spec.Group
+	delete(c.crds[group], crd.Name)
+	if len(c.crds[group]) == 0 {
+		delete(c.crds, group)
+	}
+}
+
+func (c *cluster) reportCRDWatch(condition protocol.Condition) {
+	c.crdFailure = protocol.Condition{}
+	if condition.State != protocol.Established {
+		c.crdFailure = protocol.Condition{State: protocol.Unknown, Reason: condition.Reason, Message: "CRDs: " + condition.Message}
+	}
+}
+
+// crdUID is empty if the kind has no CRD.
+func (c *cluster) crdUID(kind protocol.KindID) types.UID {
+	if crd := c.crds[kind.Group][kind.GroupResource().String()]; crd != nil {
+		return crd.UID
+	}
+	return ""
+}
+
+// isWatchable reports whether the API server can list and watch a kind. It can for every CRD.
+func (c *cluster) isWatchable(record protocol.Kind) bool {
+	return record.UID != "" || !c.discovery.unwatchable.Has(record.KindID)
+}
+
+func (c *cluster) groups() sets.Set[string] {
+	return sets.KeySet(c.crds).Union(sets.KeySet(c.discovery.groups)).Insert("")
+}
+
+// records describes the kinds of one API group.
+func (c *cluster) records(group string) groupRecords {
+	var records groupRecords
+	for _, name := range slices.Sorted(maps.Keys(c.crds[group])) {
+		records = append(records, recordsOfCRD(c.crds[group][name])...)
+	}
+	for _, kind := range c.discovery.groups[group] {
+		if !c.custom.Has(kind.GroupResource()) {
+			records = append(records, kind)
+		}
+	}
+	if group == "" && c.crdFailure.State != "" {
+		records = append(records, protocol.Kind{Condition: c.crdFailure})
+	}
+	return records
+}
+
+// recordsOfCRD gives a record for each version of a CRD.
+func recordsOfCRD(crd *apiextensionsv1.CustomResourceDefinition) []protocol.Kind {
+	var served []string
+	for _, version := range crd.Spec.Versions {
+		if version.Served {
+			served = append(served, version.Name)
+		}
+	}
+	condition := conditionOfCRD(crd)
+	records := make([]protocol.Kind, 0, len(crd.Spec.Versions))
+	for _, version := range crd.Spec.Versions {
+		kind := protocol.Kind{
+			KindID: protocol.KindID{Group: crd.Spec.Group, Version: version.Name, Resource: crd.Spec.Names.Plural},
+			Kind:   crd.Spec.Names.Kind, UID: crd.UID, Generation: crd.Generation, Condition: condition,
+			Namespaced: crd.Spec.Scope == apiextensionsv1.NamespaceScoped,
+			HasStatus:  version.Subresources != nil && version.Subresources.Status != nil,
+		}
+		for _, field := range version.SelectableFields {
+			kind.Selectable = append(kind.Selectable, strings.TrimPrefix(field.JSONPath, "."))
+		}
+		if !version.Served {
+			kind.Condition = kinds.NotServed(version.Name, served)
+		}
+		records = append(records, kind)
+	}
+	return records
+}
+
+func conditionOfCRD(crd *apiextensionsv1.CustomResourceDefinition) protocol.Condition {
+	switch {
+	case !apihelpers.IsCRDConditionTrue(crd, apiextensionsv1.Established):
+		message := "its CRD is not established yet"
+		if apihelpers.IsCRDConditionFalse(crd, apiextensionsv1.NamesAccepted) {
+			message = "its CRD's names were refused: " + apihelpers.FindCRDCondition(crd, apiextensionsv1.NamesAccepted).Message
+		}
+		return protocol.Condition{State: protocol.Pending, Reason: protocol.ReasonNotEstablished, Message: message}
+	case crd.DeletionTimestamp != nil:
+		return protocol.Condition{State: protocol.Terminating, Message: "its CRD is being deleted, and stays until its objects' finalizers are gone"}
+	default:
+		return kinds.Established()
+	}
+}

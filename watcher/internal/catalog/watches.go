@@ -1,0 +1,114 @@
+package catalog
+
+import (
+	"slices"
+	"time"
+
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/crdbus/crdbus/internal/protocol"
+)
+
+// watchLinger is how long a watch outlives the demand for it. A new dispatcher's first demand may
+// lack the kinds of workers that it has not yet heard from.
+const watchLinger = 5 * time.Second
+
+// watchState follows the watch's last report.
+type watchState int
+
+const (
+	// starting means that the watch has reported nothing yet.
+	starting watchState = iota
+	// serving means that the watch's store answers reads.
+	serving
+	// stalled means that the watch is failing, or that its first list is slow.
+	stalled
+)
+
+// watch is what the catalog knows of a watch that it asked for.
+type watch struct {
+	number uint64
+	// uid and generation are those of the kind's CRD, and zero for a kind that has none.
+	uid        types.UID
+	generation int64
+	paths      []string
+	// condition is the watch's last report.
+	condition protocol.Condition
+	// unwantedSince is zero while the demand names the kind.
+	unwantedSince time.Time
+}
+
+func (w *watch) state() watchState {
+	switch w.condition.State {
+	case "":
+		return starting
+	case protocol.Established:
+		return serving
+	default:
+		return stalled
+	}
+}
+
+func (w *watch) setWanted(wanted bool, now time.Time) {
+	if wanted {
+		w.unwantedSince = time.Time{}
+	} else if w.unwantedSince.IsZero() {
+		w.unwantedSince = now
+	}
+}
+
+func (w *watch) isAbandoned(now time.Time) bool {
+	return !w.unwantedSince.IsZero() && now.Sub(w.unwantedSince) > watchLinger
+}
+
+// watches holds the watches that should be running.
+type watches struct {
+	byKind     map[protocol.KindID]*watch
+	lastNumber uint64
+}
+
+// adjust stops, changes and starts the watches of one group.
+func (ws *watches) adjust(change *groupChange, cluster *cluster) {
+	for _, old := range change.before {
+		if w := ws.byKind[old.KindID]; w != nil {
+			ws.review(change, cluster, old.KindID, w)
+		}
+	}
+	for _, record := range change.after {
+		if _, wanted := change.wanted[record.KindID]; wanted && ws.byKind[record.KindID] == nil && cluster.isWatchable(record) {
+			ws.start(change, record)
+		}
+	}
+}
+
+// review stops a running watch, or tells it what has changed.
+func (ws *watches) review(change *groupChange, cluster *cluster, id protocol.KindID, w *watch) {
+	paths, wanted := change.wanted[id]
+	w.setWanted(wanted, change.now)
+	record, _ := change.after.get(id)
+	if !record.State.Usable() || record.UID != w.uid || w.isAbandoned(change.now) {
+		delete(ws.byKind, id)
+		kindGone := w.uid != "" && cluster.crdUID(id) != w.uid
+		change.actions.Stop = append(change.actions.Stop, Stop{Watch: w.number, KindGone: kindGone})
+		return
+	}
+	if wanted && !slices.Equal(w.paths, paths) {
+		w.paths = paths
+		change.actions.SetPaths = append(change.actions.SetPaths, SetPaths{Watch: w.number, Paths: paths})
+	}
+	if record.Generation != w.generation {
+		w.generation = record.Generation
+		change.actions.SchemaChanged = append(change.actions.SchemaChanged, w.number)
+	}
+}
+
+func (ws *watches) start(change *groupChange, record protocol.Kind) {
+	ws.lastNumber++
+	w := &watch{number: ws.lastNumber, uid: record.UID, generation: record.Generation, paths: change.wanted[record.KindID]}
+	ws.byKind[record.KindID] = w
+	old, _ := change.before.get(record.KindID)
+	change.actions.Start = append(change.actions.Start, Start{
+		Watch: w.number, Kind: record, Paths: w.paths,
+		JustInstalled: old.UID != record.UID || old.Reason == protocol.ReasonNotEstablished,
+	})
+}
