@@ -1,0 +1,96 @@
+package watches
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"k8s.io/apimachinery/pkg/runtime/schema"
+
+	"github.com/crdbus/crdbus/internal/document"
+	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/watcher/internal/store"
+)
+
+var _ protocol.ObjectServer = (*Set)(nil)
+
+// TryGet answers a Get if that takes no waiting, and otherwise refuses it.
+func (s *Set) TryGet(read *protocol.Read) (protocol.Answer, []string) {
+	w, matcher, _ := s.prepare(read)
+	if w == nil {
+		return protocol.Answer{Refused: true}, nil
+	}
+	return w.store.TryGet(read, matcher)
+}
+
+// Read answers or refuses a Get or a List. Its error says why a malformed read was refused.
+func (s *Set) Read(ctx context.Context, read *protocol.Read) (protocol.Answer, []string, error) {
+	w, matcher, err := s.prepare(read)
+	if w == nil {
+		return protocol.Answer{Refused: true}, nil, err
+	}
+	answer, bodies := w.mirror.Read(ctx, read, matcher)
+	answer.Watch = w.id
+	return answer, bodies, nil
+}
+
+// prepare finds the watch that can answer a read, which is nil if there is none or the read is
+// malformed. The matcher decides which of the watch's objects the reader gets.
+func (s *Set) prepare(read *protocol.Read) (*watch, document.Matcher, error) {
+	s.fence.Hear(read.Fence)
+	matcher, err := document.Compile(read.Kind, read.Filter)
+	if err != nil {
+		return nil, matcher, fmt.Errorf("%w: %w", protocol.ErrMalformed, err)
+	}
+	for _, w := range s.versionsOf(read.Kind.GroupResource()) {
+		if w.kind == read.Kind && w.uid == read.UID {
+			return w, matcher, nil
+		}
+	}
+	return nil, matcher, nil
+}
+
+// Flush waits until every store that could answer a later read has seen the marks. A resource
+// that is not watched needs no wait, since a watch that starts later lists after the writes.
+func (s *Set) Flush(ctx context.Context, flush protocol.Flush) protocol.Flushed {
+	deadline := time.Now().Add(protocol.MaxWatcherWait)
+	for _, mark := range flush.Marks {
+		for _, w := range s.versionsOf(schema.GroupResource{Group: mark.Group, Resource: mark.Resource}) {
+			if !w.store.AwaitMark(ctx, time.Until(deadline), mark) {
+				return protocol.Flushed{Seen: false}
+			}
+		}
+	}
+	return protocol.Flushed{Seen: true}
+}
+
+// Keys describes a page of a watch's objects.
+func (s *Set) Keys(request protocol.KeysRequest) protocol.KeysPage {
+	if objects := s.storeOf(request.Watch); objects != nil {
+		return objects.Keys(request.After)
+	}
+	return protocol.KeysPage{Refused: true}
+}
+
+// Changes gives the bodies of a watch's recent changes.
+func (s *Set) Changes(request protocol.ChangesRequest) (protocol.Changes, []string) {
+	if objects := s.storeOf(request.Watch); objects != nil {
+		return objects.Changes(request.After)
+	}
+	return protocol.Changes{Expired: true}, nil
+}
+
+// PostIndex takes the index values that a worker computed.
+func (s *Set) PostIndex(values protocol.IndexValues) {
+	if objects := s.storeOf(values.Watch); objects != nil {
+		objects.PostIndex(values.Index, values.Entries)
+	}
+}
+
+// storeOf returns nil for a watch that has been forgotten, or that belongs to another epoch.
+func (s *Set) storeOf(id protocol.WatchID) *store.Store {
+	if w := s.numbered(id.Count); w != nil && w.id == id {
+		return w.store
+	}
+	return nil
+}
