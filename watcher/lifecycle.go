@@ -2,159 +2,165 @@ package watcher
 
 import (
 	"context"
-	"maps"
-	"reflect"
-	"slices"
+	"fmt"
+	"log/slog"
+	"sync"
 	"time"
 
-	"go.opentelemetry.io/otel/attribute"
-	"k8s.io/apimachinery/pkg/util/sets"
-
-	"github.com/crdbus/crdbus/internal/bus"
-	"github.com/crdbus/crdbus/internal/kinds"
+	"github.com/crdbus/crdbus/internal/notify"
 	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/internal/telemetry"
+	"github.com/crdbus/crdbus/watcher/internal/catalog"
+	"github.com/crdbus/crdbus/watcher/internal/watches"
 )
 
-// The functions in this file need mu.
-
-func (l *leader) refreshAll(ctx context.Context) {
-	groups := sets.New("").Insert(slices.Collect(maps.Keys(l.crds))...).
-		Insert(slices.Collect(maps.Keys(l.discovered.groups))...).Insert(slices.Collect(maps.Keys(l.wants))...)
-	for _, kind := range l.catalog.All() {
-		groups.Insert(kind.Group)
-	}
-	for _, group := range sets.List(groups) {
-		l.refresh(ctx, group)
-	}
+type lifecycleOptions struct {
+	epoch   uint64
+	feed    protocol.Feed
+	watches *watches.Set
+	// reconnects counts the times that the connection to the bus has been made again.
+	reconnects func() uint64
+	// rediscover asks for a round of discovery before the next is due.
+	rediscover notify.Signal
+	log        *slog.Logger
 }
 
-// refresh brings a group's watches and records in line with its CRDs, discovery and demand.
-func (l *leader) refresh(ctx context.Context, group string) {
-	records := l.installed(group)
-	published := l.catalog.Group(group)
-	wanted := l.adjustWatches(ctx, group, records, published)
-	for i := range records {
-		l.overlay(&records[i], recordOf(published, records[i].KindID), wanted)
-	}
+// lifecycle gives the catalog its inputs one at a time, and does what the catalog asks: it starts
+// and stops watches, and publishes kind records.
+type lifecycle struct {
+	opts     lifecycleOptions
+	throttle telemetry.Throttle
 
-	for _, old := range published {
-		now := recordOf(records, old.KindID)
-		if now.State != "" && now.UID == old.UID {
-			continue
-		}
-		event := l.kindEvent(old)
-		event.Removed, event.Watch, event.Paths, event.Since = true, 0, nil, time.Now().UTC()
-		others := slices.DeleteFunc(slices.Clone(records), func(k protocol.Kind) bool {
-			return k.KindID == old.KindID || (k.Resource == "" && k.Version != old.Version)
-		})
-		event.Condition = whyMissing(others, old.KindID)
-		l.implied[old.KindID] = event.Kind
-		l.commit(ctx, event)
-	}
-	for _, now := range records {
-		old := recordOf(published, now.KindID)
-		now.Since = old.Since
-		if old.UID != now.UID || old.State != now.State || old.Reason != now.Reason {
-			now.Since = time.Now().UTC()
-		} else if now.Reason == protocol.ReasonUnreachable || now.Reason == protocol.ReasonConversionFailing {
-			now.Message = old.Message // the text of a network error differs each time
-		}
-		if !reflect.DeepEqual(old, now) {
-			l.commit(ctx, l.kindEvent(now))
-		}
-	}
-	l.publishImplied(ctx, group, records)
+	// mu is held from an input until its actions are done, which may mean waiting for a busy
+	// store. Reads and pulses never take it.
+	mu      sync.Mutex
+	catalog *catalog.Catalog
+	// publishing is false while the catalog is first being filled.
+	publishing bool
+
+	// pulseMu keeps a pulse from falling between a change and its events, so that each pulse
+	// describes exactly what was published before it. It is taken after mu.
+	pulseMu  sync.Mutex
+	position protocol.Position
+	demand   protocol.DemandID
 }
 
-// whyMissing is the condition of a kind that has no record among those of its group.
-func whyMissing(records []protocol.Kind, id protocol.KindID) protocol.Condition {
-	if doubt := recordOf(records, protocol.KindID{Group: id.Group, Version: id.Version}); doubt.State != "" {
-		return doubt.Condition
-	}
-	missing, _ := kinds.Find(records, protocol.Ref{Group: id.Group, Version: id.Version, Resource: id.Resource})
-	return missing.Condition
+func newLifecycle(opts lifecycleOptions) *lifecycle {
+	records := catalog.New(opts.epoch)
+	return &lifecycle{opts: opts, catalog: records, position: records.Position()}
 }
 
-// installed gives the group's records as the cluster describes them.
-func (l *leader) installed(group string) []protocol.Kind {
-	var records []protocol.Kind
-	for _, name := range slices.Sorted(maps.Keys(l.crds[group])) {
-		records = append(records, kindsOf(l.crds[group][name])...)
-	}
-	for _, kind := range l.discovered.groups[group] {
-		if !l.custom.Has(kind.GroupResource()) {
-			records = append(records, kind)
-		}
-	}
-	if group == "" && l.crdTrouble.State != "" {
-		records = append(records, protocol.Kind{Condition: l.crdTrouble})
-	}
-	return records
-}
-
-// overlay adds to a record what its watch has found.
-func (l *leader) overlay(record *protocol.Kind, old protocol.Kind, wanted map[protocol.KindID][]string) {
-	w := l.watches[record.KindID]
-	_, isWanted := wanted[record.KindID]
-	switch {
-	case w == nil && isWanted && l.discovered.unwatchable.Has(record.KindID) && record.UID == "":
-		record.Condition = protocol.Condition{State: protocol.Unavailable, Reason: protocol.ReasonNotWatchable, Message: "the API server cannot list and watch it"}
-	case w == nil:
-	case w.condition == healthy:
-		record.Watch, record.Paths = w.number, w.paths
-	case w.condition.State != "":
-		record.Condition = w.condition
-	case !old.State.Usable() || old.UID != record.UID:
-		record.Condition = listing
-	}
-}
-
-// publishImplied tells the feed of wanted kinds that have no record, such as absent ones.
-func (l *leader) publishImplied(ctx context.Context, group string, records []protocol.Kind) {
-	wanted := sets.New[protocol.KindID]()
-	for _, want := range l.wants[group] {
-		if _, found := kinds.Find(records, want.Ref); found {
-			continue
-		}
-		kind := l.catalog.Lookup(want.Ref)
-		wanted.Insert(kind.KindID)
-		if l.implied[kind.KindID].Condition != kind.Condition {
-			kind.Since = time.Now().UTC()
-			l.implied[kind.KindID] = kind
-			l.publishKind(ctx, l.kindEvent(kind))
-		}
-	}
-	maps.DeleteFunc(l.implied, func(id protocol.KindID, _ protocol.Kind) bool { return id.Group == group && !wanted.Has(id) })
-}
-
-func (l *leader) kindEvent(kind protocol.Kind) protocol.KindEvent {
-	return protocol.KindEvent{Type: protocol.Lifecycle, Kind: kind, Epoch: l.term.Epoch}
-}
-
-func (l *leader) commit(ctx context.Context, event protocol.KindEvent) {
-	event.Revision = l.catalog.Position().Count + 1
-	l.catalog.Apply(event)
-	l.publishKind(ctx, event)
-}
-
-func (l *leader) publishKind(ctx context.Context, event protocol.KindEvent) {
-	if !l.public {
+// change gives the catalog one input, and carries out the actions that follow. It does nothing once
+// ctx has ended, because a request that was cancelled says nothing about the cluster.
+func (l *lifecycle) change(ctx context.Context, input func(c *catalog.Catalog, now time.Time) catalog.Actions) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if ctx.Err() != nil {
 		return
 	}
-	subject := bus.EventSubject(event.KindID, protocol.Lifecycle)
-	event.Trace = traceEvent(ctx, subject, attribute.String("crdbus.kind.state", string(event.State)))
-	publish(l, bus.KindSubject(event.KindID), event)
-	publish(l, subject, event)
-	if len(l.wants[event.Group]) > 0 && l.throttle.Allow(subject+string(event.State)) {
-		l.log.Info("kind changed", "resource", event.GroupResource().String(), "version", event.Version,
+	actions := input(l.catalog, time.Now())
+	for _, stop := range actions.Stop {
+		l.opts.watches.Stop(stop.Watch, stop.KindGone)
+	}
+	for _, set := range actions.SetPaths {
+		l.opts.watches.SetPaths(set.Watch, set.Paths)
+	}
+	for _, watch := range actions.SchemaChanged {
+		l.opts.watches.SchemaChanged(watch)
+	}
+
+	l.pulseMu.Lock()
+	defer l.pulseMu.Unlock()
+	for _, start := range actions.Start {
+		l.startWatch(ctx, start)
+	}
+	for _, event := range actions.Events {
+		l.publish(event)
+	}
+	l.position = l.catalog.Position()
+	l.demand = l.catalog.Demand()
+}
+
+func (l *lifecycle) startWatch(ctx context.Context, start catalog.Start) {
+	kind := start.Kind.KindID
+	l.opts.watches.Start(ctx, watches.Spec{
+		Number: start.Watch, Kind: kind, UID: start.Kind.UID, Paths: start.Paths, AnnounceFirstList: start.JustInstalled,
+		Report: func(condition protocol.Condition) {
+			if condition.Reason == protocol.ReasonNotEstablished {
+				// The API server answers 404. If the kind has no CRD, only discovery can show that it is gone.
+				l.opts.rediscover.Send()
+			}
+			l.change(ctx, func(c *catalog.Catalog, now time.Time) catalog.Actions {
+				return c.ReportWatch(kind, start.Watch, condition, now)
+			})
+		},
+	})
+}
+
+func (l *lifecycle) publish(event protocol.KindEvent) {
+	if !l.publishing {
+		return
+	}
+	l.opts.feed.PublishKind(event)
+	if l.catalog.WantsGroup(event.Group) && l.throttle.Allow(fmt.Sprint(event.KindID, event.State)) {
+		l.opts.log.Info("kind changed", "resource", event.GroupResource().String(), "version", event.Version,
 			"state", event.State, "watched", event.Watch != 0, "message", event.Message)
 	}
 }
 
-// recordOf gives the zero Kind if there is no such record.
-func recordOf(records []protocol.Kind, id protocol.KindID) protocol.Kind {
-	if i := slices.IndexFunc(records, func(k protocol.Kind) bool { return k.KindID == id }); i >= 0 {
-		return records[i]
+// tick stops the watches that nobody has wanted for a while.
+func (l *lifecycle) tick(ctx context.Context) { l.change(ctx, (*catalog.Catalog).Tick) }
+
+// beginPublishing tells the feed of every CRD's kinds, and lets later changes through.
+func (l *lifecycle) beginPublishing() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.publishing = true
+	for _, kind := range l.catalog.Records() {
+		if kind.UID != "" {
+			l.opts.feed.RepeatKind(l.catalog.Event(kind))
+		}
 	}
-	return protocol.Kind{}
+}
+
+// storeAll stores the record of every kind that exists or is wanted.
+func (l *lifecycle) storeAll() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, kind := range append(l.catalog.Records(), l.catalog.Missing()...) {
+		l.opts.feed.StoreKind(l.catalog.Event(kind))
+	}
+}
+
+func (l *lifecycle) publishPulse() {
+	l.pulseMu.Lock()
+	defer l.pulseMu.Unlock()
+	l.opts.feed.PublishPulse(l.pulse())
+}
+
+// pulse needs either lock, since position and demand change only under both.
+func (l *lifecycle) pulse() protocol.Pulse {
+	return protocol.Pulse{Catalog: l.position, Demand: l.demand, Reconnects: l.opts.reconnects(), Sequences: l.opts.watches.Sequences()}
+}
+
+// Catalog implements protocol.CatalogServer.
+func (l *lifecycle) Catalog() protocol.Catalog {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !l.publishing {
+		return protocol.Catalog{}
+	}
+	return protocol.Catalog{Pulse: l.pulse(), Kinds: l.catalog.Records()}
+}
+
+// SetDemand implements protocol.CatalogServer. A demand that comes before the first pulse may be
+// ignored, which that pulse then shows to the dispatcher.
+func (l *lifecycle) SetDemand(ctx context.Context, demand protocol.Demand) {
+	l.opts.watches.HearFence(demand.Fence)
+	l.change(ctx, func(c *catalog.Catalog, now time.Time) catalog.Actions {
+		if !l.publishing {
+			return catalog.Actions{}
+		}
+		return c.SetDemand(demand, now)
+	})
 }

@@ -5,21 +5,19 @@ import (
 	"go.opentelemetry.io/otel/metric"
 
 	"github.com/crdbus/crdbus/internal/telemetry"
+	"github.com/crdbus/crdbus/watcher/internal/watches"
 )
 
 // observe reports the size of each watched kind until stop is called.
-func (l *leader) observe() (stop func(), err error) {
+func observe(watched *watches.Set) (stop func(), err error) {
 	var in telemetry.Instruments
 	objects := in.ObservedGauge("crdbus_watcher_objects", "Objects stored, by kind.")
-	size := in.ObservedGauge("crdbus_watcher_stored_bytes", "JSON stored, by kind.")
+	bytes := in.ObservedGauge("crdbus_watcher_stored_bytes", "JSON stored, by kind.")
 	return in.Observe(func(o metric.Observer) {
-		l.mu.RLock()
-		defer l.mu.RUnlock()
-		for id, w := range l.watches {
-			kind := metric.WithAttributes(attribute.Stringer("resource", id.GroupResource()), attribute.String("version", id.Version))
-			count, bytes := w.store.count.Load(), w.store.stored.Load()
-			o.ObserveFloat64(objects, float64(count), kind)
-			o.ObserveFloat64(size, float64(bytes), kind)
+		for _, size := range watched.Sizes() {
+			kind := metric.WithAttributes(attribute.Stringer("resource", size.Kind.GroupResource()), attribute.String("version", size.Kind.Version))
+			o.ObserveFloat64(objects, float64(size.Objects), kind)
+			o.ObserveFloat64(bytes, float64(size.Bytes), kind)
 		}
 	})
 }

@@ -18,8 +18,8 @@ import (
 	"github.com/nats-io/nats.go"
 	"k8s.io/client-go/rest"
 
-	"github.com/crdbus/crdbus/internal/election"
 	"github.com/crdbus/crdbus/internal/role"
+	"github.com/crdbus/crdbus/watcher/internal/apiserver"
 )
 
 // DefaultMaxKindBytes is the default of Options.MaxKindBytes.
@@ -42,7 +42,7 @@ type Options struct {
 // Watcher is one replica: the active one, or a standby.
 type Watcher struct {
 	role         *role.Role
-	api          *apiServer
+	api          *apiserver.Client
 	replicas     int
 	maxKindBytes int64
 }
@@ -55,12 +55,13 @@ func New(opts Options) (*Watcher, error) {
 	if err != nil {
 		return nil, err
 	}
-	api, err := newAPIServer(r.Config)
+	maxKindBytes := cmp.Or(opts.MaxKindBytes, DefaultMaxKindBytes)
+	api, err := apiserver.New(r.Config, maxKindBytes)
 	if err != nil {
 		r.Conn.Close()
 		return nil, err
 	}
-	return &Watcher{role: r, api: api, replicas: max(opts.Replicas, 1), maxKindBytes: cmp.Or(opts.MaxKindBytes, DefaultMaxKindBytes)}, nil
+	return &Watcher{role: r, api: api, replicas: max(opts.Replicas, 1), maxKindBytes: maxKindBytes}, nil
 }
 
 // Run stands by and leads in turn until ctx ends. It fails only on bad settings.
@@ -68,11 +69,6 @@ func (w *Watcher) Run(ctx context.Context) error { return w.role.Run(ctx, w.Lead
 
 // Ready fails while the bus or the API server is out of reach.
 func (w *Watcher) Ready(ctx context.Context) error { return w.role.Ready(ctx) }
-
-// Lead is one term of Run, for a caller that holds the election itself and then calls Close.
-func (w *Watcher) Lead(ctx context.Context, term *election.Term) error {
-	return newLeader(w, term).run(ctx)
-}
 
 // Close ends the connection to the bus.
 func (w *Watcher) Close() { w.role.Conn.Close() }
