@@ -1,12 +1,13 @@
-// Package election chooses one leader among processes, through a Kubernetes Lease.
+// Package election chooses one leader among processes, through a Kubernetes Lease. It guarantees:
 //
-//   - Terms do not overlap: a term runs out a second before any standby may take its Lease. Both
+//   - Terms do not overlap. A term runs out a second before any standby may take its Lease. Both
 //     sides measure with their own monotonic clock, so wall clocks need not agree.
 //   - Epochs only grow, so receivers can refuse a former leader's messages.
 //   - Standbys watch the Lease, and take a released one at once.
 //   - Losing a term is routine: the process stands by again.
 //
-// client-go's elector offers neither epochs, a deadline to check before acting, nor a watch.
+// client-go's elector is not used because it has no epochs, no deadline to check before acting,
+// and no watch.
 package election
 
 import (
@@ -17,14 +18,11 @@ import (
 	"log/slog"
 	"os"
 	"strings"
-	"sync/atomic"
 	"time"
 
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
-	coordinationv1 "k8s.io/api/coordination/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/uuid"
 	"k8s.io/apimachinery/pkg/util/validation"
 	coordinationclient "k8s.io/client-go/kubernetes/typed/coordination/v1"
@@ -32,6 +30,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/crdbus/crdbus/internal/kube"
+	"github.com/crdbus/crdbus/internal/retry"
 	"github.com/crdbus/crdbus/internal/telemetry"
 )
 
@@ -42,9 +41,25 @@ const (
 )
 
 const (
+	// leaseDuration is how long a standby must see the Lease unchanged before it takes it.
 	leaseDuration = 5 * time.Second
-	termValidity  = 4 * time.Second
+	// termValidity is how long a leader may act after sending a renewal that succeeded. The rest of
+	// leaseDuration covers clocks that run at different speeds, and messages on their way.
+	termValidity = 4 * time.Second
+	// renewInterval leaves room for two renewals to fail within termValidity.
 	renewInterval = time.Second
+	// releaseTimeout is the most that an API server which does not answer adds to a shutdown.
+	releaseTimeout = 2 * renewInterval
+	// A standby whose request failed waits from firstRetry up to renewInterval.
+	firstRetry = 50 * time.Millisecond
+)
+
+// state is what a candidate is doing. It is also the value of the metric crdbus_leader.
+type state int64
+
+const (
+	standingBy state = 0
+	leading    state = 1
 )
 
 // Options says which Lease to compete for.
@@ -58,34 +73,26 @@ type Options struct {
 
 // Election is one process's candidacy for one Lease.
 type Election struct {
-	namespace, name string
-	identity        string
-	leases          coordinationclient.LeaseInterface
-	namespaces      coreclient.NamespaceInterface
-	logger          *slog.Logger
-	throttle        telemetry.Throttle
-	leading         metric.Int64Gauge
-	// fault is what Ready returns.
-	fault atomic.Pointer[error]
-
-	// Only Run's goroutine touches the rest.
-	lease     *coordinationv1.Lease // as last seen; nil if there was none
-	freeAt    time.Time             // when another holder's term is surely over
-	lastEpoch uint64                // the highest ever seen
+	// lease is used only by the goroutine of Run.
+	lease      *sharedLease
+	readiness  *readiness
+	stateGauge metric.Int64Gauge
+	log        *slog.Logger
 }
 
 // New checks the options. It makes no request.
 func New(options Options) (*Election, error) {
-	namespace := cmp.Or(options.Namespace, kube.DefaultNamespace)
-	if faults := validation.IsDNS1123Label(namespace); len(faults) > 0 {
-		return nil, fmt.Errorf("namespace %q: %s", namespace, strings.Join(faults, "; "))
+	name := types.NamespacedName{Namespace: cmp.Or(options.Namespace, kube.DefaultNamespace), Name: options.Name}
+	if faults := validation.IsDNS1123Label(name.Namespace); len(faults) > 0 {
+		return nil, fmt.Errorf("namespace %q: %s", name.Namespace, strings.Join(faults, "; "))
 	}
-	if faults := validation.IsDNS1123Subdomain(options.Name); len(faults) > 0 {
-		return nil, fmt.Errorf("lease name %q: %s", options.Name, strings.Join(faults, "; "))
+	if faults := validation.IsDNS1123Subdomain(name.Name); len(faults) > 0 {
+		return nil, fmt.Errorf("lease name %q: %s", name.Name, strings.Join(faults, "; "))
 	}
 	config := rest.CopyConfig(options.Config)
 	// A renewal must never queue behind the process's other requests.
-	config.QPS, config.RateLimiter = -1, nil
+	config.QPS = -1
+	config.RateLimiter = nil
 	coordination, err := coordinationclient.NewForConfig(config)
 	if err != nil {
 		return nil, fmt.Errorf("make a Lease client: %w", err)
@@ -98,54 +105,73 @@ func New(options Options) (*Election, error) {
 	if err != nil {
 		return nil, fmt.Errorf("name this candidate: %w", err)
 	}
-	leading, err := telemetry.Meter().Int64Gauge("crdbus_leader", metric.WithDescription("1 while this process holds the Lease, else 0."))
+	lease := &sharedLease{
+		name: name, identity: host + "_" + string(uuid.NewUUID()),
+		leases: coordination.Leases(name.Namespace), namespaces: core.Namespaces(),
+	}
+	return newElection(lease, cmp.Or(options.Logger, slog.Default()))
+}
+
+func newElection(lease *sharedLease, log *slog.Logger) (*Election, error) {
+	gauge, err := telemetry.Meter().Int64Gauge("crdbus_leader", metric.WithDescription("1 while this process holds the Lease, else 0."))
 	if err != nil {
 		return nil, fmt.Errorf("make the leader metric: %w", err)
 	}
-
-	e := &Election{
-		namespace:  namespace,
-		name:       options.Name,
-		identity:   host + "_" + string(uuid.NewUUID()),
-		leases:     coordination.Leases(namespace),
-		namespaces: core.Namespaces(),
-		logger:     cmp.Or(options.Logger, slog.Default()).With("lease", namespace+"/"+options.Name),
-		leading:    leading,
-	}
-	e.fault.Store(new(fmt.Errorf("lease %s/%s has not been read yet", namespace, options.Name)))
-	return e, nil
+	log = log.With("lease", lease.name.String())
+	return &Election{lease: lease, readiness: newReadiness(lease.name, log), stateGauge: gauge, log: log}, nil
 }
 
 // Run calls lead once for each term won, until ctx ends or lead fails. lead's context ends when
 // the term is lost or ctx ends. The Lease is renewed until lead returns, so lead can hand over
-// while its term is valid; then the Lease is released.
+// while its term is valid. Run releases the Lease before it returns.
 func (e *Election) Run(ctx context.Context, lead func(context.Context, *Term) error) error {
 	defer e.release(ctx)
+	e.enter(ctx, standingBy)
 	for {
-		e.recordLeading(ctx, 0)
-		term := e.campaign(ctx)
+		term := e.standBy(ctx)
 		if term == nil {
 			return nil
 		}
-		e.recordLeading(ctx, 1)
-		if err := e.serve(ctx, term, lead); err != nil {
-			e.recordLeading(ctx, 0)
+		e.enter(ctx, leading)
+		err := e.holdTerm(ctx, term, lead)
+		e.enter(ctx, standingBy)
+		if err != nil {
 			return err
 		}
 	}
 }
 
 // Ready fails while the Lease cannot be read or written. A standby is ready.
-func (e *Election) Ready(context.Context) error {
-	if fault := e.fault.Load(); fault != nil {
-		return *fault
+func (e *Election) Ready(context.Context) error { return e.readiness.get() }
+
+func (e *Election) enter(ctx context.Context, s state) {
+	e.stateGauge.Record(ctx, int64(s), metric.WithAttributes(attribute.String("lease", e.lease.name.Name)))
+}
+
+// standBy waits until it wins a term. It returns nil when ctx ends.
+func (e *Election) standBy(ctx context.Context) *Term {
+	schedule := retry.Schedule(firstRetry, renewInterval)
+	for ctx.Err() == nil {
+		term, err := e.lease.tryAcquire(ctx)
+		if ctx.Err() != nil {
+			break
+		}
+		e.readiness.set(err)
+		if term != nil {
+			return term
+		}
+		if err == nil && e.lease.awaitVacancy(ctx) {
+			schedule.Reset()
+			continue
+		}
+		retry.Sleep(ctx, schedule.NextBackOff())
 	}
 	return nil
 }
 
-// serve runs lead for one term.
-func (e *Election) serve(ctx context.Context, term *Term, lead func(context.Context, *Term) error) error {
-	e.logger.Info("leading", "epoch", term.Epoch)
+// holdTerm runs lead, and renews the Lease until lead returns or the term is lost.
+func (e *Election) holdTerm(ctx context.Context, term *Term, lead func(context.Context, *Term) error) error {
+	e.log.Info("leading", "epoch", term.Epoch)
 	leadCtx, stepDown := context.WithCancel(ctx)
 	defer stepDown()
 
@@ -161,14 +187,15 @@ func (e *Election) serve(ctx context.Context, term *Term, lead func(context.Cont
 	term.end()
 	stepDown()
 	<-returned
-	if lost {
-		e.logger.Warn("lost the lease; standing by", "epoch", term.Epoch)
+	switch {
+	case lost:
+		e.log.Warn("lost the lease; standing by", "epoch", term.Epoch)
 		return nil
-	}
-	if ctx.Err() != nil && errors.Is(err, ctx.Err()) {
+	case ctx.Err() != nil && errors.Is(err, ctx.Err()):
 		return nil
+	default:
+		return err
 	}
-	return err
 }
 
 // keepRenewing returns when the term is over or done is closed.
@@ -180,7 +207,7 @@ func (e *Election) keepRenewing(ctx context.Context, term *Term, done <-chan str
 		case <-done:
 			return
 		case <-time.After(time.Until(term.deadline())):
-		case <-term.noted:
+		case <-term.noteChanged:
 			e.renew(ctx, term)
 		case <-tick.C:
 			e.renew(ctx, term)
@@ -192,71 +219,23 @@ func (e *Election) renew(ctx context.Context, term *Term) {
 	ctx, cancel := context.WithDeadline(ctx, term.deadline())
 	defer cancel()
 	sent := time.Now()
-	err := e.updateOwn(ctx, func(lease *coordinationv1.Lease) {
-		lease.Spec.RenewTime = new(metav1.NewMicroTime(sent))
-		if note := term.note.Load(); note != nil {
-			metav1.SetMetaDataAnnotation(&lease.ObjectMeta, noteAnnotation, *note)
-		}
-	})
+	err := e.lease.renew(ctx, sent, term.note.Load())
 	switch {
 	case err == nil:
 		term.extend(sent)
-		e.report(nil)
+		e.readiness.set(nil)
 	case errors.Is(err, errNotHolder):
 		term.end()
 	default:
-		e.report(err)
+		e.readiness.set(err)
 	}
 }
 
 func (e *Election) release(ctx context.Context) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 2*renewInterval)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), releaseTimeout)
 	defer cancel()
-	err := e.updateOwn(ctx, func(lease *coordinationv1.Lease) { lease.Spec.HolderIdentity = nil })
+	err := e.lease.release(ctx)
 	if err != nil && !errors.Is(err, errNotHolder) {
-		e.logger.Warn("cannot release the lease; it will expire", "error", err)
+		e.log.Warn("cannot release the lease; it will expire", "error", err)
 	}
-}
-
-var errNotHolder = errors.New("this process does not hold the lease")
-
-// updateOwn changes the Lease if this process holds it. A conflict alone is no loss: a write that
-// timed out may have landed, or someone may have labelled the Lease.
-func (e *Election) updateOwn(ctx context.Context, change func(*coordinationv1.Lease)) error {
-	for holder(e.lease) == e.identity {
-		lease := e.lease.DeepCopy()
-		change(lease)
-		lease, err := e.leases.Update(ctx, lease, metav1.UpdateOptions{})
-		if err == nil {
-			e.observe(lease)
-			return nil
-		}
-		if !apierrors.IsConflict(err) && !apierrors.IsNotFound(err) {
-			return err
-		}
-		if err := e.read(ctx); err != nil {
-			return err
-		}
-	}
-	return errNotHolder
-}
-
-// report sets what Ready returns, and logs a fault at a bounded rate.
-func (e *Election) report(err error) {
-	if err == nil {
-		e.fault.Store(nil)
-		return
-	}
-	if apierrors.IsForbidden(err) && !errors.Is(err, errNoNamespace) {
-		err = fmt.Errorf("%w; allow get, watch, create and update on leases.coordination.k8s.io in that namespace", err)
-	}
-	err = fmt.Errorf("lease %s/%s: %w", e.namespace, e.name, err)
-	e.fault.Store(&err)
-	if e.throttle.Allow(string(apierrors.ReasonForError(err))) {
-		e.logger.Warn("cannot use the lease; retrying", "error", err)
-	}
-}
-
-func (e *Election) recordLeading(ctx context.Context, value int64) {
-	e.leading.Record(ctx, value, metric.WithAttributes(attribute.String("lease", e.name)))
 }

@@ -22,12 +22,15 @@ type Leadership struct {
 	Note string
 }
 
-// Inspect says whether a Lease has a leader. A renewal that looks old may only be a difference
-// between clocks, so in that case it takes two seconds to look for the next one.
+// inspectPatience is long enough for a living leader to renew its Lease.
+const inspectPatience = 2 * renewInterval
+
+// Inspect says whether a Lease has a leader. A renewal may look old only because the leader's clock
+// differs, so in that case Inspect waits up to two seconds for the next one.
 func Inspect(ctx context.Context, client coordinationclient.LeasesGetter, name types.NamespacedName) (Leadership, error) {
 	var first *coordinationv1.Lease
 	var leadership Leadership
-	giveUp := time.Now().Add(2 * renewInterval)
+	giveUp := time.Now().Add(inspectPatience)
 	err := wait.PollUntilContextCancel(ctx, renewInterval/4, true, func(ctx context.Context) (bool, error) {
 		lease, err := client.Leases(name.Namespace).Get(ctx, name.Name, metav1.GetOptions{})
 		if apierrors.IsNotFound(err) {
@@ -41,8 +44,10 @@ func Inspect(ctx context.Context, client coordinationclient.LeasesGetter, name t
 		}
 		leadership = Leadership{RenewedAt: lease.Spec.RenewTime.Time, Note: lease.Annotations[noteAnnotation]}
 		recent := time.Since(leadership.RenewedAt).Abs() < duration(lease)
-		leadership.Alive = holder(lease) != "" && (recent || !lease.Spec.RenewTime.Equal(first.Spec.RenewTime))
-		return leadership.Alive || holder(lease) == "" || time.Now().After(giveUp), nil
+		renewedSinceFirst := !lease.Spec.RenewTime.Equal(first.Spec.RenewTime)
+		held := holder(lease) != ""
+		leadership.Alive = held && (recent || renewedSinceFirst)
+		return leadership.Alive || !held || time.Now().After(giveUp), nil
 	})
 	return leadership, err
 }

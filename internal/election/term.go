@@ -5,9 +5,11 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/crdbus/crdbus/internal/notify"
 )
 
-// Term is one unbroken spell of leadership.
+// Term is one unbroken spell of leadership. It is safe for concurrent use.
 type Term struct {
 	// Epoch is greater than that of every earlier term. It follows the wall clock, so that it
 	// still grows when the Lease is deleted or restored from a backup.
@@ -16,15 +18,20 @@ type Term struct {
 	Previous uint64
 	Lease    types.NamespacedName
 
-	note  atomic.Pointer[string]
-	noted chan struct{}
+	note        atomic.Pointer[string]
+	noteChanged notify.Signal
+
+	// start is when the request that won the Lease was sent.
 	start time.Time
-	// length is how long after start the term runs out. Once 0, it stays 0.
+	// length is how long after start the term runs out, or ended once it has.
 	length atomic.Int64
 }
 
-func newTerm(lease types.NamespacedName, epoch, previous uint64, sent time.Time) *Term {
-	term := &Term{Epoch: epoch, Previous: previous, Lease: lease, start: sent, noted: make(chan struct{}, 1)}
+// ended is the length of a term that is over. No renewal changes it.
+const ended = 0
+
+func newTerm(lease types.NamespacedName, epoch, previous uint64, start time.Time) *Term {
+	term := &Term{Epoch: epoch, Previous: previous, Lease: lease, start: start, noteChanged: notify.NewSignal()}
 	term.length.Store(int64(termValidity))
 	return term
 }
@@ -36,7 +43,9 @@ func (t *Term) Valid() bool {
 		if time.Since(t.start) < time.Duration(length) {
 			return true
 		}
-		if t.length.CompareAndSwap(length, 0) {
+		// Ending the term here stops a late renewal from reviving it. If the swap fails, a renewal
+		// came first, and its length counts.
+		if t.length.CompareAndSwap(length, ended) {
 			return false
 		}
 	}
@@ -44,15 +53,14 @@ func (t *Term) Valid() bool {
 
 // Note puts a short text on the Lease for Inspect to find, until the term ends. It does not block.
 func (t *Term) Note(text string) {
-	if before := t.note.Swap(&text); before == nil || *before != text {
-		select {
-		case t.noted <- struct{}{}:
-		default:
-		}
+	before := t.note.Swap(&text)
+	if before == nil || *before != text {
+		t.noteChanged.Send()
 	}
 }
 
-// extend counts a renewal from when it was sent: a standby may have seen it any time after that.
+// extend counts a renewal from when it was sent, not from when it was answered. A standby may have
+// seen it, and started its own count, at any time in between.
 func (t *Term) extend(sent time.Time) {
 	length := t.length.Load()
 	if t.Valid() {
@@ -62,4 +70,4 @@ func (t *Term) extend(sent time.Time) {
 
 func (t *Term) deadline() time.Time { return t.start.Add(time.Duration(t.length.Load())) }
 
-func (t *Term) end() { t.length.Store(0) }
+func (t *Term) end() { t.length.Store(ended) }

@@ -9,7 +9,6 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"time"
 
 	"github.com/nats-io/nats.go"
 	"k8s.io/client-go/rest"
@@ -19,10 +18,6 @@ import (
 	"github.com/crdbus/crdbus/internal/kube"
 	"github.com/crdbus/crdbus/internal/telemetry"
 )
-
-// busPatience is how long a leader keeps its Lease without the bus. It outlasts a reconnect to
-// another NATS node.
-const busPatience = 2 * time.Second
 
 // Options are the settings of one replica.
 type Options struct {
@@ -52,7 +47,8 @@ func New(name string, opts Options) (_ *Role, err error) {
 		Log:       cmp.Or(opts.Logger, slog.Default()).With("role", name),
 	}
 	if r.Config == nil {
-		if r.Config, err = kube.Load(""); err != nil {
+		r.Config, err = kube.Load("")
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -83,40 +79,19 @@ func (r *Role) Run(ctx context.Context, lead func(context.Context, *election.Ter
 		return err
 	}
 	defer shutdown(context.WithoutCancel(ctx))
-	err = kube.Verify(ctx, r.Config)
-	if err == nil {
-		err = r.Conn.Verify(ctx)
-	}
-	for err == nil && r.await(ctx, true, nil) {
-		campaign, stop := context.WithCancel(ctx)
-		go func() {
-			defer stop()
-			for r.await(campaign, false, nil) && r.await(campaign, true, time.After(busPatience)) {
-				r.Log.Debug("back on the bus")
-			}
-		}()
-		err = r.election.Run(campaign, lead)
-		stop()
-	}
+	err = r.verifyAndStand(ctx, lead)
 	if errors.Is(err, ctx.Err()) {
-		return nil
+		return nil // Being stopped is not a failure.
 	}
 	return err
 }
 
-// await reports whether the connection reached a state before ctx ended or giveUp fired.
-func (r *Role) await(ctx context.Context, connected bool, giveUp <-chan time.Time) bool {
-	for ctx.Err() == nil {
-		changed := r.Conn.Changed()
-		if r.Conn.Connected() == connected {
-			return true
-		}
-		select {
-		case <-changed:
-		case <-ctx.Done():
-		case <-giveUp:
-			return false
-		}
+func (r *Role) verifyAndStand(ctx context.Context, lead func(context.Context, *election.Term) error) error {
+	if err := kube.Verify(ctx, r.Config); err != nil {
+		return err
 	}
-	return false
+	if err := r.Conn.Verify(ctx); err != nil {
+		return err
+	}
+	return whileConnected(ctx, r.Conn, func(ctx context.Context) error { return r.election.Run(ctx, lead) })
 }
