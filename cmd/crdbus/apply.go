@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/cobra"
 	"k8s.io/cli-runtime/pkg/printers"
 
-	"github.com/crdbus/crdbus/internal/apply"
+	"github.com/crdbus/crdbus/cmd/crdbus/internal/apply"
 	"github.com/crdbus/crdbus/internal/manifest"
 )
 
@@ -19,6 +19,7 @@ type applyFlags struct {
 	source    manifest.Source
 	namespace string
 	dryRun    string
+	force     bool
 	wait      bool
 	timeout   time.Duration
 }
@@ -39,8 +40,9 @@ func newApplyCommand(g *globals) *cobra.Command {
 	flags.StringVarP(&f.namespace, "namespace", "n", "", "namespace of the objects that name none (default the context's)")
 	flags.StringVar(&f.dryRun, "dry-run", string(apply.DryRunNone), "none, client, or server, which also validates each object")
 	flags.Lookup("dry-run").NoOptDefVal = string(apply.DryRunServer)
+	flags.BoolVar(&f.force, "force", false, "go ahead with a CRD change that was refused because it would lose data")
 	flags.BoolVar(&f.wait, "wait", false, "show progress until every deferred object is applied")
-	flags.DurationVar(&f.timeout, "timeout", 0, "give up after this long; 0 never does")
+	flags.DurationVar(&f.timeout, "timeout", 0, "give up after this long; with 0, --wait never does, and an object is retried for 30s")
 	return cmd
 }
 
@@ -75,7 +77,7 @@ func (f applyFlags) run(cmd *cobra.Command, g *globals) error {
 		return err
 	}
 	applier, err := apply.New(apply.Options{
-		Config: config, Namespace: cmp.Or(f.namespace, contextNamespace), EnforceNamespace: f.namespace != "", DryRun: dryRun,
+		Config: config, Namespace: cmp.Or(f.namespace, contextNamespace), EnforceNamespace: f.namespace != "", DryRun: dryRun, Force: f.force,
 		Report: func(r apply.Result) { printApplyResult(cmd, r, dryRun) },
 	})
 	if err != nil {
@@ -102,6 +104,9 @@ func printApplyResult(cmd *cobra.Command, r apply.Result, dryRun apply.DryRun) {
 		line += fmt.Sprintf(" (%s dry run)", dryRun)
 	}
 	printEscaped(out, line)
+	for _, warning := range r.Warnings {
+		printEscaped(cmd.ErrOrStderr(), "warning: "+r.Name()+": "+warning)
+	}
 }
 
 // printEscaped keeps text from manifests and the cluster from driving the terminal.

@@ -34,6 +34,9 @@ func newInstallCommand(g *globals) *cobra.Command {
 			for _, name := range report.Served {
 				fmt.Fprintf(out, "CRD %s is served\n", name)
 			}
+			for _, reason := range report.Kept {
+				printEscaped(out, reason)
+			}
 			if report.DeferredOff != nil {
 				fmt.Fprintf(out, "Deferred is off: %v\n", report.DeferredOff)
 				return nil

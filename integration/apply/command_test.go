@@ -15,9 +15,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/crdbus/crdbus/integration/process"
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/apply"
-	"github.com/crdbus/crdbus/internal/manifest"
 	"github.com/crdbus/crdbus/internal/wrapper"
 )
 
@@ -56,12 +55,9 @@ func TestApplyDefersWhatItCannotApply(t *testing.T) {
 	testbed.Mentions(t, s.crdbus.Succeeds(t, "apply", "-R", "-f", dir, "-n", s.namespace), "configmap/settings applied", deferred)
 	testbed.Mentions(t, s.crdbus.Fails(t, "apply", "-R", "-f", dir, "-n", s.namespace, "--wait", "--timeout=2s"), "--timeout", "still deferred")
 
-	waiting := testbed.Spawn(t, testbed.Command(s.crdbus.Executable, s.crdbus.Env, "apply", "-R", "-f", dir, "-n", s.namespace, "--wait"))
-	ctx, cancel := context.WithTimeout(t.Context(), testbed.Patience)
-	defer cancel()
-	testbed.Must(t, waiting.WaitForLog(ctx, deferred))
+	waiting := s.start(configMap, deferred, "-R", "-f", dir, "--wait")
 	s.Install(t, s.crd)
-	testbed.Must(t, waiting.Wait(ctx))
+	testbed.Must(t, s.exit(waiting))
 	testbed.Mentions(t, waiting.Log(), "/one applied")
 	s.waitNoWrappers()
 	if left := s.waitSize("one", 1); len(left.GetOwnerReferences()) > 0 {
@@ -88,6 +84,7 @@ func TestBadSubmissionIsRefusedBeforeAnythingIsWritten(t *testing.T) {
 		"apiVersion: apps/v1\nkind: Deploymnet\nmetadata: {name: x}\n":               "did you mean Deployment?",
 		"apiVersion: apps/v1beta1\nkind: Deployment\nmetadata: {name: x}\n":          "serves it as apps/v1",
 		"apiVersion: v1\nkind: ConfigMap\nmetadata: {name: x, namespace: default}\n": "but -n says",
+		configMap + "data: {a: b}\n":                                                 "bad.yaml:1, with other content",
 	} {
 		dir := writeFiles(t, map[string]string{"bad.yaml": configMap + "---\n" + text})
 		testbed.Mentions(t, s.crdbus.Fails(t, "apply", "-n", s.namespace, "-f", filepath.Join(dir, "bad.yaml")), want)
@@ -103,21 +100,32 @@ func TestMisspeltCustomKindGetsASuggestion(t *testing.T) {
 	testbed.Mentions(t, s.apply(misspelt), "deferred", "did you mean Widget?")
 }
 
+// start runs `crdbus apply` in the background, and returns once it has printed the text.
+func (s *scene) start(text, printed string, flags ...string) *process.Process {
+	s.t.Helper()
+	path := filepath.Join(writeFiles(s.t, map[string]string{"objects.yaml": text}), "objects.yaml")
+	running := testbed.Spawn(s.t, testbed.Command(s.crdbus.Executable, s.crdbus.Env, append([]string{"apply", "-n", s.namespace, "-f", path}, flags...)...))
+	ctx, cancel := context.WithTimeout(s.t.Context(), testbed.Patience)
+	defer cancel()
+	testbed.Must(s.t, running.WaitForLog(ctx, printed))
+	return running
+}
+
+func (s *scene) exit(running *process.Process) error {
+	ctx, cancel := context.WithTimeout(s.t.Context(), testbed.Patience)
+	defer cancel()
+	return running.Wait(ctx)
+}
+
 func TestWaitFailsOnARejection(t *testing.T) {
 	s := newScene(t)
 	s.limitSize(10)
-	s.apply(s.widget("large", 50))
-	name := s.wrapperNames()[0]
-	s.waitFor(name, wrapper.Waiting, "KindAbsent")
-
-	objects, err := manifest.Parse("large", strings.NewReader(manifests(t, s.widget("large", 50))))
-	testbed.Must(t, err)
-	var last apply.Result
-	applier, err := apply.New(apply.Options{Config: s.Config, DryRun: apply.DryRunNone, Report: func(r apply.Result) { last = r }})
-	testbed.Must(t, err)
+	waiting := s.start(manifests(t, s.widget("large", 50)), "deferred", "--wait")
 	s.Install(t, s.crd)
-	mustRefuse(t, applier.Wait(t.Context(), objects), "1 of 1 deferred objects failed")
-	testbed.Mentions(t, last.Detail, "spec.size")
+	if s.exit(waiting) == nil {
+		t.Fatalf("want a failure, got:\n%s", waiting.Log())
+	}
+	testbed.Mentions(t, waiting.Log(), "spec.size", "1 of 1 deferred objects failed")
 
 	testbed.Mentions(t, s.apply(s.widget("large", 5)), "applied")
 	s.waitNoWrappers()
@@ -129,20 +137,12 @@ func TestWaitSaysWhenTheWrapperYielded(t *testing.T) {
 	s.Apply(t, s.widget("one", 1))
 	later := s.widget("one", 2)
 	later.SetAPIVersion(s.crd.Spec.Group + "/v2")
-	objects, err := manifest.Parse("later", strings.NewReader(manifests(t, later)))
-	testbed.Must(t, err)
-	var last apply.Result
-	applier, err := apply.New(apply.Options{Config: s.Config, DryRun: apply.DryRunNone, Report: func(r apply.Result) { last = r }})
-	testbed.Must(t, err)
-	deferred, err := applier.Apply(t.Context(), objects)
-	testbed.Must(t, err)
+	waiting := s.start(manifests(t, later), "deferred", "--wait")
 
 	s.Apply(t, s.widget("one", 3))
 	s.Install(t, s.crd.WithVersion("v2"))
-	testbed.Must(t, applier.Wait(t.Context(), deferred))
-	if last.Action != apply.Superseded {
-		t.Fatalf("got %s: %s", last.Action, last.Detail)
-	}
+	testbed.Must(t, s.exit(waiting))
+	testbed.Mentions(t, waiting.Log(), "/one superseded")
 	s.waitSize("one", 3)
 }
 
@@ -234,23 +234,20 @@ func TestCRDAndItsObjectsConvergeInAnyOrder(t *testing.T) {
 		crds        []testbed.CRD
 	)
 	submissions.SetLimit(8)
-	for range 100 {
-		crd := testbed.NewCRD("Widget")
-		crds = append(crds, crd)
-		parts := []client.Object{crd, crd.Object(s.namespace, "one", nil), crd.Object(s.namespace, "two", nil)}
+	for range 10 {
+		var parts []client.Object
+		for range 10 {
+			crd := testbed.NewCRD("Widget")
+			crds = append(crds, crd)
+			parts = append(parts, crd, crd.Object(s.namespace, "one", nil), crd.Object(s.namespace, "two", nil))
+		}
 		random.Shuffle(len(parts), func(i, j int) { parts[i], parts[j] = parts[j], parts[i] })
-		objects, err := manifest.Parse("submission", strings.NewReader(manifests(t, parts...)))
-		testbed.Must(t, err)
+		crdbus := s.crdbus.With(manifests(t, parts...))
 		submissions.Go(func() error {
-			applier, err := apply.New(apply.Options{Config: s.Config, DryRun: apply.DryRunNone, Report: func(r apply.Result) {
-				if r.Action == apply.Failed {
-					t.Errorf("%s: %s", r.Name(), r.Detail)
-				}
-			}})
-			if err == nil {
-				_, err = applier.Apply(t.Context(), objects)
+			if stdout, stderr, err := crdbus.Run("apply", "-f", "-"); err != nil {
+				return fmt.Errorf("%w: %s%s", err, stdout, stderr)
 			}
-			return err
+			return nil
 		})
 	}
 	testbed.Must(t, submissions.Wait())

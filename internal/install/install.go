@@ -2,7 +2,8 @@
 // its admission policies.
 //
 // It needs no bus, may run any number of times and from several processes at once, and returns
-// only when everything is served. It never changes a CRD that another product may own.
+// only when everything is served. It never changes a CRD that another product may own, nor one of
+// its own in a way that would take data from a Deferred.
 package install
 
 import (
@@ -15,7 +16,6 @@ import (
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
-	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	apiextensionsclient "k8s.io/apiextensions-apiserver/pkg/client/clientset/clientset"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -24,8 +24,11 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/crdbus/crdbus/internal/await"
+	"github.com/crdbus/crdbus/internal/crdchange"
 	"github.com/crdbus/crdbus/internal/manifest"
+	"github.com/crdbus/crdbus/internal/serverside"
 	"github.com/crdbus/crdbus/internal/submitter"
+	"github.com/crdbus/crdbus/internal/wrapper"
 	hookcrds "github.com/crdbus/crdbus/workers/hooks/crds"
 )
 
@@ -53,6 +56,8 @@ type Options struct {
 type Report struct {
 	// Served lists the CRDs by name.
 	Served []string
+	// Kept says why a CRD was not replaced.
+	Kept []string
 	// DeferredOff, if not nil, says why deferred objects do not work on this cluster.
 	DeferredOff error
 	// Unverified counts the wrappers that were found with no policy in force.
@@ -85,6 +90,7 @@ func Run(ctx context.Context, options Options) (Report, error) {
 	if err != nil {
 		return Report{}, err
 	}
+	report.Kept = in.kept
 	report.Served = slices.Concat(own, borrowed)
 	for _, name := range report.Served {
 		if err := await.Served(ctx, in.extensions, name); err != nil {
@@ -101,6 +107,7 @@ type installer struct {
 	kube       kubernetes.Interface
 	extensions apiextensionsclient.Interface
 	dynamic    dynamic.Interface
+	kept       []string
 }
 
 func newInstaller(config *rest.Config) (*installer, error) {
@@ -113,7 +120,7 @@ func newInstaller(config *rest.Config) (*installer, error) {
 		return nil, err
 	}
 	dynamicClient, err := dynamic.NewForConfig(config)
-	return &installer{kube, extensions, dynamicClient}, err
+	return &installer{kube: kube, extensions: extensions, dynamic: dynamicClient}, err
 }
 
 // ensureNamespace reads first, so that an identity inside the namespace needs no right to create it.
@@ -132,13 +139,28 @@ func (in *installer) ensureNamespace(ctx context.Context, name string) error {
 }
 
 func (in *installer) crds() dynamic.ResourceInterface {
-	return in.dynamic.Resource(apiextensionsv1.SchemeGroupVersion.WithResource("customresourcedefinitions"))
+	return in.dynamic.Resource(serverside.CRDResource)
 }
 
 func (in *installer) apply(ctx context.Context, crd manifest.Object) error {
+	if crd.GetName() == wrapper.Resource.GroupResource().String() {
+		return in.applyJudged(ctx, crd)
+	}
+	// The other kind's objects are reports, which the dispatcher writes again.
 	applied, err := in.crds().Apply(ctx, crd.GetName(), crd.Unstructured, metav1.ApplyOptions{FieldManager: fieldManager, Force: true})
 	if err == nil && applied.GetDeletionTimestamp() != nil {
 		return errors.New("it is being deleted; install again once it has gone")
+	}
+	return err
+}
+
+// applyJudged leaves a CRD from which it would take data, as after a return to an older release.
+func (in *installer) applyJudged(ctx context.Context, crd manifest.Object) error {
+	writer := serverside.CRDWriter{Writer: serverside.Writer{API: in.crds(), Manager: fieldManager, Stance: serverside.Override}, Objects: in.dynamic}
+	_, err := writer.Apply(ctx, crd.Unstructured)
+	if _, refused := errors.AsType[*crdchange.LossError](err); refused {
+		in.kept = append(in.kept, fmt.Sprintf("CRD %s stays as it is, because %v", crd.GetName(), err))
+		return nil
 	}
 	return err
 }

@@ -29,6 +29,9 @@ func Persist(ctx context.Context, options Options, logger *slog.Logger) error {
 		if refused(err) {
 			return backoff.Permanent(err)
 		}
+		for _, reason := range report.Kept {
+			logger.Warn(reason)
+		}
 		if report.DeferredOff != nil {
 			logger.Warn("deferred objects are off", "reason", report.DeferredOff)
 		}

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"strconv"
 	"strings"
 	"time"
 
@@ -17,10 +18,11 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/kubernetes"
-	"k8s.io/client-go/util/retry"
+	clientretry "k8s.io/client-go/util/retry"
 
 	"github.com/crdbus/crdbus/internal/await"
 	"github.com/crdbus/crdbus/internal/manifest"
+	"github.com/crdbus/crdbus/internal/retry"
 	"github.com/crdbus/crdbus/internal/wrapper"
 )
 
@@ -55,16 +57,19 @@ func (e Enforcer) Enforce(ctx context.Context) (marked int, err error) {
 	if err := Supported(e.Kube.Discovery()); err != nil {
 		return 0, err
 	}
-	policies := verifyPolicy
-	if records, err := e.records(); err != nil {
-		return 0, err
-	} else if records {
-		policies = recordPolicy + "---\n" + verifyPolicy
-	}
-	if err := e.apply(ctx, policies); err != nil {
+	records, err := e.records()
+	if err != nil {
 		return 0, err
 	}
-	err = retry.RetryOnConflict(retry.DefaultBackoff, func() error {
+	if records {
+		if err := e.applyAll(ctx, recordPolicy); err != nil {
+			return 0, err
+		}
+	}
+	err = clientretry.RetryOnConflict(clientretry.DefaultBackoff, func() error {
+		if err := e.applyVerifying(ctx); err != nil {
+			return err
+		}
 		marked, err = e.seal(ctx)
 		return err
 	})
@@ -98,30 +103,73 @@ func (e Enforcer) records() (bool, error) {
 	return serves(e.Kube.Discovery(), "MutatingAdmissionPolicy")
 }
 
-func (e Enforcer) apply(ctx context.Context, text string) error {
+func (e Enforcer) applyAll(ctx context.Context, text string) error {
 	objects, err := manifest.Parse("policies", strings.NewReader(text))
 	if err != nil {
 		return err
 	}
 	for _, object := range objects {
-		resource, _ := meta.UnsafeGuessKindToResource(object.GroupVersionKind())
-		_, err := e.Dynamic.Resource(resource).Apply(ctx, object.GetName(), object.Unstructured,
-			metav1.ApplyOptions{FieldManager: e.FieldManager, Force: true})
-		if err != nil {
-			return fmt.Errorf("applying %s %s: %w", object.GetKind(), object.GetName(), err)
+		if _, err := e.apply(ctx, object.Unstructured); err != nil {
+			return err
 		}
 	}
 	return nil
 }
 
+func (e Enforcer) apply(ctx context.Context, object *unstructured.Unstructured, dryRun ...string) (*unstructured.Unstructured, error) {
+	resource, _ := meta.UnsafeGuessKindToResource(object.GroupVersionKind())
+	applied, err := e.Dynamic.Resource(resource).Apply(ctx, object.GetName(), object,
+		metav1.ApplyOptions{FieldManager: e.FieldManager, Force: true, DryRun: dryRun})
+	if err != nil {
+		return nil, fmt.Errorf("applying %s %s: %w", object.GetKind(), object.GetName(), err)
+	}
+	return applied, nil
+}
+
+// applyVerifying writes the validating policy. Replacing a sealed one leaves no moment without a
+// policy, so it keeps the seal intact, and no wrapper has to be confirmed after an upgrade.
+func (e Enforcer) applyVerifying(ctx context.Context) error {
+	found, err := readInstalled(ctx, e.Kube.AdmissionregistrationV1())
+	if errors.Is(err, ErrNotEnforced) {
+		return e.applyAll(ctx, verifyPolicy)
+	} else if err != nil {
+		return err
+	}
+	objects, err := manifest.Parse("policies", strings.NewReader(verifyPolicy))
+	if err != nil {
+		return err
+	}
+	policy, binding := objects[0].Unstructured, objects[1].Unstructured
+	// With this precondition, an install that runs beside this one cannot make its upgrade look like an edit.
+	policy.SetResourceVersion(found.policy.ResourceVersion)
+	if _, intact := found.seal(); intact {
+		next, err := e.apply(ctx, policy, metav1.DryRunAll)
+		if err != nil || next.GetGeneration() == found.policy.Generation {
+			return err
+		}
+		policy.SetAnnotations(map[string]string{upgradeAnnotation: strconv.FormatInt(next.GetGeneration(), 10)})
+	}
+	if _, err := e.apply(ctx, policy); err != nil {
+		return err
+	}
+	_, err = e.apply(ctx, binding)
+	return err
+}
+
 func (e Enforcer) seal(ctx context.Context) (marked int, err error) {
 	policies := e.Kube.AdmissionregistrationV1()
-	if _, err := ReadSeal(ctx, policies); !errors.Is(err, ErrNotEnforced) {
-		return 0, err
-	}
-	binding, of, err := readPolicy(ctx, policies)
+	found, err := readInstalled(ctx, policies)
 	if err != nil {
 		return 0, err
+	}
+	if seal, intact := found.seal(); intact && seal.Of == found.identity() {
+		return 0, nil
+	} else if intact {
+		// The upgraded policy may guard a field that the upgraded CRD is about to bring.
+		if err := awaitOtherServers(ctx); err != nil {
+			return 0, err
+		}
+		return 0, e.writeSeal(ctx, found, seal.MarkedThrough)
 	}
 	if err := e.awaitEnforcement(ctx); err != nil {
 		return 0, err
@@ -138,15 +186,24 @@ func (e Enforcer) seal(ctx context.Context) (marked int, err error) {
 	if err != nil {
 		return 0, err
 	}
-	seal, err := json.Marshal(Seal{Format: sealFormat, Of: of, MarkedThrough: through})
+	return len(unchecked), e.writeSeal(ctx, found, through)
+}
+
+func (e Enforcer) writeSeal(ctx context.Context, found installed, markedThrough string) error {
+	seal, err := json.Marshal(Seal{Format: sealFormat, Of: found.identity(), MarkedThrough: markedThrough})
 	if err != nil {
-		return 0, err
+		return err
 	}
-	metav1.SetMetaDataAnnotation(&binding.ObjectMeta, sealAnnotation, string(seal))
-	if _, err := policies.ValidatingAdmissionPolicyBindings().Update(ctx, binding, metav1.UpdateOptions{}); err != nil {
-		return 0, fmt.Errorf("sealing the admission policy: %w", err)
+	metav1.SetMetaDataAnnotation(&found.binding.ObjectMeta, sealAnnotation, string(seal))
+	if _, err := e.Kube.AdmissionregistrationV1().ValidatingAdmissionPolicyBindings().Update(ctx, found.binding, metav1.UpdateOptions{}); err != nil {
+		return fmt.Errorf("sealing the admission policy: %w", err)
 	}
-	return len(unchecked), nil
+	return nil
+}
+
+func awaitOtherServers(ctx context.Context) error {
+	retry.Sleep(ctx, otherServersLag)
+	return ctx.Err()
 }
 
 func (e Enforcer) awaitEnforcement(ctx context.Context) error {
@@ -177,10 +234,8 @@ func (e Enforcer) listWrappers(ctx context.Context) ([]unstructured.Unstructured
 	if _, err := wrappers.List(ctx, metav1.ListOptions{Limit: 1}); apierrors.IsNotFound(err) {
 		return nil, nil
 	}
-	select {
-	case <-ctx.Done():
-		return nil, ctx.Err()
-	case <-time.After(otherServersLag):
+	if err := awaitOtherServers(ctx); err != nil {
+		return nil, err
 	}
 	list, err := wrappers.List(ctx, metav1.ListOptions{})
 	if err != nil {

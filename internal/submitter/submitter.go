@@ -2,8 +2,11 @@
 //
 // An admission policy checks each edit. That alone would trust a wrapper forged while the policy
 // was missing, so Enforce marks every wrapper that it finds as unverified and only then seals the
-// policy. The seal breaks when the policy or its binding is edited or re-created. A wrapper is
-// trusted only under an intact seal, and only without the mark; removing the mark counts as an edit.
+// policy. The seal breaks when the policy or its binding is edited or re-created, except by an
+// upgrade. A wrapper is trusted only under an intact seal, and only without the mark; removing the
+// mark counts as an edit.
+//
+// The policy also holds back the two kinds of deletion that could lose an object that should stay.
 package submitter
 
 import (
@@ -11,6 +14,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"strconv"
 
 	admissionv1 "k8s.io/api/admissionregistration/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -28,6 +32,9 @@ const (
 
 	sealAnnotation = "crdbus.dev/seal"
 	sealFormat     = 1
+	// upgradeAnnotation is written in the request that upgrades a sealed policy. It holds the
+	// generation which that request gives the policy, so no later edit can pass for the upgrade.
+	upgradeAnnotation = "crdbus.dev/upgraded-to"
 )
 
 var (
@@ -61,30 +68,50 @@ func Newer(version, than string) bool {
 
 // ReadSeal asks the API server for the seal, and returns ErrNotEnforced unless it is intact.
 func ReadSeal(ctx context.Context, policies admissionclient.AdmissionregistrationV1Interface) (Seal, error) {
-	binding, of, err := readPolicy(ctx, policies)
+	found, err := readInstalled(ctx, policies)
 	if err != nil {
 		return Seal{}, err
 	}
-	var seal Seal
-	if json.Unmarshal([]byte(binding.Annotations[sealAnnotation]), &seal) != nil || seal.Format != sealFormat || seal.Of != of {
+	seal, intact := found.seal()
+	if !intact {
 		return Seal{}, ErrNotEnforced
 	}
 	return seal, nil
 }
 
-// readPolicy returns the binding, and what a seal made now would be of.
-func readPolicy(ctx context.Context, policies admissionclient.AdmissionregistrationV1Interface) (*admissionv1.ValidatingAdmissionPolicyBinding, string, error) {
-	policy, err := policies.ValidatingAdmissionPolicies().Get(ctx, PolicyName, metav1.GetOptions{})
-	var binding *admissionv1.ValidatingAdmissionPolicyBinding
+// installed is the validating policy and its binding, as the API server has them.
+type installed struct {
+	policy  *admissionv1.ValidatingAdmissionPolicy
+	binding *admissionv1.ValidatingAdmissionPolicyBinding
+}
+
+func readInstalled(ctx context.Context, policies admissionclient.AdmissionregistrationV1Interface) (found installed, err error) {
+	found.policy, err = policies.ValidatingAdmissionPolicies().Get(ctx, PolicyName, metav1.GetOptions{})
 	if err == nil {
-		binding, err = policies.ValidatingAdmissionPolicyBindings().Get(ctx, PolicyName, metav1.GetOptions{})
+		found.binding, err = policies.ValidatingAdmissionPolicyBindings().Get(ctx, PolicyName, metav1.GetOptions{})
 	}
 	if apierrors.IsNotFound(err) {
-		return nil, "", ErrNotEnforced
+		return installed{}, ErrNotEnforced
 	} else if err != nil {
-		return nil, "", fmt.Errorf("reading the admission policy: %w", err)
+		return installed{}, fmt.Errorf("reading the admission policy: %w", err)
 	}
-	return binding, fmt.Sprintf("%s@%d,%s@%d", policy.UID, policy.Generation, binding.UID, binding.Generation), nil
+	return found, nil
+}
+
+// identity is what a seal made now would be of.
+func (i installed) identity() string { return i.identityAt(i.policy.Generation) }
+
+func (i installed) identityAt(policyGeneration int64) string {
+	return fmt.Sprintf("%s@%d,%s@%d", i.policy.UID, policyGeneration, i.binding.UID, i.binding.Generation)
+}
+
+// seal returns the seal, which is intact if it is of this policy or of the one just upgraded to it.
+func (i installed) seal() (seal Seal, intact bool) {
+	if json.Unmarshal([]byte(i.binding.Annotations[sealAnnotation]), &seal) != nil || seal.Format != sealFormat {
+		return Seal{}, false
+	}
+	upgraded := i.policy.Annotations[upgradeAnnotation] == strconv.FormatInt(i.policy.Generation, 10)
+	return seal, seal.Of == i.identity() || (upgraded && seal.Of == i.identityAt(i.policy.Generation-1))
 }
 
 // Supported returns ErrUnsupported if the cluster has no admission policies. It needs no rights.

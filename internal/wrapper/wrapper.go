@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	authenticationv1 "k8s.io/api/authentication/v1"
+	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -31,6 +32,11 @@ const (
 // a wrapper, so that a later apply removes the fields that it no longer lists.
 const ApplyManager = "crdbus"
 
+// SubmitManager is the field manager with which `crdbus apply` writes a wrapper. The admission
+// policy admits Once.ByCommand only from it: a manifest chooses an object's content, but not the
+// options of the request that carries it.
+const SubmitManager = "crdbus-defer"
+
 // SubmittedAnnotation dates an object that a wrapper of `crdbus apply` wrote. A direct apply removes it.
 const SubmittedAnnotation = "crdbus.dev/submitted-at"
 
@@ -54,8 +60,11 @@ type Spec struct {
 // removes itself when done, and leaves the object.
 type Once struct {
 	SubmittedAt metav1.MicroTime `json:"submittedAt"`
-	// Replaces is the object as the submitter saw it, if it existed under another API version.
+	// Replaces is the object as the submitter saw it, if it existed but could not be written.
 	Replaces *Revision `json:"replaces,omitempty"`
+	// ByCommand shows that the submitter ran `crdbus apply` on the object itself, rather than
+	// passing on a wrapper that someone else wrote.
+	ByCommand bool `json:"byCommand,omitempty"`
 }
 
 // Revision identifies one state of an object's spec.
@@ -81,6 +90,9 @@ type Reference struct {
 	Name      string `json:"name"`
 	// UID is set only if this wrapper created the object.
 	UID types.UID `json:"uid,omitempty"`
+	// Released is true once the object is known to have no owner reference to the wrapper, so
+	// that the garbage collector cannot take it.
+	Released bool `json:"released,omitempty"`
 }
 
 // GroupVersionKind returns the kind of the object.
@@ -140,7 +152,10 @@ func ForApply(object *unstructured.Unstructured) *unstructured.Unstructured {
 	object.SetGeneration(0)
 	object.SetManagedFields(nil)
 	object.SetCreationTimestamp(metav1.Time{})
+	object.SetDeletionTimestamp(nil)
+	object.SetDeletionGracePeriodSeconds(nil)
 	unstructured.RemoveNestedField(object.Object, "metadata", "annotations", SubmittedAnnotation)
+	unstructured.RemoveNestedField(object.Object, "metadata", "annotations", corev1.LastAppliedConfigAnnotation)
 	return object
 }
 

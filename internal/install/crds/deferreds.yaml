@@ -41,7 +41,7 @@ spec:
                   message: spec.once cannot be added or removed
               properties:
                 object:
-                  description: The object to apply. Its namespace defaults to the wrapper's.
+                  description: The object to apply. Unless an administrator grants more, it must be of a custom kind and in the wrapper's namespace, which is the default.
                   type: object
                   x-kubernetes-embedded-resource: true
                   x-kubernetes-preserve-unknown-fields: true
@@ -80,8 +80,11 @@ spec:
                   required: [submittedAt]
                   properties:
                     submittedAt: {type: string, format: date-time}
+                    byCommand:
+                      description: Only crdbus apply can set this. It lets the object be cluster-scoped.
+                      type: boolean
                     replaces:
-                      description: The object as the submitter saw it, if it existed under another API version.
+                      description: The object as the submitter saw it, if it existed but could not be written.
                       type: object
                       required: [uid, generation]
                       properties:
@@ -100,6 +103,9 @@ spec:
                     namespace: {type: string}
                     name: {type: string}
                     uid: {type: string}
+                    released:
+                      description: The object has no owner reference to the wrapper.
+                      type: boolean
                 conditions:
                   description: Waiting, Applied and Rejected, of which one is true.
                   type: array

@@ -7,12 +7,8 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/client-go/discovery"
-	"k8s.io/client-go/kubernetes/scheme"
-
-	"github.com/crdbus/crdbus/internal/manifest"
 )
 
 // kind is what discovery says of one kind at one version.
@@ -20,8 +16,8 @@ type kind struct {
 	schema.GroupVersionKind
 	resource           string
 	served, namespaced bool
-	// planned is true when a dry run has only pretended to install the kind.
-	planned bool
+	// terminating is true of a kind that counts as not served because its CRD is being deleted.
+	terminating bool
 	// other is the same kind at a version that is served, and similar a served kind with nearly its name.
 	other   *kind
 	similar string
@@ -31,6 +27,8 @@ type kind struct {
 func (k kind) String() string {
 	text := fmt.Sprintf("kind %s in %s", k.Kind, k.GroupVersion())
 	switch {
+	case k.terminating:
+		return text + " (its CRD is being deleted)"
 	case k.other != nil:
 		return fmt.Sprintf("%s (the cluster serves it as %s)", text, k.other.GroupVersion())
 	case k.similar != "":
@@ -39,40 +37,20 @@ func (k kind) String() string {
 	return text
 }
 
-// isBuiltIn reports whether no CRD can add to the group.
-func isBuiltIn(group string) bool {
-	return !strings.Contains(group, ".") || group == crdKind.Group || group == "apiregistration.k8s.io" || scheme.Scheme.IsGroupRegistered(group)
-}
-
 // kinds reads discovery one group version at a time, so a broken API elsewhere does not matter.
 type kinds struct {
 	discovery discovery.DiscoveryInterface
 	groups    *metav1.APIGroupList
 	resources map[schema.GroupVersion][]metav1.APIResource
-	planned   map[schema.GroupVersionKind]bool
 }
 
 func newKinds(api discovery.DiscoveryInterface) *kinds {
-	return &kinds{discovery: api, resources: map[schema.GroupVersion][]metav1.APIResource{}, planned: map[schema.GroupVersionKind]bool{}}
+	return &kinds{discovery: api, resources: map[schema.GroupVersion][]metav1.APIResource{}}
 }
 
 func (k *kinds) forget() {
 	k.groups = nil
 	clear(k.resources)
-}
-
-// plan notes the kinds that these CRDs would serve.
-func (k *kinds) plan(crds []manifest.Object) {
-	for _, crd := range crds {
-		group, _, _ := unstructured.NestedString(crd.Object, "spec", "group")
-		name, _, _ := unstructured.NestedString(crd.Object, "spec", "names", "kind")
-		versions, _, _ := unstructured.NestedSlice(crd.Object, "spec", "versions")
-		for _, version := range versions {
-			if fields, ok := version.(map[string]any); ok && fields["served"] == true {
-				k.planned[schema.GroupVersionKind{Group: group, Version: fmt.Sprint(fields["name"]), Kind: name}] = true
-			}
-		}
-	}
 }
 
 // recheck is find with a fresh look at the kind's own version.
@@ -86,7 +64,6 @@ func (k *kinds) find(gvk schema.GroupVersionKind) (kind, error) {
 	if err != nil || found.served {
 		return found, err
 	}
-	found.planned = k.planned[gvk]
 	versions, err := k.versionsOf(gvk.Group)
 	if err != nil {
 		return found, err

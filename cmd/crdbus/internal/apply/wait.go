@@ -95,20 +95,20 @@ func (r *waitRound) inspect(ctx context.Context, object manifest.Object) (_ Resu
 	}
 	switch condition := d.Current(); {
 	case condition == nil && r.overdue:
-		return Result{object, Deferred, "no worker has seen it; is `crdbus worker` or `crdbus run` running?"}, nil
+		return Result{Object: object, Action: Deferred, Detail: "no worker has seen it; is `crdbus worker` or `crdbus run` running?"}, nil
 	case condition == nil || condition.Reason == "KindAbsent":
 		// Apply has said which kind it waits for.
-		return Result{object, Deferred, ""}, nil
+		return Result{Object: object, Action: Deferred}, nil
 	case condition.Type == wrapper.Rejected:
-		return Result{object, Failed, condition.Message}, nil
+		return Result{Object: object, Action: Failed, Detail: condition.Message}, nil
 	default:
-		return Result{object, Deferred, condition.Message}, nil
+		return Result{Object: object, Action: Deferred, Detail: condition.Message}, nil
 	}
 }
 
 // inspectUnwrapped tells a wrapper that has done its work from one that yielded or was deleted.
 func (r *waitRound) inspectUnwrapped(ctx context.Context, object manifest.Object) (Result, error) {
-	cancelled := Result{object, Failed, "its wrapper is gone, and the object does not exist"}
+	cancelled := Result{Object: object, Action: Failed, Detail: "its wrapper is gone, and the object does not exist"}
 	kind, err := r.kinds.find(object.GroupVersionKind())
 	if err == nil && !kind.served {
 		if !r.paused {
@@ -120,14 +120,14 @@ func (r *waitRound) inspectUnwrapped(ctx context.Context, object manifest.Object
 	if err != nil || !kind.served {
 		return cancelled, err
 	}
-	api, _ := r.client(object, kind)
+	api := r.client(object, kind)
 	switch existing, err := api.Get(ctx, object.GetName(), metav1.GetOptions{}); {
 	case apierrors.IsNotFound(err):
 		return cancelled, nil
 	case err != nil:
 		return Result{}, err
 	case !r.wrappers.wrote(r.namespaceOf(object), object, existing):
-		return Result{object, Superseded, "another submission wrote the object, and that copy stays"}, nil
+		return Result{Object: object, Action: Superseded, Detail: "another submission wrote the object, and that copy stays"}, nil
 	}
 	return Result{Object: object, Action: Applied}, nil
 }

@@ -68,6 +68,10 @@ func (w *wrappers) available(ctx context.Context, kinds *kinds) error {
 	} else if !kind.served {
 		return errors.New("crdbus is not installed; run `crdbus install`")
 	}
+	// Without the policy, a wrapper would wait for someone to confirm it. Few callers may look.
+	if _, err := submitter.ReadSeal(ctx, w.kube.AdmissionregistrationV1()); errors.Is(err, submitter.ErrNotEnforced) {
+		return err
+	}
 	review, err := w.kube.AuthenticationV1().SelfSubjectReviews().Create(ctx, &authenticationv1.SelfSubjectReview{}, metav1.CreateOptions{})
 	if err != nil {
 		return fmt.Errorf("asking who you are: %w", err)
@@ -76,7 +80,11 @@ func (w *wrappers) available(ctx context.Context, kinds *kinds) error {
 	return nil
 }
 
-func (w *wrappers) submit(ctx context.Context, namespace string, object manifest.Object, once wrapper.Once, options metav1.ApplyOptions) error {
+func (w *wrappers) submit(ctx context.Context, namespace string, object manifest.Object, once wrapper.Once, dryRun bool) error {
+	options := metav1.ApplyOptions{FieldManager: wrapper.SubmitManager, Force: true}
+	if dryRun {
+		options.DryRun = []string{metav1.DryRunAll}
+	}
 	d := wrapper.Deferred{
 		ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: wrapperName(object), Labels: map[string]string{managedByLabel: managedBy}},
 		Spec:       wrapper.Spec{Object: wrapper.ForApply(object.Unstructured).Object, Submitter: w.caller, Once: &once},
@@ -86,19 +94,21 @@ func (w *wrappers) submit(ctx context.Context, namespace string, object manifest
 		return err
 	}
 	stored, err := w.api.Namespace(namespace).Apply(ctx, d.Name, body, options)
-	if err != nil {
+	if err != nil && strings.Contains(err.Error(), "byCommand: field not declared") {
+		return errors.New("deferring it: the cluster has an older crdbus; upgrade that, or run `crdbus install`")
+	} else if err != nil {
 		return fmt.Errorf("deferring it: %w", err)
 	}
 	w.submitted[types.NamespacedName{Namespace: namespace, Name: d.Name}] = once.SubmittedAt.Truncate(time.Microsecond)
 	if names := w.known[namespace]; names != nil {
 		names[d.Name] = true
 	}
-	if _, marked := stored.GetAnnotations()[submitter.UnverifiedAnnotation]; marked && options.DryRun == nil {
+	if _, marked := stored.GetAnnotations()[submitter.UnverifiedAnnotation]; marked && !dryRun {
 		// The whole spec is now the caller's, and the version keeps it so.
 		confirm := fmt.Appendf(nil, `{"metadata":{"resourceVersion":%q,"annotations":{%q:null}}}`, stored.GetResourceVersion(), submitter.UnverifiedAnnotation)
-		_, err = w.api.Namespace(namespace).Patch(ctx, d.Name, types.MergePatchType, confirm, metav1.PatchOptions{})
+		_, err = w.api.Namespace(namespace).Patch(ctx, d.Name, types.MergePatchType, confirm, metav1.PatchOptions{FieldManager: wrapper.SubmitManager})
 		if apierrors.IsConflict(err) {
-			return w.submit(ctx, namespace, object, once, options)
+			return w.submit(ctx, namespace, object, once, dryRun)
 		}
 	}
 	return err
