@@ -369,6 +369,9 @@ rules:
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
     verbs: [get, list]
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    verbs: [get]
 
 ---
 # Source: crdbus/templates/rbac-deferred.yaml

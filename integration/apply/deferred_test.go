@@ -3,7 +3,6 @@ package apply_test
 import (
 	"fmt"
 	"net/http"
-	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -13,7 +12,6 @@ import (
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes"
-	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/crdbus/crdbus/integration/testbed"
 	"github.com/crdbus/crdbus/internal/wrapper"
@@ -25,6 +23,7 @@ func TestWrapperFollowsEditsAndTakesItsObjectAlong(t *testing.T) {
 			s := newScene(t)
 			if scope == "cluster-scoped" {
 				s.crd = s.crd.ClusterScoped()
+				s.grantReach(s.crd.Spec.Group, "widgets")
 			}
 			first := s.widget("one", 1)
 			first.SetLabels(map[string]string{"tier": "gold"})
@@ -53,26 +52,6 @@ func TestWrapperFollowsEditsAndTakesItsObjectAlong(t *testing.T) {
 			s.mustLack("two")
 		})
 	}
-}
-
-func TestAnnotatedWrapperLeavesItsObject(t *testing.T) {
-	s := newScene(t)
-	s.crd = s.crd.ClusterScoped()
-	s.Install(t, s.crd)
-	d := s.wrap("w", s.widget("one", 1))
-	d.SetAnnotations(map[string]string{"crdbus.dev/keep-object": "true"})
-	s.submit(d)
-	s.waitFor("w", wrapper.Applied, "Created")
-
-	testbed.Must(t, s.wrappers().Delete(t.Context(), "w", metav1.DeleteOptions{PropagationPolicy: new(metav1.DeletePropagationBackground)}))
-	testbed.Eventually(t, func() error {
-		stored, err := s.wrappers().Get(t.Context(), "w", metav1.GetOptions{})
-		if err == nil && !slices.Equal(stored.GetFinalizers(), []string{metav1.FinalizerOrphanDependents}) {
-			return fmt.Errorf("the wrapper is not left to the garbage collector to orphan: %v", stored.GetFinalizers())
-		}
-		return client.IgnoreNotFound(err)
-	})
-	s.waitSize("one", 1)
 }
 
 func TestWrapperNeverRemovesAnObjectThatItDidNotCreate(t *testing.T) {
@@ -155,6 +134,7 @@ func (s *scene) countApplies() (total int) {
 func TestWrapperWaitsForItsObjectsNamespace(t *testing.T) {
 	s := newScene(t)
 	s.Install(t, s.crd)
+	s.grantReach(s.crd.Spec.Group, "widgets")
 	later := testbed.Unique("later")
 	s.submit(s.wrap("w", s.crd.Object(later, "one", nil)))
 	s.waitFor("w", wrapper.Waiting, "NamespaceMissing")

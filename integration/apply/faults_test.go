@@ -33,6 +33,7 @@ func TestFaults(t *testing.T) {
 		{"a newer direct apply wins", newerDirectApplyWins},
 		{"a worker that may not impersonate says what to set", workerMayNotImpersonate},
 		{"a deferred object survives a kill of everything and a wiped bus", survivesKillAndWipe},
+		{"deletions that keep an object need no worker to be quick", keptWhileNoWorkerRuns},
 		{"nothing is written while the policy is missing", policyMissing},
 	} {
 		t.Run(test.name, func(t *testing.T) { test.run(newSceneOn(t, cluster), testbed.NewPipeline(t, cluster)) })
@@ -101,6 +102,8 @@ func workerMayNotImpersonate(s *scene, p *testbed.Pipeline) {
 	serveDeferred(t, p.As(worker.Access))
 	s.Install(t, s.crd)
 	testbed.Must(t, s.submitAs(s.User(t, mayWrap, s.mayWriteWidgets()).Access, s.wrap("w", s.widget("one", 1))))
+	testbed.Mentions(t, s.waitFor("w", wrapper.Waiting, "ServiceAccountUnreadable"), "get on serviceaccounts")
+	worker.Grant(t, testbed.Rule("", "serviceaccounts", "get"))
 	testbed.Mentions(t, s.waitFor("w", wrapper.Waiting, "ImpersonationForbidden"), "deferred.impersonate")
 
 	worker.Grant(t, testbed.Rule("authentication.k8s.io", "*", "impersonate"),
@@ -156,6 +159,8 @@ func policyMissing(s *scene, p *testbed.Pipeline) {
 	s.submit(s.wrap("honest", s.widget("honest", 1)))
 	testbed.Mentions(t, s.waitFor("forged", wrapper.Waiting, "PolicyMissing"), "crdbus install")
 	s.waitFor("honest", wrapper.Waiting, "PolicyMissing")
+	absent := testbed.NewCRD("Gadget").Object(s.namespace, "one", nil)
+	testbed.Mentions(t, s.crdbus.With(manifests(t, absent)).Fails(t, "apply", "-f", "-"), "cannot be deferred", "crdbus install")
 
 	testbed.Mentions(t, s.crdbus.Succeeds(t, "install"), "existed without the policy")
 	s.waitFor("forged", wrapper.Rejected, "Unverified")

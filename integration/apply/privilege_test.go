@@ -55,6 +55,7 @@ func TestObjectIsWrittenWithItsSubmittersRights(t *testing.T) {
 func TestWrapperCannotGrantItsSubmitterARole(t *testing.T) {
 	s := newScene(t)
 	user := s.User(t, mayWrap, testbed.Rule(rbacv1.GroupName, "rolebindings"))
+	s.grantReach(rbacv1.GroupName, "rolebindings")
 	binding, err := runtime.DefaultUnstructuredConverter.ToUnstructured(&rbacv1.RoleBinding{
 		TypeMeta:   metav1.TypeMeta{APIVersion: "rbac.authorization.k8s.io/v1", Kind: "RoleBinding"},
 		ObjectMeta: metav1.ObjectMeta{Name: "more"},

@@ -24,6 +24,7 @@ func TestDeferredOnTheOldestKubernetes(t *testing.T) {
 	mustRefuse(t, s.submitAs(user.Access, s.wrap("forged", s.widget("forged", 1), "submitter", administrator)), "must be you")
 	testbed.CrdbusCLI(t, user.Access).With(manifests(t, s.widget("applied", 1))).Succeeds(t, "apply", "-f", "-")
 	s.waitFor("w", wrapper.Waiting, "KindAbsent")
+	mustRefuse(t, s.submitAs(s.Access, s.wrap("copy", s.widget("copy", 1), "serviceAccountName", "installer", "once", byCommand)), "only crdbus apply")
 
 	s.Install(t, s.crd)
 	s.waitSize("wrapped", 1)

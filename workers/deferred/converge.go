@@ -8,10 +8,10 @@ import (
 	"strconv"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"sigs.k8s.io/controller-runtime/pkg/controller/controllerutil"
 
+	"github.com/crdbus/crdbus/internal/serverside"
 	"github.com/crdbus/crdbus/internal/wrapper"
 	"github.com/crdbus/crdbus/workers"
 )
@@ -31,37 +31,56 @@ func (p *pass) converge(ctx context.Context) outcome {
 			return outcome{retry: err}
 		}
 	}
+	keep := p.d.Spec.Once == nil && keepsObject(p.stored)
+	if keep {
+		if err := p.release(ctx); err != nil {
+			return explain(fmt.Errorf("releasing the object: %w", err))
+		}
+	}
 	as, err := p.identities.actFor(ctx, p.d)
 	if err != nil {
 		return explain(err)
 	}
 	object := p.d.Wrapped()
-	ref := wrapper.Reference{APIVersion: object.GetAPIVersion(), Kind: object.GetKind(), Namespace: object.GetNamespace(), Name: object.GetName()}
+	ref := wrapper.Reference{APIVersion: object.GetAPIVersion(), Kind: object.GetKind(), Namespace: object.GetNamespace(), Name: object.GetName(), Released: keep}
 	kind, unusable := p.kindOf(ctx, ref)
 	if unusable == nil && kind.State == workers.KindTerminating {
 		unusable = kindError{kind}
 	}
+	if unusable == nil {
+		unusable = p.checkReach(ctx, kind, ref)
+	}
+	t := newTarget(as, kind, ref)
 
-	recorded := p.d.Status.Object != nil && sameObject(*p.d.Status.Object, ref, kind)
+	former := p.d.Status.Object
+	recorded := former != nil && sameObject(*former, ref, kind)
 	if recorded {
-		ref.UID = p.d.Status.Object.UID
-	} else if p.d.Spec.Once == nil {
-		if err := p.removeRecorded(ctx); err != nil {
-			return explain(fmt.Errorf("removing the object that the wrapper named before: %w", err))
+		ref.UID, ref.Released = former.UID, former.Released
+	} else if former != nil && p.d.Spec.Once == nil {
+		if err := p.retireFormer(ctx, t, object, unusable); err != nil {
+			return explain(err)
 		}
 	}
 	p.d.Status.Object = &ref
+	if errors.Is(unusable, errOutOfBounds) && ref.UID != "" {
+		// The wrapper may no longer delete its object, so the garbage collector must not do that for it.
+		unusable = errors.Join(unusable, p.release(ctx))
+	}
 	if unusable != nil {
 		return explain(unusable)
 	}
 
-	t := newTarget(as, kind, ref)
 	if p.d.Spec.Once != nil {
 		return p.applyOnce(ctx, t, object)
 	}
 	if !recorded {
 		if err := p.report(ctx, applying); err != nil {
 			return outcome{retry: err}
+		}
+	}
+	if ref.Released && !keep {
+		if err := p.reclaim(ctx, t); err != nil {
+			return explain(err)
 		}
 	}
 	if err := errors.Join(t.followDefinition(ctx), p.write(ctx, t, object)); err != nil {
@@ -71,6 +90,26 @@ func (p *pass) converge(ctx context.Context) outcome {
 		return outcome{condition: wrapper.Applied, reason: "Updated", message: "the object existed already, and will outlive this wrapper"}
 	}
 	return outcome{condition: wrapper.Applied, reason: "Created", message: "this wrapper created the object"}
+}
+
+// retireFormer deals with the object that the wrapper named before an edit. One that the wrapper
+// created stays until its successor can be written, so that a slip in the edit deletes nothing.
+func (p *pass) retireFormer(ctx context.Context, t target, successor *unstructured.Unstructured, unusable error) error {
+	if keepsObject(p.stored) {
+		return nil
+	}
+	if p.d.Status.Object.UID != "" {
+		if unusable != nil {
+			return unusable
+		}
+		if err := t.rehearse(ctx, successor, p.fieldManager()); err != nil {
+			return errors.Join(err, t.followDefinition(ctx))
+		}
+	}
+	if err := p.removeRecorded(ctx); err != nil {
+		return fmt.Errorf("removing the object that the wrapper named before: %w", err)
+	}
+	return nil
 }
 
 func sameObject(recorded, wanted wrapper.Reference, kind workers.Kind) bool {
@@ -110,19 +149,19 @@ func (p *pass) write(ctx context.Context, t target, object *unstructured.Unstruc
 	case err != nil:
 		return err
 	case existing.GetDeletionTimestamp() != nil:
-		return errors.New("the object is being deleted, and will be created again once it has gone")
+		return serverside.ErrBeingDeleted
 	case p.created(existing):
 		ref.UID = existing.GetUID()
 		if existing.GetAnnotations()[generationAnnotation] == strconv.FormatInt(p.d.Generation, 10) {
 			return nil
 		}
-		return t.update(ctx, p.asCreator(t, object), existing, metav1.ApplyOptions{FieldManager: p.fieldManager(), Force: true})
+		return t.update(ctx, p.asCreator(t, object), existing, p.fieldManager(), serverside.Override)
 	}
 	ref.UID = ""
 	if applied {
 		return nil
 	}
-	return t.update(ctx, object, existing, metav1.ApplyOptions{FieldManager: p.fieldManager()})
+	return t.update(ctx, object, existing, p.fieldManager(), serverside.Yield)
 }
 
 // created asks the object, because anyone who may write the wrapper's status could name any object
@@ -132,16 +171,13 @@ func (p *pass) created(object *unstructured.Unstructured) bool {
 	return object.GetAnnotations()[creatorAnnotation] == string(p.d.UID) && (recorded == "" || recorded == object.GetUID())
 }
 
-// asCreator marks a copy of the object as this wrapper's. Where an owner reference is possible it
-// lets the garbage collector remove the object after the submitter has lost the right to.
+// asCreator marks a copy of the object as this wrapper's.
 func (p *pass) asCreator(t target, object *unstructured.Unstructured) *unstructured.Unstructured {
 	object = object.DeepCopy()
 	annotate(object, creatorAnnotation, string(p.d.UID))
 	annotate(object, generationAnnotation, strconv.FormatInt(p.d.Generation, 10))
-	if t.namespace == p.d.Namespace {
-		object.SetOwnerReferences(append(object.GetOwnerReferences(), metav1.OwnerReference{
-			APIVersion: wrapper.GroupVersion.String(), Kind: wrapper.Kind.Kind, Name: p.d.Name, UID: p.d.UID,
-		}))
+	if p.shouldOwn(t) && !p.d.Status.Object.Released {
+		object.SetOwnerReferences(append(object.GetOwnerReferences(), p.ownerReference()))
 	}
 	return object
 }

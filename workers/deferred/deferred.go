@@ -3,9 +3,12 @@
 //
 // The object is written as the wrapper's submitter or service account, never with the worker's own
 // rights, and not at all unless the admission policy of `crdbus install` checked the wrapper's last
-// edit. It is created once, however often the work is repeated. Deleting the wrapper removes the
-// object only if that wrapper created it. An object that the API server finds invalid is tried
-// again when the wrapper or the CRD changes, not in a loop.
+// edit. Whoever the submitter is, a wrapper writes only custom kinds in its own namespace, unless
+// a ClusterRoleBinding grants that namespace more.
+//
+// The object is created once, however often the work is repeated. Deleting the wrapper removes the
+// object only if that wrapper created it and was not told to keep it. An object that the API server
+// finds invalid is tried again when the wrapper or the CRD changes, not in a loop.
 package deferred
 
 import (
@@ -33,7 +36,8 @@ const (
 	maxBackoff = time.Minute
 )
 
-// Add puts the controller on a worker, whose identity must be allowed to impersonate.
+// Add puts the controller on a worker, whose identity must be allowed to impersonate, and to get
+// service accounts.
 func Add(w *workers.Worker) error {
 	identities, err := newIdentities(w.Config())
 	if err != nil {
@@ -52,7 +56,7 @@ func Add(w *workers.Worker) error {
 func edited(e event.UpdateEvent) bool {
 	_, was := e.ObjectOld.GetAnnotations()[submitter.UnverifiedAnnotation]
 	_, is := e.ObjectNew.GetAnnotations()[submitter.UnverifiedAnnotation]
-	keepChanged := e.ObjectOld.GetAnnotations()[keepAnnotation] != e.ObjectNew.GetAnnotations()[keepAnnotation]
+	keepChanged := keepsObject(e.ObjectOld) != keepsObject(e.ObjectNew)
 	return was != is || keepChanged || e.ObjectOld.GetUID() != e.ObjectNew.GetUID() || e.ObjectOld.GetGeneration() != e.ObjectNew.GetGeneration()
 }
 

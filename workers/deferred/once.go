@@ -6,10 +6,10 @@ import (
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/crdbus/crdbus/internal/serverside"
 	"github.com/crdbus/crdbus/internal/wrapper"
 )
 
@@ -23,7 +23,7 @@ func (p *pass) applyOnce(ctx context.Context, t target, object *unstructured.Uns
 	return outcome{retry: client.IgnoreNotFound(p.worker.Client().Delete(ctx, p.stored, unchanged))}
 }
 
-// writeUnlessSuperseded takes an existing object for a later submission, since the kind was missing
+// writeUnlessSuperseded takes an existing object for a later submission, since there was none
 // when this one was made. The exceptions are the revision that the submitter saw, and what an
 // earlier wrapper wrote.
 func writeUnlessSuperseded(ctx context.Context, t target, object *unstructured.Unstructured, once wrapper.Once) error {
@@ -35,15 +35,18 @@ func writeUnlessSuperseded(ctx context.Context, t target, object *unstructured.U
 	if err != nil {
 		return err
 	}
+	if existing.GetDeletionTimestamp() != nil {
+		return serverside.ErrBeingDeleted
+	}
 	if seen := once.Replaces; seen != nil && seen.UID == existing.GetUID() && seen.Generation == existing.GetGeneration() {
-		return t.update(ctx, object, existing, metav1.ApplyOptions{FieldManager: wrapper.ApplyManager, Force: true})
+		return t.update(ctx, object, existing, wrapper.ApplyManager, serverside.SucceedKubectl)
 	}
 	written, err := time.Parse(time.RFC3339Nano, existing.GetAnnotations()[wrapper.SubmittedAnnotation])
 	if deferredEarlier := err == nil && written.Before(once.SubmittedAt.Time); !deferredEarlier {
 		return nil
 	}
 	// Unforced, so that it yields to whatever another tool has changed since.
-	if err := t.update(ctx, object, existing, metav1.ApplyOptions{FieldManager: wrapper.ApplyManager}); !isFieldConflict(err) {
+	if err := t.update(ctx, object, existing, wrapper.ApplyManager, serverside.Yield); !serverside.IsFieldConflict(err) {
 		return err
 	}
 	return nil

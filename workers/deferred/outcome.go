@@ -12,6 +12,8 @@ import (
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/crdbus/crdbus/internal/crdchange"
+	"github.com/crdbus/crdbus/internal/serverside"
 	"github.com/crdbus/crdbus/internal/submitter"
 	"github.com/crdbus/crdbus/internal/wrapper"
 	"github.com/crdbus/crdbus/workers"
@@ -73,6 +75,10 @@ func explain(err error) outcome {
 		return o
 	}
 	text := err.Error()
+	if _, refused := errors.AsType[*crdchange.LossError](err); refused {
+		// Each try lists the kind's objects, so this waits for an edit or the next resync.
+		return rejected("WouldLoseData", text+"; to go ahead, run `crdbus apply --force` on the CRD itself")
+	}
 	switch {
 	case errors.Is(err, submitter.ErrUnsupported):
 		return waiting("PolicyUnsupported", "Deferred is off: "+text).polling()
@@ -82,37 +88,28 @@ func explain(err error) outcome {
 		return rejected("Unverified", text)
 	case errors.Is(err, errNoIdentity):
 		return rejected("NoSubmitter", text)
+	case errors.Is(err, errAccountMissing):
+		return rejected("ServiceAccountMissing", text).retrying(err)
+	case errors.Is(err, errAccountHidden):
+		return waiting("ServiceAccountUnreadable", text).retrying(err)
+	case errors.Is(err, errOutOfBounds):
+		return rejected("OutOfBounds", text).retrying(err)
 	case apierrors.IsForbidden(err) && strings.Contains(text, "cannot impersonate"):
 		return waiting("ImpersonationForbidden",
 			"the worker may not act as the submitter; set the Helm chart value deferred.impersonate=true: "+text).retrying(err)
 	case apierrors.IsForbidden(err):
 		return rejected("Forbidden", text).retrying(err)
-	case isNamespaceMissing(err):
+	case serverside.IsNamespaceMissing(err):
 		return waiting("NamespaceMissing", text).retrying(err)
-	case isFieldConflict(err):
+	case serverside.IsFieldConflict(err):
 		return rejected("Conflict", "the object exists, and this wrapper did not create it: "+text)
-	case isInvalid(err):
+	case serverside.IsInvalid(err):
 		return rejected("Invalid", text)
 	}
 	return waiting(reasonRetrying, text).retrying(err)
 }
 
-func isNamespaceMissing(err error) bool {
-	status, ok := errors.AsType[*apierrors.StatusError](err)
-	return ok && apierrors.IsNotFound(err) && status.ErrStatus.Details != nil && status.ErrStatus.Details.Kind == "namespaces"
-}
-
-func isFieldConflict(err error) bool {
-	return apierrors.HasStatusCause(err, metav1.CauseTypeFieldManagerConflict)
-}
-
-// isInvalid includes an unknown field or a wrong type, which server-side apply reports as a 500.
-func isInvalid(err error) bool {
-	return apierrors.IsInvalid(err) || apierrors.IsBadRequest(err) || apierrors.IsRequestEntityTooLargeError(err) ||
-		apierrors.IsMethodNotSupported(err) || strings.Contains(err.Error(), "failed to create typed patch object")
-}
-
-// report writes the status, if it has changed.
+// report sets the conditions, and saves them.
 func (p *pass) report(ctx context.Context, o outcome) error {
 	if len(o.message) > maxMessageBytes {
 		o.message = strings.ToValidUTF8(o.message[:maxMessageBytes], "") + "..."
@@ -125,6 +122,11 @@ func (p *pass) report(ctx context.Context, o outcome) error {
 		}
 		meta.SetStatusCondition(&p.d.Status.Conditions, c)
 	}
+	return p.saveStatus(ctx)
+}
+
+// saveStatus writes the status, if it has changed.
+func (p *pass) saveStatus(ctx context.Context) error {
 	encoded, err := p.d.Unstructured()
 	if err != nil || reflect.DeepEqual(encoded.Object["status"], p.stored.Object["status"]) {
 		return err

@@ -4,20 +4,20 @@ import (
 	"context"
 
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/client-go/dynamic"
 
 	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/internal/serverside"
 	"github.com/crdbus/crdbus/internal/wrapper"
 	"github.com/crdbus/crdbus/workers"
 )
 
-// neverCurrent is a resourceVersion that no object has: etcd's first write is revision 2.
-const neverCurrent = "1"
-
 // target is the wrapped object's place in the API, reached as the submitter.
 type target struct {
+	as   dynamic.Interface
 	api  dynamic.ResourceInterface
 	kind workers.Kind
 	name string
@@ -45,7 +45,7 @@ func (p *pass) kindOf(ctx context.Context, ref wrapper.Reference) (workers.Kind,
 }
 
 func newTarget(as dynamic.Interface, kind workers.Kind, ref wrapper.Reference) target {
-	t := target{kind: kind, name: ref.Name}
+	t := target{as: as, kind: kind, name: ref.Name}
 	if kind.Namespaced {
 		t.namespace = ref.Namespace
 	}
@@ -67,25 +67,39 @@ func (t target) get(ctx context.Context) (*unstructured.Unstructured, error) {
 	return t.api.Get(ctx, t.name, metav1.GetOptions{})
 }
 
-// create fails with a conflict if the object exists. It is an apply, whose precondition binds only
-// an existing object, because a POST sleeps for two seconds on a kind that has just arrived.
+// create fails with a conflict if the object exists.
 func (t target) create(ctx context.Context, object *unstructured.Unstructured, manager string) (*unstructured.Unstructured, error) {
-	return t.apply(ctx, object, neverCurrent, metav1.ApplyOptions{FieldManager: manager})
+	return serverside.Writer{API: t.api, Manager: manager}.Create(ctx, t.place(object, ""))
 }
 
-// update fails with a conflict unless the object is still as it was read.
-func (t target) update(ctx context.Context, object, read *unstructured.Unstructured, options metav1.ApplyOptions) error {
-	object = object.DeepCopy()
-	object.SetUID(read.GetUID())
-	_, err := t.apply(ctx, object, read.GetResourceVersion(), options)
+// rehearse says whether the API server would accept the object.
+func (t target) rehearse(ctx context.Context, object *unstructured.Unstructured, manager string) error {
+	_, err := serverside.Writer{API: t.api, Manager: manager, DryRun: true}.Create(ctx, t.place(object, ""))
+	if apierrors.IsConflict(err) && !serverside.IsFieldConflict(err) {
+		return nil // It exists already.
+	}
 	return err
 }
 
-func (t target) apply(ctx context.Context, object *unstructured.Unstructured, version string, options metav1.ApplyOptions) (*unstructured.Unstructured, error) {
+// update fails with a conflict unless the object is still as it was read.
+func (t target) update(ctx context.Context, object, read *unstructured.Unstructured, manager string, stance serverside.Stance) (err error) {
+	writer := serverside.Writer{API: t.api, Manager: manager, Stance: stance}
+	object = t.place(object, read.GetResourceVersion())
+	// Without the UID, an apply would create an object that has been deleted since it was read.
+	object.SetUID(read.GetUID())
+	if t.kind.GroupKind() == serverside.CRDKind {
+		_, err = serverside.CRDWriter{Writer: writer, Objects: t.as}.Update(ctx, object, read)
+	} else {
+		_, err = writer.Update(ctx, object, read)
+	}
+	return err
+}
+
+func (t target) place(object *unstructured.Unstructured, resourceVersion string) *unstructured.Unstructured {
 	object = object.DeepCopy()
 	object.SetNamespace(t.namespace)
-	object.SetResourceVersion(version)
-	return t.api.Apply(ctx, t.name, object, options)
+	object.SetResourceVersion(resourceVersion)
+	return object
 }
 
 func annotate(object *unstructured.Unstructured, key, value string) {

@@ -14,6 +14,9 @@ rules:
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
     verbs: [get, list]
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    verbs: [get]
   {{- if .Values.deferred.impersonate }}
   - apiGroups: [""]
     resources: [users, groups, serviceaccounts]

@@ -1,0 +1,118 @@
+package apply_test
+
+import (
+	"fmt"
+	"reflect"
+	"strings"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/crdbus/crdbus/integration/testbed"
+)
+
+// kubectlApplied creates an object with the request that `kubectl apply` sends.
+func (s *scene) kubectlApplied(text string) {
+	s.t.Helper()
+	object := s.parse(text)[0]
+	applied, err := object.MarshalJSON()
+	testbed.Must(s.t, err)
+	object.SetAnnotations(map[string]string{corev1.LastAppliedConfigAnnotation: string(applied)})
+	testbed.Must(s.t, s.Client.Create(s.t.Context(), object, client.FieldOwner("kubectl-client-side-apply")))
+}
+
+func (s *scene) kubectlAppliedServerSide(text string) {
+	s.t.Helper()
+	testbed.Must(s.t, s.Client.Apply(s.t.Context(), client.ApplyConfigurationFromUnstructured(s.parse(text)[0]), client.FieldOwner("kubectl")))
+}
+
+func TestFieldsThatKubectlAppliedGoWithTheManifest(t *testing.T) {
+	for tool, first := range map[string]func(*scene, string){
+		"kubectl apply": (*scene).kubectlApplied, "kubectl apply --server-side": (*scene).kubectlAppliedServerSide,
+	} {
+		t.Run(tool, func(t *testing.T) {
+			s := newScene(t)
+			s.Install(t, s.crd)
+			deployment := s.input("csa-deploy-2")
+			for _, steps := range [][]string{
+				{s.input("csa-1"), s.input("csa-2"), strings.Replace(s.input("csa-2"), "mode: live", "level: high", 1)},
+				{s.input("csa-deploy-1"), deployment, strings.Replace(s.input("csa-deploy-1"), "shop:1", "shop:2", 1)},
+				{s.input("widget"), manifests(t, s.widget("one", 2))},
+			} {
+				first(s, steps[0])
+				s.Patch(t, s.live(steps[0]), `{"metadata":{"labels":{"team":"other"}}}`)
+				for _, step := range steps[1:] {
+					s.succeeds(step)
+					// Apart from the other writer's label, it must equal an object made from this manifest alone.
+					got, want := s.live(step), s.parse(step)[0]
+					want.SetName("fresh")
+					testbed.Must(t, s.Client.Create(t.Context(), want, client.DryRunAll))
+					if !reflect.DeepEqual(got.Object["spec"], want.Object["spec"]) || !reflect.DeepEqual(got.Object["data"], want.Object["data"]) {
+						t.Fatalf("got %v, want %v", got, want)
+					}
+					s.mustHave(got, "other", "metadata", "labels", "team")
+				}
+			}
+			if generation := s.live(deployment).GetGeneration(); tool == "kubectl apply --server-side" && generation != 3 {
+				t.Fatalf("two edits took the Deployment to generation %d", generation)
+			}
+		})
+	}
+}
+
+func TestKubectlCanTakeOverAgain(t *testing.T) {
+	s := newScene(t)
+	s.kubectlApplied(s.input("csa-1"))
+	s.Patch(t, s.live(s.input("csa-1")), `{"data":{"debug":"edited"}}`)
+	s.succeeds(s.input("csa-2"))
+	object := s.live(s.input("csa-2"))
+	s.mustHave(object, "", "data", "debug")
+	want := fmt.Sprintf(`{"apiVersion":"v1","data":{"mode":"live"},"kind":"ConfigMap","metadata":{"annotations":{},"name":"shop","namespace":%q}}`+"\n", s.namespace)
+	s.mustHave(object, want, "metadata", "annotations", corev1.LastAppliedConfigAnnotation)
+}
+
+func TestNullIsAnAbsentFieldAsItIsToKubectl(t *testing.T) {
+	s := newScene(t)
+	s.kubectlApplied(s.input("csa-1"))
+	s.succeeds(strings.Replace(s.input("csa-1"), `"true"`, "null", 1))
+	if data := fmt.Sprint(s.live(s.input("csa-1")).Object["data"]); data != "map[mode:live]" {
+		t.Fatal(data)
+	}
+
+	s.succeeds(strings.Replace(s.input("widget"), "red", "null", 1))
+	s.succeeds(s.input("crd-size-colour"))
+	s.waitSize("one", 1)
+}
+
+func TestManifestMayOutgrowKubectlsAnnotation(t *testing.T) {
+	s := newScene(t)
+	s.kubectlApplied(s.input("csa-1"))
+	s.succeeds(strings.Replace(s.input("csa-2"), "mode: live", "mode: live, large: "+strings.Repeat("x", 300_000), 1))
+	s.succeeds(strings.Replace(s.input("csa-2"), "mode: live", "small: x", 1))
+	if data, _, _ := unstructured.NestedStringMap(s.live(s.input("csa-2")).Object, "data"); len(data) != 1 {
+		t.Fatalf("want one key, got %d", len(data))
+	}
+}
+
+func TestDeferredUpdateDropsKubectlsFieldsToo(t *testing.T) {
+	s := newScene(t)
+	s.Install(t, s.crd)
+	s.kubectlApplied(s.input("widget"))
+	later := s.widget("one", 2)
+	later.SetAPIVersion(s.crd.Spec.Group + "/v2")
+	s.apply(later)
+	s.Install(t, s.crd.WithVersion("v2"))
+	s.waitNoWrappers()
+	s.mustHave(s.waitSize("one", 2), "", "spec", "colour")
+}
+
+func TestRefusalDoesNotQuoteASecret(t *testing.T) {
+	s := newScene(t)
+	const secret = "apiVersion: v1\nkind: Secret\nmetadata: {name: keys}\ndata: {kept: aHVudGVyMg==, edited: %s}"
+	s.kubectlApplied(fmt.Sprintf(secret, "eA=="))
+	if out := s.crdbus.With(fmt.Sprintf(secret, "not-base64")).Fails(t, s.applyArgs(nil)...); strings.Contains(out, "aHVudGVyMg") {
+		t.Fatal(out)
+	}
+}
