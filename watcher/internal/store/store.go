@@ -195,7 +195,7 @@ func (s *Store) Replace(list List) {
 			summary := doc.Summary()
 			key := summary.String()
 			listed[key] = struct{}{}
-			if old := s.objects.get(key); old == nil || s.differs(old.doc, doc) {
+			if old := s.objects.get(key); old == nil || s.differs(old.doc, doc, summary.ResourceVersion) {
 				s.put(old, summary, doc)
 			}
 		}
@@ -209,8 +209,8 @@ func (s *Store) Replace(list List) {
 
 // differs reports whether a listed object has changed. The text of a built-in object can differ
 // between a list and a watch, so for those only a new resourceVersion counts.
-func (s *Store) differs(stored, listed document.Document) bool {
-	return stored != listed && (s.custom || stored.Summary().ResourceVersion != listed.Summary().ResourceVersion)
+func (s *Store) differs(stored, listed document.Document, listedVersion string) bool {
+	return stored != listed && (s.custom || stored.Summary().ResourceVersion != listedVersion)
 }
 
 // SetPaths changes the fields that events and keys carry.
