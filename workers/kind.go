@@ -43,7 +43,15 @@ func (k Kind) Usable() bool { return protocol.State(k.State).Usable() }
 // Kind gives the state of an object's kind. In a reconcile, asking about a kind that is not usable
 // wakes the key when it arrives.
 func (w *Worker) Kind(ctx context.Context, object client.Object) (Kind, error) {
-	kind, err := w.client.Kind(ctx, object)
+	return publicKind(w.client.Kind(ctx, object))
+}
+
+// PeekKind is Kind for a reconcile that can do without the kind: its key is neither held nor woken.
+func (w *Worker) PeekKind(ctx context.Context, object client.Object) (Kind, error) {
+	return publicKind(w.client.PeekKind(ctx, object))
+}
+
+func publicKind(kind protocol.Kind, err error) (Kind, error) {
 	if err != nil {
 		return Kind{}, err
 	}

@@ -5,6 +5,8 @@ import (
 	"strings"
 	"testing"
 
+	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/crdbus/crdbus/integration/testbed"
@@ -13,6 +15,7 @@ import (
 const (
 	service    = "apiVersion: v1, kind: Service"
 	deployment = "apiVersion: apps/v1, kind: Deployment"
+	definition = "apiVersion: apiextensions.k8s.io/v1, kind: CustomResourceDefinition"
 	configMaps = "apiVersion: v1, resource: configmaps"
 )
 
@@ -114,6 +117,43 @@ func TestWhatTheOldChildHoldsDoesNotKeepItFromBeingRecreated(t *testing.T) {
 		desire("3Gi")
 		f.expect(a, `metadata: {deletionTimestamp: "*"}`) // its protection finalizer keeps it in view
 	})
+}
+
+// crdChild starts a controller whose child is the CRD of lates, and stores an object with spec.a.
+// The function that it returns has the hook ask for a schema with only the given fields.
+func crdChild(f *fixture, method string) (late *unstructured.Unstructured, desire func(fields ...string)) {
+	f.things = f.things.ClusterScoped()
+	f.composite(`childResources: [{apiVersion: apiextensions.k8s.io/v1, resource: customresourcedefinitions, updateStrategy: {method: ` + method + `}}]`)
+	desire = func(fields ...string) {
+		spec := apiextensionsv1.JSONSchemaProps{Type: "object", Properties: map[string]apiextensionsv1.JSONSchemaProps{}}
+		for _, field := range fields {
+			spec.Properties[field] = apiextensionsv1.JSONSchemaProps{Type: "integer"}
+		}
+		lates := f.lates()
+		lates.Spec.Versions[0].Schema.OpenAPIV3Schema = &apiextensionsv1.JSONSchemaProps{
+			Type: "object", Properties: map[string]apiextensionsv1.JSONSchemaProps{"spec": spec},
+		}
+		f.setParent(`sync: {children: [{` + definition + `, metadata: {name: ` + lateKind + `}, spec: ` + encode(lates.Spec) + `}]}`)
+	}
+	desire("a")
+	late = f.lates().Object(f.id, "stored", object{"a": int64(1)})
+	testbed.Eventually(f, func() error { return cluster.Client.Create(f.Context(), late) })
+	return late, desire
+}
+
+func TestAChildCRDIsNotChangedOrRecreatedAtTheCostOfItsObjects(t *testing.T) {
+	t.Parallel()
+	for method, refusal := range map[string]string{"InPlace": "spec.a", "Recreate": "would delete its objects, such as"} {
+		underEachStrategy(t, method, func(f *fixture) {
+			late, desire := crdChild(f, method)
+			desire("b")
+			f.expectEvent(f.parent, "SyncError", refusal)
+			f.expectNow(late, `spec: {a: 1}`)
+			f.remove(late)
+			f.sync()
+			f.expect(f.ref(definition, f.expand(lateKind)), `spec: {versions: [{schema: {openAPIV3Schema: {properties: {spec: {properties: {a: null, b: "*"}}}}}}]}`)
+		})
+	}
 }
 
 func (f *fixture) desireInitContainers(names ...string) {

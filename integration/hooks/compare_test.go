@@ -67,6 +67,11 @@ var differences = map[string]func(*fixture){
 		f.setParent(`sync: {children: [{apiVersion: v1, kind: Configmap, metadata: {name: a}}]}`)
 		cluster.WaitGone(f, a)
 	},
+	"a child CRD is recreated without its objects": func(f *fixture) {
+		late, desire := crdChild(f, "Recreate")
+		desire("b")
+		cluster.WaitGone(f, late)
+	},
 	"new elements go to the end of a list": func(f *fixture) {
 		f.composite(deploymentsInPlace)
 		f.desireInitContainers("second")

@@ -121,6 +121,22 @@ func TestAnUnavailableKindIsNeverShownAsEmpty(t *testing.T) {
 	testbed.Must(t, match("", f.callsTo("finalize")[0].body, f.parse(`children: {Late.$ID.example.com/v1: {a: "*"}}`)))
 }
 
+func TestFinalizationGoesOnWhenAnUnavailableKindIsRemoved(t *testing.T) {
+	f := parallel(t)
+	cluster.Install(t, f.lates())
+	f.composite(`hooks: {$SYNC, $FINALIZE}, childResources: [{$LATES}]`)
+	f.setParent(`finalize: {finalized: true}`)
+	f.expect(f.parent, `metadata: {finalizers: "*"}`)
+	unserved := f.lates().WithVersion("v2")
+	unserved.Spec.Versions[0].Served = false
+	cluster.Install(t, unserved)
+	f.expectEvent(f.controller, "WaitingForKind", lateKind)
+	f.remove(f.parent)
+	f.expectEvent(f.parent, "WaitingForKind", lateKind)
+	cluster.Uninstall(t, unserved)
+	cluster.WaitGone(t, f.parent)
+}
+
 func TestLeavingTheSelectorFinalizesWithoutAKindThatIsGone(t *testing.T) {
 	f := parallel(t)
 	cluster.Install(t, f.lates())

@@ -141,6 +141,7 @@ func New(worker *workers.Worker, options Options) (*Host, error) {
 			FieldManager:    cmp.Or(options.FieldManager, defaults.FieldManager),
 			UpdateManager:   syncer.ManagerPrefix + namespace,
 			Credentials:     credentials,
+			Dynamic:         dynamicClient,
 			MaxReplyBytes:   cmp.Or(options.MaxReplyBytes, defaults.MaxReplyBytes),
 		}),
 		selector:  options.Selector,

@@ -114,9 +114,9 @@ func cannotRollProblem(id api.ID) workers.Problem {
 }
 
 // announceState says in an Event whether the controller has started, or what it waits for.
-func (r *runner) announceState(object *unstructured.Unstructured, state kindsState) {
+func (r *runner) announceState(object *unstructured.Unstructured, state kindsState, problems []problem) {
 	started := "Started controller: " + r.id.Name
-	for _, p := range state.problems {
+	for _, p := range problems {
 		if p.Effect == workers.ProblemStops {
 			r.announce(object, corev1.EventTypeWarning, "SyncError", "Sync error: "+p.Message)
 			return

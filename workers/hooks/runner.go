@@ -181,8 +181,9 @@ func (r *runner) serve(ctx context.Context, definition *api.Definition, state ki
 			}
 		}
 	}
-	r.setProblems(definition, r.problems(definition, state)...)
-	r.announceState(definition.Object, state)
+	problems := r.problems(definition, state)
+	r.setProblems(definition, problems...)
+	r.announceState(definition.Object, state, problems)
 	return nil
 }
 

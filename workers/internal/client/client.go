@@ -140,12 +140,26 @@ func (c *Client) Kind(ctx context.Context, object ctrlclient.Object) (protocol.K
 	if err != nil {
 		return protocol.Kind{}, err
 	}
-	kind, current := c.catalog.LookupExpected(ctx, ref)
-	if !current && kind.State == protocol.Absent {
-		kind.Condition = protocol.Condition{State: protocol.Unknown, Reason: protocol.ReasonNoWatcher, Message: "the watcher has stopped answering"}
-	}
+	kind := c.kind(ctx, ref)
 	if !kind.State.Usable() {
 		c.callers.of(ctx).noteMissing(ref)
 	}
 	return kind, nil
+}
+
+// PeekKind is Kind without the wait.
+func (c *Client) PeekKind(ctx context.Context, object ctrlclient.Object) (protocol.Kind, error) {
+	ref, err := objects.RefOf(c.scheme, object)
+	if err != nil {
+		return protocol.Kind{}, err
+	}
+	return c.kind(ctx, ref), nil
+}
+
+func (c *Client) kind(ctx context.Context, ref protocol.Ref) protocol.Kind {
+	kind, current := c.catalog.LookupExpected(ctx, ref)
+	if !current && kind.State == protocol.Absent {
+		kind.Condition = protocol.Condition{State: protocol.Unknown, Reason: protocol.ReasonNoWatcher, Message: "the watcher has stopped answering"}
+	}
+	return kind
 }

@@ -82,7 +82,7 @@ const (
 
 func stageOf(kind schema.GroupKind) int {
 	switch {
-	case kind == schema.GroupKind{Kind: "Namespace"}, kind == schema.GroupKind{Group: "apiextensions.k8s.io", Kind: "CustomResourceDefinition"}:
+	case kind == schema.GroupKind{Kind: "Namespace"}, kind == crdKind:
 		return containers
 	case kind.Group == corev1.GroupName && kind.Kind != "Pod", kind.Group == rbacv1.GroupName && (kind.Kind == "Role" || kind.Kind == "ClusterRole"):
 		return configuration
@@ -106,7 +106,7 @@ func (p *pass) reconcileChildren(ctx context.Context, children []*child) error {
 			stage := stageOf(c.id.GroupKind)
 			writes[stage] = append(writes[stage], func() error { return p.childFailure(c.id, p.reconcileChild(ctx, c)) })
 		} else if _, optional := p.declared[c.kind.GroupVersionKind]; !optional {
-			missing = &waitError{c.kind.Kind.Kind + "." + c.kind.GroupVersion().String(), c.kind.Kind}
+			missing = &waitError{name: c.kind.Kind.Kind + "." + c.kind.GroupVersion().String(), kind: c.kind.Kind}
 		}
 	}
 	if missing != nil {
@@ -181,6 +181,11 @@ func (p *pass) reconcileChild(ctx context.Context, c *child) error {
 func (p *pass) updateInPlace(ctx context.Context, c *child, live *unstructured.Unstructured) error {
 	if outdated, err := p.isOutdated(ctx, c, live); err != nil || !outdated {
 		return ignoreRace(err)
+	}
+	if c.id.GroupKind == crdKind {
+		if err := p.checkCRDChange(ctx, c, live); err != nil {
+			return ignoreRace(err)
+		}
 	}
 	written, err := p.change(ctx, c, live, nil)
 	p.stored(c, written)

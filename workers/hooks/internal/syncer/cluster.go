@@ -14,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/tools/record"
 	"k8s.io/client-go/util/flowcontrol"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -46,6 +47,8 @@ type Settings struct {
 	FieldManager, UpdateManager string
 	// Credentials reads the Secrets and ConfigMaps that hooks name.
 	Credentials client.Reader
+	// Dynamic lists the objects of child CRDs.
+	Dynamic dynamic.Interface
 }
 
 // Cluster reads and writes objects. What it returns may be shared, and must not be modified.

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/meta"
@@ -30,6 +31,17 @@ type childKind struct {
 type waitError struct {
 	name string
 	kind workers.Kind
+	// dispensable says that the sync could also go on if the kind turned out to be absent.
+	dispensable bool
+}
+
+// lookAgainAfter is when a parent must look at a dispensable kind again. A kind's arrival wakes
+// the parent, but its removal does not.
+func (e *waitError) lookAgainAfter() time.Duration {
+	if Unsettled(e.kind) {
+		return time.Second
+	}
+	return 5 * time.Second
 }
 
 func (e *waitError) Error() string { return "Waiting for " + Describe(e.name, e.kind) }
@@ -83,20 +95,22 @@ func Misnamed(kind workers.Kind) bool { return kind.Reason == "Misnamed" }
 // not usable only if that is known to be absent and the sync can do without it.
 func (p *pass) resolve(ctx context.Context, resource api.Resource, objects wire.Objects) (workers.Kind, error) {
 	name := resource.String()
-	// Not with ctx, which would park the key, and so count the parent as held, though it may go on.
-	kind, err := p.Worker.Kind(context.Background(), byPlural(resource))
-	switch optional := p.definition.Optional[name]; {
+	// Parking the key would count the parent as held, though it may go on.
+	kind, err := p.Worker.PeekKind(ctx, byPlural(resource))
+	optional := p.definition.Optional[name]
+	dispensable := optional != "" || p.finalizing && p.holds(p.parent)
+	switch {
 	case err != nil:
 		return kind, err
 	case kind.Usable():
 		p.supervisor.Remember(name, kind.Kind)
-	case Missing(kind) && (optional != "" || p.finalizing && p.holds(p.parent)):
+	case Missing(kind) && dispensable:
 		kind.GroupVersionKind = schema.FromAPIVersionAndKind(resource.APIVersion, cmp.Or(optional, p.supervisor.Recall(name), kind.Kind))
 	default:
 		if again, err := p.Worker.Kind(ctx, byPlural(resource)); err == nil && again.Usable() {
 			return p.resolve(ctx, resource, objects) // it has just arrived, so the key is not parked
 		}
-		return kind, &waitError{name, kind}
+		return kind, &waitError{name: name, kind: kind, dispensable: dispensable}
 	}
 	if kind.Kind != "" { // else it was never seen
 		objects.Declare(kind.GroupVersionKind)

@@ -56,6 +56,9 @@ func (t *target) Reconcile(ctx context.Context, request reconcile.Request) (reco
 	case busy != nil || ctx.Err() != nil:
 	case meta.IsNoMatchError(err):
 		p.announceWait(err)
+		if wait, ok := errors.AsType[*waitError](err); ok && wait.dispensable {
+			return reconcile.Result{RequeueAfter: wait.lookAgainAfter()}, nil
+		}
 	default:
 		p.announce(corev1.EventTypeWarning, "SyncError", "Sync error: "+err.Error())
 	}
@@ -74,9 +77,9 @@ func (p *pass) announce(eventType, reason, message string) {
 
 // begin returns nil if there is no such parent, or none of this controller's.
 func (t *target) begin(ctx context.Context, key client.ObjectKey) (*pass, error) {
-	// Not with ctx, which would park the keys of objects that went with their kind. The kind's
-	// return resyncs every parent anyway.
-	kind, err := t.Worker.Kind(context.Background(), byPlural(t.rule.Resource))
+	// The keys of objects that went with their kind must not be parked. The kind's return resyncs
+	// every parent anyway.
+	kind, err := t.Worker.PeekKind(ctx, byPlural(t.rule.Resource))
 	if err != nil || !kind.Usable() || LacksStatus(t.definition, kind) {
 		return nil, err
 	}

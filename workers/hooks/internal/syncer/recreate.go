@@ -21,6 +21,11 @@ import (
 // recreate deletes an outdated child, for the next sync to create, but only once a dry run has
 // shown that the API server would accept the new one.
 func (p *pass) recreate(ctx context.Context, c *child, live *unstructured.Unstructured) error {
+	if c.id.GroupKind == crdKind {
+		if err := p.checkCRDIsEmpty(ctx, live); err != nil {
+			return err
+		}
+	}
 	replacement := merge.Intent(c.desired.Object)
 	if !p.ServerSideApply {
 		replacement = merge.Object(nil, c.desired.Object)

@@ -70,7 +70,7 @@ func (p *pass) revisions(ctx context.Context, selector labels.Selector) ([]*unst
 	if kind, err := p.Worker.Kind(ctx, blank(revisionKind)); err != nil {
 		return nil, err
 	} else if !kind.Usable() && !terminating(p.parent) {
-		return nil, &waitError{api.RevisionResource.String(), kind}
+		return nil, &waitError{name: api.RevisionResource.String(), kind: kind}
 	}
 	parentType := p.rule.GroupVersionResource().GroupResource()
 	stored, err := p.controlled(ctx, revisionKind)

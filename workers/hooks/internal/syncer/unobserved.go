@@ -108,6 +108,11 @@ func (p *pass) takeOver(ctx context.Context, c *child, holder metav1.Object) err
 	if err := p.confirmParent(ctx); err != nil {
 		return err
 	}
+	if live, ok := holder.(*unstructured.Unstructured); ok && c.id.GroupKind == crdKind {
+		if err := p.checkCRDChange(ctx, c, live); err != nil {
+			return ignoreRace(err)
+		}
+	}
 	object := p.owned(merge.Intent(c.desired.Object))
 	object.SetResourceVersion(holder.GetResourceVersion())
 	written, err := p.apply(ctx, object, nil)
