@@ -179,6 +179,13 @@ var statusScenarios = map[string]func(observed){
 		o.remove(o.controller)
 		o.expectForgotten()
 	},
+	"a child's Kind in the wrong case": func(o observed) {
+		o.composite(``)
+		o.setParent(`sync: {children: [{apiVersion: example.com/v1, kind: part, metadata: {name: a}}]}`)
+		o.expectFault("Running", "Misnamed", "its Kind is Part")
+		o.setParent(`sync: {children: [{$PART, metadata: {name: a}}]}`)
+		o.expectHealthy()
+	},
 	"no parent kind": func(o observed) {
 		o.composite(`parentResource: {apiVersion: "", resource: things}`)
 		o.setParent(``)

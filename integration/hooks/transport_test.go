@@ -87,6 +87,8 @@ func TestRotatedCredentialsAreTakenUpAndBrokenOnesAreNot(t *testing.T) {
 	rotate("second")
 	f.expect(f.parent, `status: {observedGeneration: 2}`)
 
+	testbed.Mentions(t, f.engine.Metrics(t), `metacontroller_sync_in_flight_requests{controller_name="`+f.id)
+
 	status := f.status()
 	f.remove(f.ref(secret, "token"))
 	status.expectState("Running", "StaleCredentials")

@@ -68,7 +68,7 @@ type kindUse struct {
 
 func kindUses(status controllerstatus.Status) (uses []kindUse) {
 	for _, kind := range status.Kinds {
-		i := slices.IndexFunc(uses, func(use kindUse) bool { return use.KindID == kind.KindID })
+		i := slices.IndexFunc(uses, func(use kindUse) bool { return use.KindID == kind.KindID && use.Reason == kind.Reason })
 		if i < 0 {
 			i = len(uses)
 			use := kindUse{Kind: kind, optional: kind.Reason == protocol.ReasonNotInstalled && !status.Awaits(kind)}
@@ -106,7 +106,7 @@ func kindRemedy(kind protocol.KindID, condition protocol.Condition) string {
 		}
 		return "install the CRD " + name
 	case protocol.ReasonMisnamed:
-		return fmt.Sprintf("correct %q in the controller: %s", kind.Resource, condition.Message)
+		return "correct its name in the controller: " + condition.Message
 	case protocol.ReasonNotEstablished:
 		return "if this lasts, see the conditions in `kubectl describe crd " + name + "`"
 	case protocol.ReasonListing:

@@ -147,6 +147,9 @@ func absence(group []protocol.Kind, ref protocol.Ref) protocol.Condition {
 		if k := &group[i]; k.IsCalled(ref.Resource) {
 			return protocol.Condition{State: protocol.Absent, Reason: protocol.ReasonMisnamed, Message: "its plural is " + k.Resource}
 		}
+		if k := &group[i]; k.IsCalled(ref.Kind) {
+			return protocol.Condition{State: protocol.Absent, Reason: protocol.ReasonMisnamed, Message: "its Kind is " + k.Kind}
+		}
 	}
 	message := "its CRD is not installed"
 	if !strings.Contains(ref.Group, ".") { // a CRD's group has a dot

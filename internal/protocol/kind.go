@@ -64,7 +64,7 @@ const (
 	ReasonNoWatcher         Reason = "NoWatcher"
 	ReasonUnreachable       Reason = "Unreachable"
 	ReasonNotInstalled      Reason = "NotInstalled"
-	ReasonMisnamed          Reason = "Misnamed" // it was asked for by a word that is not its plural
+	ReasonMisnamed          Reason = "Misnamed" // it was asked for by a word that is neither its plural nor its Kind
 	ReasonNotEstablished    Reason = "NotEstablished"
 	ReasonListing           Reason = "Listing"
 	ReasonForbidden         Reason = "Forbidden"

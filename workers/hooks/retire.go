@@ -25,6 +25,8 @@ import (
 type carrier struct {
 	kind api.Resource // in a version that is served
 	types.NamespacedName
+	// controllerDeleted is what status gives as the cause. Otherwise the controller has lost the kind.
+	controllerDeleted bool
 }
 
 // retire forgets each kind that the controller no longer has as a parent, once no object of it has
@@ -33,7 +35,7 @@ type carrier struct {
 // definition is nil if the controller has been deleted.
 func (r *runner) retire(ctx context.Context, definition *api.Definition) error {
 	left := r.record.leftBehind(definition)
-	if len(left) > 0 && !slices.ContainsFunc(left, func(parent api.Resource) bool { return !r.stillCarried(ctx, parent) }) {
+	if len(left) > 0 && !slices.ContainsFunc(left, func(parent api.Resource) bool { return !r.stillCarried(ctx, parent, definition == nil) }) {
 		return nil
 	}
 	live, err := r.dynamic.Resource(api.ResourceOf(r.id.Kind).GroupVersionResource()).Get(ctx, r.id.Name, metav1.GetOptions{})
@@ -81,6 +83,7 @@ func (r *runner) retireKind(ctx context.Context, parent api.Resource, deleted bo
 	if err := r.standIns.declare(ctx, found.kind, finalizersLeftProblem(r.id, parent, deleted)); err != nil {
 		return err
 	}
+	found.controllerDeleted = deleted
 	r.carriers[parent.String()] = *found
 	return nil
 }
@@ -99,9 +102,9 @@ func finalizersLeftProblem(id api.ID, parent api.Resource, deleted bool) workers
 }
 
 // stillCarried spares the list of a whole kind while the object that was found last time is unchanged.
-func (r *runner) stillCarried(ctx context.Context, parent api.Resource) bool {
+func (r *runner) stillCarried(ctx context.Context, parent api.Resource, deleted bool) bool {
 	known, ok := r.carriers[parent.String()]
-	if !ok {
+	if !ok || known.controllerDeleted != deleted {
 		return false
 	}
 	object, err := r.metadata.Resource(known.kind.GroupVersionResource()).Namespace(known.Namespace).Get(ctx, known.Name, metav1.GetOptions{})
@@ -147,7 +150,7 @@ func (r *runner) firstCarrier(ctx context.Context, kind api.Resource) (found *ca
 		if !slices.Contains(object.Finalizers, r.id.Finalizer()) {
 			return nil
 		}
-		found = &carrier{kind, client.ObjectKeyFromObject(object)}
+		found = &carrier{kind: kind, NamespacedName: client.ObjectKeyFromObject(object)}
 		return errFound
 	})
 	if found != nil {

@@ -166,19 +166,9 @@ func (r *runner) step(ctx context.Context) error {
 func (r *runner) serve(ctx context.Context, definition *api.Definition, state kindsState) error {
 	// A parent that gains its status subresource needs a resync.
 	revision := fmt.Sprint(definition.Revision, "-", len(state.withoutStatus))
-	current := r.controller != nil && revision == r.revision
-	if !current || r.credentialsChanged(ctx) {
-		controller, err := syncer.NewController(ctx, r.cluster, definition, r)
-		r.credentialsCheckedAt = time.Now()
-		switch {
-		case err != nil && current:
-			r.credentialsFault = err // the old ones may well still work
-		case err != nil:
+	if r.controller == nil || revision != r.revision || r.hasNewCredentials(ctx) {
+		if err := r.restart(ctx, definition, revision, state); err != nil {
 			return err
-		default:
-			if err := r.restart(ctx, controller, definition, revision, state); err != nil {
-				return err
-			}
 		}
 	}
 	problems := r.problems(definition, state)
@@ -187,19 +177,29 @@ func (r *runner) serve(ctx context.Context, definition *api.Definition, state ki
 	return nil
 }
 
-// credentialsChanged asks the API server only now and then, and sooner after a call has failed.
-func (r *runner) credentialsChanged(ctx context.Context) bool {
+// hasNewCredentials asks the API server only now and then, and sooner after a call has failed. New
+// credentials that cannot be used do not count, since the old ones may well still work.
+func (r *runner) hasNewCredentials(ctx context.Context) bool {
 	age := time.Since(r.credentialsCheckedAt)
 	if age < recheckInterval || age < credentialsLifetime && !r.credentialsDoubted.Load() && r.credentialsFault == nil {
 		return false
 	}
 	r.credentialsDoubted.Store(false)
 	r.credentialsCheckedAt, r.credentialsFault = time.Now(), nil
-	return r.controller.CredentialsChanged(ctx)
+	if !r.controller.CredentialsChanged(ctx) {
+		return false
+	}
+	trial, err := syncer.NewController(ctx, r.cluster, r.definition, r)
+	r.credentialsFault = err
+	return err == nil && trial.CredentialsVersion() != r.controller.CredentialsVersion()
 }
 
-func (r *runner) restart(ctx context.Context, controller *syncer.Controller, definition *api.Definition, revision string, state kindsState) error {
+func (r *runner) restart(ctx context.Context, definition *api.Definition, revision string, state kindsState) error {
 	if err := r.stop(ctx); err != nil {
+		return err
+	}
+	controller, err := syncer.NewController(ctx, r.cluster, definition, r)
+	if err != nil {
 		return err
 	}
 	for _, rule := range definition.Parents {
@@ -208,7 +208,7 @@ func (r *runner) restart(ctx context.Context, controller *syncer.Controller, def
 			return err
 		}
 	}
-	r.credentialsFault = nil
+	r.credentialsCheckedAt, r.credentialsFault = time.Now(), nil
 	r.foreignWrites.startServing()
 	r.setProblems(definition, r.problems(definition, state)...) // first, so that it never looks healthy when it is not
 	r.announce(definition.Object, corev1.EventTypeNormal, "Starting", "Starting controller: "+r.id.Name)
