@@ -1,0 +1,155 @@
+package sources
+
+import (
+	"slices"
+	"time"
+
+	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/internal/routing"
+)
+
+// Build is one executable's declaration of a controller, with the state of its sources.
+type Build struct {
+	protocol.Controller
+	rules routing.Rules
+	// routes starts with one that follows the For kind without Go code.
+	routes []*route
+
+	gate gate
+	// waitsFor lists the missing kinds among those that the build requires.
+	waitsFor []protocol.Ref
+
+	claim claimState
+}
+
+// gate says which keys a build can take.
+type gate uint8
+
+const (
+	// closed lets only deletions pass, because a required kind is missing or the build is refused.
+	closed gate = iota
+	// settling is closed, and holds the build's scans too. The watcher is about to serve one of its
+	// kinds, which will cause a resync, so waiting spares every key a second run.
+	settling
+	open
+)
+
+// Kind is the record of the build's For kind.
+func (b *Build) Kind() protocol.Kind { return b.rules.Kind }
+
+// Open reports whether the build can take any key, and not only deletions.
+func (b *Build) Open() bool { return b.gate == open }
+
+// WaitsFor lists the missing kinds that keep the build from being Open.
+func (b *Build) WaitsFor() []protocol.Ref { return b.waitsFor }
+
+// Refusal says why the build's claim does not stand, or is "". A refused build gets no work.
+func (b *Build) Refusal() string { return b.claim.refusal }
+
+// KindGone reports whether the build's kind has gone, and every event of it has been routed.
+func (b *Build) KindGone() bool {
+	return b.Kind().Missing() &&
+		!slices.ContainsFunc(b.routes, func(r *route) bool { return r.Role == protocol.For && r.link.state() != detached })
+}
+
+// Builds lists the controller's builds, oldest first. The result is valid until they change.
+func (s *Set) Builds() []*Build { return s.builds }
+
+// Newest is the build that sets the controller's policies, or nil if there is none.
+func (s *Set) Newest() *Build {
+	if len(s.builds) == 0 {
+		return nil
+	}
+	return s.builds[len(s.builds)-1]
+}
+
+// AddBuild adds a build. It follows no kind until claims have been arranged and the set refreshed.
+func (s *Set) AddBuild(spec protocol.Controller, claimedSince time.Time) *Build {
+	b := &Build{
+		Controller: spec, rules: routing.Rules{Namespaces: spec.Namespaces, Claim: spec.Claim},
+		claim: claimState{since: claimedSince, members: scanned[member]{}},
+	}
+	for i, source := range spec.Sources {
+		if source.Role == protocol.For && source.Routed {
+			b.routes = append(b.routes, &route{Source: protocol.Source{Role: protocol.For, Ref: source.Ref}, tracksOnly: true})
+		}
+		b.routes = append(b.routes, &route{Source: source, index: i})
+	}
+	for _, older := range s.builds {
+		b.backdateClaim(older.Claim, older.claim.since)
+	}
+	s.builds = append(s.builds, b)
+	s.Learn(spec.Finalizers)
+	s.feeds.wantsStale = true
+	return b
+}
+
+// RemoveBuild removes a build. Claims must then be arranged again.
+func (s *Set) RemoveBuild(b *Build) {
+	for _, r := range b.routes {
+		s.detach(r)
+	}
+	s.builds = slices.DeleteFunc(s.builds, func(other *Build) bool { return other == b })
+	s.feeds.wantsStale = true
+}
+
+// Record is what should be stored of a controller that has a build.
+func (s *Set) Record() protocol.ControllerRecord {
+	newest := s.Newest()
+	return protocol.ControllerRecord{Controller: newest.Controller, ClaimedSince: newest.claim.since, Finalizers: s.Finalizers()}
+}
+
+// Restore takes a stored Record, and reports whether it added a build or a finalizer. The stored build
+// is added only if no worker has declared one.
+func (s *Set) Restore(record *protocol.ControllerRecord) (added bool) {
+	if len(s.builds) == 0 {
+		s.AddBuild(record.Controller, record.ClaimedSince)
+		added = true
+	}
+	for _, b := range s.builds {
+		b.backdateClaim(record.Claim, record.ClaimedSince)
+	}
+	learned := s.Learn(record.Finalizers)
+	return added || learned
+}
+
+func (s *Set) refreshBuild(b *Build) (resync bool) {
+	b.waitsFor = nil
+	missing, aboutToBeServed := false, false
+	for _, r := range b.routes {
+		r.kind = s.Kind(r.Ref)
+		feed := s.feedFor(b, r)
+		if s.connect(r, feed) {
+			resync = true
+		}
+		switch {
+		case feed != nil:
+		case r.kind.State.Usable():
+			aboutToBeServed = true
+		case r.Role.Gates():
+			missing = true
+			if r.kind.State != protocol.Unknown && !slices.Contains(b.waitsFor, r.Ref) {
+				b.waitsFor = append(b.waitsFor, r.Ref)
+			}
+		}
+	}
+	b.rules.Kind = b.routes[0].kind
+	switch {
+	case aboutToBeServed:
+		b.gate = settling
+	case missing || b.claim.refusal != "":
+		b.gate = closed
+	default:
+		b.gate = open
+	}
+	return resync
+}
+
+// feedFor gives the feed that a route should follow, or nil. A build with a claim cannot use the events
+// of its kind until they carry the claim's field.
+func (s *Set) feedFor(b *Build, r *route) *feed {
+	if b.claim.refusal != "" || (r.Role == protocol.For && b.Claim != nil && !slices.Contains(r.kind.Paths, b.Claim.Path)) {
+		return nil
+	}
+	return s.feeds.feedOf(r.kind)
+}
