@@ -155,7 +155,7 @@ func (l *leader) handleRequest(msg *nats.Msg) {
 			return verdict
 		})
 	case bus.SubjectHeartbeat:
-		answer(l, msg, l.core.Beat)
+		answer(l, msg, l.core.Heartbeat)
 	case bus.SubjectWake:
 		answer(l, msg, l.core.Wake)
 	case bus.SubjectForget:

@@ -79,8 +79,8 @@ func (m *metrics) recordWaits(ctx context.Context, delivery *core.Delivery) {
 	var controller string
 	var labels metric.MeasurementOption
 	now := time.Now()
-	for _, wait := range delivery.Waits {
-		if name := delivery.Grants.Tasks[wait.Index].Controller; name != controller {
+	for i, wait := range delivery.Waits {
+		if name := delivery.Grants.Tasks[i].Controller; name != controller {
 			controller, labels = name, queueLabels(name)
 		}
 		m.queueWait.Record(ctx, now.Sub(wait.Queued()).Seconds(), labels)

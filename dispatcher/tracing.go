@@ -13,8 +13,8 @@ import (
 
 // traceWaits records how long each key was held and queued, and hands the trace on to its task.
 func traceWaits(ctx context.Context, subject string, delivery *core.Delivery) {
-	for _, wait := range delivery.Waits {
-		task := &delivery.Grants.Tasks[wait.Index]
+	for i, wait := range delivery.Waits {
+		task := &delivery.Grants.Tasks[i]
 		var merged []string
 		if len(wait.Causes) > 0 {
 			task.Trace, merged = wait.Causes[0], wait.Causes[1:]

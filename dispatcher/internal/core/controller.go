@@ -1,359 +1,248 @@
 package core
 
 import (
-	"container/list"
+	"iter"
 	"slices"
 	"time"
 
+	"github.com/crdbus/crdbus/dispatcher/internal/leases"
+	"github.com/crdbus/crdbus/dispatcher/internal/queue"
+	"github.com/crdbus/crdbus/dispatcher/internal/sources"
 	"github.com/crdbus/crdbus/internal/protocol"
 )
 
-// controller is one work queue. It outlives its workers, until it is forgotten.
+// controller is one work queue, with what feeds it and who works on it. It outlives its workers, until
+// it is forgotten.
 type controller struct {
-	name string
-	// variants has one element for each live build, oldest first, or else the last one to leave.
-	variants []*variant
-	active   bool
+	name  string
+	queue *queue.Queue
+	// sources has a build for each that a replica runs, or else the last one to leave. It has none while
+	// the controller is known only from a handover.
+	sources  *sources.Set
+	replicas []*replica
 
-	entries map[protocol.Key]*entry
-	queues  [classes]list.List
-	counts  map[protocol.KeyState]int
-	failing map[*entry]struct{}
-	parked  map[protocol.Ref]map[*entry]struct{}
-	// parkedAs is why each of those kinds was of no use when a key last parked on it.
-	parkedAs map[protocol.Ref]protocol.Reason
-	follows  map[protocol.Ref]*follow
-	// deleting holds the objects that have a deletionTimestamp.
-	deleting keySet
-	recent   recent
-	picks    uint
-	tally    Tally
-
-	// open says that some variant can take any key; gated, that none can because a kind is missing.
-	open, gated bool
-	releasedAt  time.Time
-	releasedBy  string
-	// cleared is set once no lease of an earlier leader can be in force unknown to us.
-	cleared      bool
+	// takenOver says that no lease of an earlier leader can still be in force without our knowing.
+	takenOver    bool
 	longestLease time.Duration
-	fence        protocol.Fence
-	keyFences    map[protocol.Key]protocol.Fence
-	resyncedAt   time.Time
-	// ranSinceResync is kept while scans go on. A key in it has had the run that they ask for.
-	ranSinceResync map[protocol.Key]struct{}
 
-	finalizers []string
-	unsaved    bool
+	resyncedAt          time.Time
+	resyncs, leasesLost int64
+	// unsaved says that the controller's own record in HELD is out of date.
+	unsaved bool
+	// active says that the controller is among those that Ready will look at.
+	active bool
 }
 
-// variant is one build's declaration of a controller.
-type variant struct {
-	*protocol.Controller
-	ctl    *controller
-	routes []*route
-	seats  []*seat
-
-	kind protocol.Kind // the For kind
-	// settling says that the watcher is about to serve some kind. Waiting spares every key a second run.
-	open, settling bool
-	waitsFor       []protocol.Ref
-
-	claimedSince time.Time
-	shared       *sharedKind
-	refusal      string
-	mine         keySet
-	// ownFinalizers are the controller's that no other claimant uses.
-	ownFinalizers []string
+// replica is one worker's share of a build.
+type replica struct {
+	worker *leases.Worker
+	build  *sources.Build
+	// lastGrant is the token of its latest task, so that replicas can take turns.
+	lastGrant protocol.Token
 }
 
-func (c *Core) controller(name string) *controller {
-	ctl := c.controllers[name]
-	if ctl == nil {
-		ctl = &controller{
-			name: name, entries: map[protocol.Key]*entry{}, counts: map[protocol.KeyState]int{}, failing: map[*entry]struct{}{},
-			parked: map[protocol.Ref]map[*entry]struct{}{}, follows: map[protocol.Ref]*follow{}, deleting: keySet{}, resyncedAt: c.now,
-			keyFences: map[protocol.Key]protocol.Fence{}, parkedAs: map[protocol.Ref]protocol.Reason{},
+// replicaOn gives the controller's replica in a worker, or nil.
+func (ctl *controller) replicaOn(w *leases.Worker) *replica {
+	for _, r := range ctl.replicas {
+		if r.worker == w {
+			return r
 		}
-		c.controllers[name], c.ordered = ctl, append(c.ordered, ctl)
+	}
+	return nil
+}
+
+// controllers is all the controllers that the core knows.
+type controllers struct {
+	byName map[string]*controller
+	// ordered is in order of arrival, which keeps decisions independent of the order of a map.
+	ordered []*controller
+	active  []*controller
+	// forgotten names those whose records are yet to be removed from HELD.
+	forgotten []string
+	// savedLast is the index of the one whose keys TakeHeld took last.
+	savedLast int
+}
+
+// declared gives a controller that has a build, or nil.
+func (cs *controllers) declared(name string) *controller {
+	if ctl := cs.byName[name]; ctl != nil && ctl.sources.Newest() != nil {
+		return ctl
+	}
+	return nil
+}
+
+// allDeclared yields the controllers that have a build.
+func (cs *controllers) allDeclared() iter.Seq[*controller] {
+	return func(yield func(*controller) bool) {
+		for _, ctl := range cs.ordered {
+			if ctl.sources.Newest() != nil && !yield(ctl) {
+				return
+			}
+		}
+	}
+}
+
+func (cs *controllers) allSources(yield func(*sources.Set) bool) {
+	for _, ctl := range cs.ordered {
+		if !yield(ctl.sources) {
+			return
+		}
+	}
+}
+
+// activate makes the next Ready look at a controller. It must follow whatever may give the controller
+// something to grant, to ask for or to time.
+func (cs *controllers) activate(ctl *controller) {
+	if !ctl.active {
+		ctl.active = true
+		cs.active = append(cs.active, ctl)
+	}
+}
+
+// takeActive yields the active controllers, including those that are activated meanwhile.
+func (cs *controllers) takeActive() iter.Seq[*controller] {
+	return func(yield func(*controller) bool) {
+		taken := 0
+		for more := true; more && taken < len(cs.active); taken++ {
+			ctl := cs.active[taken]
+			ctl.active = false
+			more = yield(ctl)
+		}
+		cs.active = slices.Delete(cs.active, 0, taken)
+	}
+}
+
+// controller gives the named controller, and adds it if it is new.
+func (c *Core) controller(name string) *controller {
+	ctl := c.controllers.byName[name]
+	if ctl == nil {
+		set := sources.NewSet(name, c.feeds)
+		ctl = &controller{name: name, sources: set, queue: queue.New(name, set), resyncedAt: c.now}
+		c.controllers.byName[name] = ctl
+		c.controllers.ordered = append(c.controllers.ordered, ctl)
 	}
 	return ctl
 }
 
-// newest sets the controller's policies. It is nil for one known only by a handed-over lease.
-func (ctl *controller) newest() *variant {
-	if len(ctl.variants) == 0 {
-		return nil
-	}
-	return ctl.variants[len(ctl.variants)-1]
+// resync presents every current object to a controller's sources again, at low priority.
+func (c *Core) resync(ctl *controller, trace string) {
+	ctl.resyncs++
+	ctl.resyncedAt = c.now
+	ctl.queue.BeginResync()
+	ctl.sources.Resync(trace)
+	c.controllers.activate(ctl)
 }
 
-func (c *Core) addVariant(ctl *controller, spec protocol.Controller, claimedSince time.Time) *variant {
-	v := &variant{Controller: &spec, ctl: ctl, mine: keySet{}, claimedSince: claimedSince}
-	for i, source := range spec.Sources {
-		if source.Role == protocol.For && source.Routed {
-			v.routes = append(v.routes, &route{variant: v, Source: protocol.Source{Role: protocol.For, Ref: source.Ref}, silent: true})
-		}
-		v.routes = append(v.routes, &route{variant: v, Source: source, index: i})
-	}
-	for _, older := range ctl.variants {
-		if sameClaim(older.Claim, spec.Claim) {
-			v.claimedSince = earliest(v.claimedSince, older.claimedSince)
-		}
-	}
-	ctl.variants = append(ctl.variants, v)
-	ctl.longestLease = max(ctl.longestLease, spec.Lease)
-	ctl.unsaved, c.demandStale = true, true
-	c.learn(ctl, spec.Finalizers)
-	return v
-}
-
-// pruneVariants drops the builds that have no worker, keeping the last for the record.
-func (c *Core) pruneVariants(ctl *controller) bool {
-	before := len(ctl.variants)
-	for i := 0; i < len(ctl.variants) && len(ctl.variants) > 1; {
-		if v := ctl.variants[i]; len(v.seats) == 0 {
-			c.dropRoutes(v)
-			ctl.variants = slices.Delete(ctl.variants, i, i+1)
-			ctl.unsaved, c.demandStale = true, true
-		} else {
-			i++
-		}
-	}
-	return len(ctl.variants) < before
-}
-
-// refresh binds a controller to its kinds as they are now, and sets its gate.
-func (c *Core) refresh(ctl *controller, trace string) {
-	open, waiting, attached := false, false, false
-	existed := slices.ContainsFunc(ctl.variants, func(v *variant) bool { return v.kind.State.Usable() })
-	for _, v := range ctl.variants {
-		v.open, v.settling, v.waitsFor = v.refusal == "", false, nil
-		for _, r := range v.routes {
-			r.kind = c.catalog.Lookup(r.Ref)
-			var f *feed
-			if v.refusal == "" && (r.Role != protocol.For || v.Claim == nil || slices.Contains(r.kind.Paths, v.Claim.Path)) {
-				f = c.feedOf(r.kind)
-			}
-			attached = c.bind(r, f) || attached
-			switch {
-			case f != nil:
-			case r.kind.State.Usable():
-				v.open, v.settling = false, true
-			case r.Role.Gates():
-				v.open = false
-				if r.kind.State != protocol.Unknown && !slices.Contains(v.waitsFor, r.Ref) {
-					v.waitsFor = append(v.waitsFor, r.Ref)
-				}
-			}
-		}
-		v.kind = v.routes[0].kind
-		open, waiting = open || v.open, waiting || len(v.waitsFor) > 0
-	}
-	if attached {
-		c.resync(ctl, trace)
-	}
-	if existed && ctl.kindAbsent() {
-		c.dropLeftovers(ctl)
-	}
-	c.setGate(ctl, open, !open && waiting, trace)
-	c.unpark(ctl, trace)
-	for _, f := range ctl.follows {
-		c.bindFollow(f, trace)
-	}
-	c.activate(ctl)
-}
-
-// dropLeftovers ends the keys that were woken after their objects had gone, as by a child's
-// deletion. They would count as held until the kind came back.
-func (c *Core) dropLeftovers(ctl *controller) {
-	for _, e := range ctl.entries {
-		if !e.gone && e.lease == nil {
-			e.dirty, e.retryAt, e.attempts = false, time.Time{}, 0
-			c.letGo(e)
-			c.settle(e)
-		}
-	}
-}
-
-func (c *Core) setGate(ctl *controller, open, gated bool, trace string) {
-	wasGated := ctl.gated
-	ctl.open, ctl.gated = open, gated
-	if wasGated && !gated {
-		ctl.releasedAt, ctl.releasedBy = c.now, trace
-	}
-	if gated && !wasGated {
-		for class := range ctl.queues {
-			for element := ctl.queues[class].Front(); element != nil; element = element.Next() {
-				c.noteUnsaved(element.Value.(*entry))
-			}
-		}
-	}
-}
-
+// refreshAll follows a change to the catalog or to any controller's builds.
 func (c *Core) refreshAll(trace string) {
 	c.arrangeClaims()
-	for _, ctl := range c.ordered {
+	for _, ctl := range c.controllers.ordered {
 		c.refresh(ctl, trace)
 	}
 }
 
-// kindAbsent reports whether no object of the controller's kind can exist.
-func (ctl *controller) kindAbsent() bool {
-	return !slices.ContainsFunc(ctl.variants, func(v *variant) bool { return v.kind.State != protocol.Absent })
+func (c *Core) arrangeClaims() {
+	for _, name := range c.claims.Arrange(c.controllers.allSources) {
+		c.resync(c.controllers.byName[name], "")
+	}
+}
+
+func (c *Core) refresh(ctl *controller, trace string) {
+	resync, kindWent := ctl.sources.Refresh()
+	if resync {
+		c.resync(ctl, trace)
+	}
+	if kindWent {
+		for _, key := range ctl.queue.DropLeftovers() {
+			ctl.sources.Unfollow(key)
+		}
+	}
+	ctl.queue.ReconsiderAll()
+	if ctl.sources.Gated() {
+		ctl.queue.CloseGate(ctl.sources.Newest().WaitsFor())
+	} else {
+		ctl.queue.OpenGate(trace, c.now)
+	}
+	ctl.queue.Unpark(trace, c.now)
+	ctl.sources.RefreshInterests(trace, ctl.queue, c.now)
+	c.controllers.activate(ctl)
 }
 
 func (c *Core) sweepControllers() {
-	for _, ctl := range c.ordered {
-		v := ctl.newest()
-		if v == nil {
-			continue
-		}
-		if v.ResyncEvery > 0 && c.now.Sub(ctl.resyncedAt) >= v.ResyncEvery {
+	rollCallEnded := c.takeover.endRollCall(c.now)
+	for ctl := range c.controllers.allDeclared() {
+		if every := ctl.sources.Newest().ResyncEvery; every > 0 && c.now.Sub(ctl.resyncedAt) >= every {
 			c.resync(ctl, "")
 		}
-		if !slices.ContainsFunc(ctl.variants, (*variant).scanning) {
-			ctl.ranSinceResync = nil
+		if !ctl.sources.Scanning() {
+			ctl.queue.EndResync()
+		}
+		if rollCallEnded {
+			ctl.queue.ReconsiderAll()
 		}
 		// Time alone ends a takeover, a route's back-off and a silent worker's hold on a singleton.
-		c.activate(ctl)
+		c.controllers.activate(ctl)
 	}
 }
 
-// clear reports whether the controller may grant keys, now that any earlier leader is gone.
-func (c *Core) clear(ctl *controller) bool {
-	if ctl.cleared {
-		return true
-	}
-	safeAt := c.started
-	if c.unknownLeases {
-		safeAt = safeAt.Add(ctl.longestLease)
-		for _, rival := range ctl.rivals() {
-			if at := c.started.Add(rival.longestLease); at.After(safeAt) {
-				safeAt = at
-			}
-		}
-	}
-	if c.now.Before(safeAt) || c.awaitingHeld() {
-		return false
-	}
-	ctl.cleared = true
-	if c.successor {
-		ctl.fence = ctl.fence.Later(c.fenceAfter(safeAt))
-	}
-	return true
-}
-
-func (c *Core) awaitingHeld() bool { return !c.restored && c.now.Sub(c.started) < c.heldPatience }
-
-// maxKeyFences bounds the keys that have a fence of their own. Past it, all keys share one.
-const maxKeyFences = 4096
-
-// doubt makes a key's next reads prove that they include writes which were never flushed.
-func (c *Core) doubt(ctl *controller, key protocol.Key) {
-	for _, ctl := range append(ctl.rivals(), ctl) {
-		c.requireFence(ctl, key)
-	}
-}
-
-// requireFence gives a key the next fence. That is issued only when a grant first carries it, so all
-// the keys that need a fence until then share it, and the watcher has one fence to pass.
-func (c *Core) requireFence(ctl *controller, key protocol.Key) {
-	next := protocol.Fence{Epoch: c.epoch, Count: c.fence.Count + 1}
-	ctl.keyFences[key] = next
-	if len(ctl.keyFences) > maxKeyFences {
-		ctl.fence, ctl.keyFences = next, map[protocol.Key]protocol.Fence{}
-	}
-}
-
-func (c *Core) issueFence(ctl *controller, key protocol.Key) protocol.Fence {
-	fence := ctl.fence.Later(ctl.keyFences[key])
-	if fence.Compare(c.fence) > 0 {
-		c.fence, c.fenceIssuedAt = fence, c.now
-	}
-	return fence
-}
-
-// Remember adds to the finalizers that a controller is known to put on its objects.
+// Remember adds to the finalizers that a controller is known to put on its objects. A claimant then
+// looks for the objects that carry them.
 func (c *Core) Remember(name string, finalizers []string) {
-	if ctl := c.controllers[name]; ctl != nil && c.learn(ctl, finalizers) && ctl.newest() != nil && ctl.newest().Claim != nil {
+	ctl := c.controllers.byName[name]
+	if ctl == nil {
+		return
+	}
+	learned := c.learn(ctl, finalizers)
+	if newest := ctl.sources.Newest(); learned && newest != nil && newest.Claim != nil {
 		c.resync(ctl, "")
 	}
 }
 
-// maxFinalizers bounds a controller that makes up a name for each object.
-const maxFinalizers = 32
-
 func (c *Core) learn(ctl *controller, finalizers []string) (learned bool) {
-	for _, finalizer := range finalizers {
-		if len(ctl.finalizers) < maxFinalizers && !slices.Contains(ctl.finalizers, finalizer) {
-			ctl.finalizers, ctl.unsaved, learned = append(ctl.finalizers, finalizer), true, true
-		}
-	}
+	learned = ctl.sources.Learn(finalizers)
 	if learned {
+		ctl.unsaved = true
 		c.arrangeClaims()
 	}
 	return learned
 }
 
+var unknownController = protocol.Verdict{Error: "the dispatcher knows no such controller"}
+
 // Forget retires a controller that no worker runs.
 func (c *Core) Forget(name string) protocol.Forgotten {
-	ctl := c.controllers[name]
-	if ctl == nil || ctl.newest() == nil {
-		return protocol.Forgotten{Verdict: protocol.Verdict{Error: "the dispatcher knows no such controller"}}
+	ctl := c.controllers.declared(name)
+	if ctl == nil {
+		return protocol.Forgotten{Verdict: unknownController}
 	}
-	for _, w := range c.workers {
-		// A worker that has removed the controller starts nothing of it, such as a grant still on its way.
-		if w.revision != 0 && w.seats[name] == nil {
-			for _, l := range w.leasesWhere(func(l *lease) bool { return l.ctl == ctl }) {
-				c.expire(l, false)
-			}
-		}
-	}
-	if c.liveWorkers(ctl) > 0 || ctl.counts[protocol.KeyRunning] > 0 {
+	c.takeBackFromFormerReplicas(ctl)
+	if c.liveWorkers(ctl) > 0 || ctl.queue.Running() > 0 {
 		return protocol.Forgotten{Running: true, Verdict: protocol.Verdict{Error: "a worker still runs it; stop its workers first"}}
 	}
-	for _, v := range ctl.variants {
-		c.dropRoutes(v)
-		for _, s := range v.seats {
-			delete(s.worker.seats, name)
-			s.worker.revision = 0
-		}
+	answer := protocol.Forgotten{Kind: ctl.sources.Newest().Kind(), Finalizers: ctl.sources.Finalizers()}
+	for _, r := range ctl.replicas {
+		r.worker.Declaration = 0 // If this silent worker comes back, it is asked to declare its controllers again.
 	}
-	for _, e := range ctl.entries {
-		c.setInterests(e, nil, 0)
-		*e = entry{ctl: ctl, key: e.key, slot: e.slot, place: e.place, class: e.class, state: e.state}
-		c.settle(e)
-	}
-	answer := protocol.Forgotten{Kind: ctl.newest().kind, Finalizers: ctl.finalizers}
-	ctl.variants = nil
-	delete(c.controllers, name)
-	c.ordered = slices.DeleteFunc(c.ordered, func(other *controller) bool { return other == ctl })
-	c.forgotten, c.demandStale = append(c.forgotten, name), true
+	ctl.sources.Close()
+	c.fences.Forget(name)
+	delete(c.controllers.byName, name)
+	c.controllers.ordered = slices.DeleteFunc(c.controllers.ordered, func(other *controller) bool { return other == ctl })
+	c.controllers.forgotten = append(c.controllers.forgotten, name)
 	c.refreshAll("")
 	return answer
 }
 
-// keySet is a set that a scan rebuilds in place: each key has the number of the last scan started
-// when it was added, so that those which a finished scan did not meet can be swept.
-type keySet map[protocol.Key]uint64
-
-func (s keySet) has(key protocol.Key) bool {
-	_, ok := s[key]
-	return ok
-}
-
-func (s keySet) set(key protocol.Key, member bool, scan uint64) {
-	if member {
-		s[key] = scan
-	} else {
-		delete(s, key)
-	}
-}
-
-func (s keySet) sweep(scan uint64) {
-	for key, added := range s {
-		if added < scan {
-			delete(s, key)
+// takeBackFromFormerReplicas ends a controller's leases in the workers that have removed it. Such a
+// worker starts nothing of the controller, not even a grant that is still on its way.
+func (c *Core) takeBackFromFormerReplicas(ctl *controller) {
+	for _, w := range c.leases.Workers() {
+		if w.Declaration == 0 || ctl.replicaOn(w) != nil {
+			continue
+		}
+		for _, l := range w.Leases() {
+			if l.Controller == ctl.name {
+				c.takeBack(l)
+			}
 		}
 	}
 }

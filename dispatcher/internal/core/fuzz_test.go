@@ -22,7 +22,7 @@ func FuzzMessages(f *testing.F) {
 		w.settle()
 
 		w.lossy = true // grants to made-up workers go nowhere
-		feed(data, func(heartbeat protocol.Heartbeat) { w.core.Beat(heartbeat) })
+		feed(data, func(heartbeat protocol.Heartbeat) { w.core.Heartbeat(heartbeat) })
 		feed(data, func(reports protocol.Reports) { w.core.Reports(reports) })
 		feed(data, func(wakes protocol.Wakes) { w.core.Wake(wakes) })
 		feed(data, func(record protocol.KeyRecord) { w.core.Restore(protocol.Stored{Keys: []protocol.KeyRecord{record}}) })

@@ -52,7 +52,7 @@ const (
 
 func TestTrialsCatchPlantedFaults(t *testing.T) {
 	for planted, want := range map[fault]error{
-		slowWorkerClock: errTwoAtOnce, pulseWithoutSequences: errLostWakeUp, forgetfulHeld: errLostWait,
+		slowWorkerClock: errTwoAtOnce, pulseWithoutSequences: errLostWakeUp, forgetfulHeld: errLostWait, undeclaredClaim: errWrongBuild,
 	} {
 		caught := false
 		for seed := uint64(0); seed < 300 && !caught; seed++ {
@@ -68,7 +68,7 @@ func TestTrialsCatchPlantedFaults(t *testing.T) {
 // red claims, and carry red's finalizer.
 var (
 	movingSites = []string{"a", "b", "c", "d"}
-	greenSites  []string
+	greenSites  = []string{"g", "h"}
 	claimantOf  = map[string]string{"red": "red", "green": "red", "blue": "blue"}
 )
 
@@ -77,15 +77,17 @@ type trial struct {
 	*world
 	random *rand.Rand
 	// live has the current worker of each place. A restart puts a new one there.
-	live []*simWorker
-	err  error
+	live        []*simWorker
+	everDeleted map[string]bool
+	err         error
 }
 
 func newTrial(seed uint64, planted fault) *trial {
-	t := &trial{world: newWorld(), random: rand.New(rand.NewPCG(seed, 0))}
+	t := &trial{world: newWorld(), random: rand.New(rand.NewPCG(seed, 0)), everDeleted: map[string]bool{}}
 	t.lossy, t.planted = true, planted
 	t.onGrant = func(worker *simWorker, task protocol.Task) {
-		if slices.Contains(greenSites, task.Key.Name) {
+		// A leader may not know the value of an object that was deleted under an earlier one.
+		if slices.Contains(greenSites, task.Key.Name) && !t.everDeleted[task.Key.Name] {
 			t.fail(checkRightBuild(worker, "green", t.live, t.now))
 		}
 	}
@@ -179,6 +181,7 @@ func (t *trial) editOther() {
 func (t *trial) deleteSite() {
 	if name := t.anySite(); t.watcher.kinds["Site"].objects[name].UID != "" && t.oneIn(3) {
 		t.say("delete %s", name)
+		t.everDeleted[name] = true
 		t.change("Site", name, nil, t.lost())
 	}
 }

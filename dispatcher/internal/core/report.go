@@ -1,162 +1,149 @@
 package core
 
 import (
-	"maps"
-	"slices"
-	"strings"
-	"time"
-
+	"github.com/crdbus/crdbus/dispatcher/internal/leases"
+	"github.com/crdbus/crdbus/dispatcher/internal/queue"
 	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/internal/routing"
 )
 
-// Reports ends tasks, and says whether to acknowledge. A report that comes twice, or after its
-// lease has ended, changes nothing.
-func (c *Core) Reports(reports protocol.Reports) bool {
-	w := c.workers[reports.Worker]
-	if w == nil || (w.revision == 0 && c.unknownLeases) {
-		return false // its heartbeat comes first, and may get the leases adopted
+// Wake takes keys that no event or report carried.
+func (c *Core) Wake(wakes protocol.Wakes) protocol.Verdict {
+	ctl := c.controllers.declared(wakes.Controller)
+	if ctl == nil {
+		return unknownController
 	}
-	w.extra = reports.Prefetch
-	for name := range w.extra {
-		if s := w.seats[name]; s != nil {
-			c.activate(s.variant.ctl)
+	for _, wake := range wakes.Wakes {
+		if wakes.Keep && routing.ValidKey(wake.Key) {
+			// The caller may know of a write that the watcher has yet to see. That holds even if no claim
+			// admits the key now, since the write may be what brings the object into one.
+			c.fences.Require(ctl.name, wake.Key)
+		}
+		switch wake, admitted := ctl.sources.Admit(wake); {
+		case !admitted:
+		case wakes.Keep:
+			ctl.queue.WakeDurably(wake, c.now)
+		default:
+			ctl.queue.Wake(wake, c.now)
 		}
 	}
-	for _, report := range reports.Reports {
-		if l := w.leases[report.Token]; l != nil {
+	c.controllers.activate(ctl)
+	return protocol.Verdict{}
+}
+
+// Reports ends tasks, and says whether to acknowledge them. A report that comes twice, or after its
+// lease has ended, changes nothing but the key's fence.
+func (c *Core) Reports(reports protocol.Reports) bool {
+	w := c.leases.Worker(reports.Worker)
+	if w == nil || (w.Declaration == 0 && c.takeover.predecessor == crashed) {
+		return false // The worker's heartbeat must come first, since it may get these leases adopted.
+	}
+	w.Prefetch = reports.Prefetch
+	for name := range w.Prefetch {
+		if ctl := c.controllers.byName[name]; ctl != nil {
+			c.controllers.activate(ctl)
+		}
+	}
+	for i := range reports.Reports {
+		report := &reports.Reports[i]
+		if l := w.Lease(report.Token); l != nil {
 			c.conclude(l, report)
-		} else if ctl := c.controllers[report.Controller]; ctl != nil && report.NeedsFence {
-			c.doubt(ctl, report.Key)
+		} else if ctl := c.controllers.byName[report.Controller]; ctl != nil && report.NeedsFence && !report.Routing {
+			c.requireFence(ctl, report.Key)
 		}
 	}
 	return true
 }
 
-func (c *Core) conclude(l *lease, report protocol.Report) {
-	c.release(l)
-	if l.route != nil {
-		c.routed(l, report)
+// Undelivered takes back a message of grants that had no subscriber. Its worker gets no more until it is
+// heard from, so if it has died, only the keys that it had before then wait for their leases to expire.
+func (c *Core) Undelivered(message protocol.Token) {
+	for _, l := range c.leases.Undelivered(message) {
+		c.conclude(l, &protocol.Report{Outcome: protocol.Returned})
+	}
+}
+
+// takeBack ends a lease that will get no report, without counting that against its key.
+func (c *Core) takeBack(l *leases.Lease) {
+	c.lose(l, &protocol.Report{Outcome: protocol.Returned})
+}
+
+// expire ends a lease whose worker stopped answering. That counts as a failure, since the key may be
+// what killed the worker. The key goes on waiting for whatever it waited for.
+func (c *Core) expire(l *leases.Lease) {
+	report := &protocol.Report{Outcome: protocol.Failed, Error: "the lease expired: its worker stopped answering"}
+	if !l.Routing {
+		ctl := c.controllers.byName[l.Controller]
+		record, _ := ctl.queue.Record(l.Key)
+		report.Missing, report.Interests = record.Missing, ctl.sources.Interests(l.Key)
+	}
+	c.lose(l, report)
+}
+
+// lose ends a lease with a report in its worker's place. Nobody can tell what the task wrote.
+func (c *Core) lose(l *leases.Lease, report *protocol.Report) {
+	if ctl := c.controllers.byName[l.Controller]; ctl != nil {
+		ctl.leasesLost++
+	}
+	report.NeedsFence = true
+	c.conclude(l, report)
+}
+
+// conclude is the one way in which a lease ends.
+func (c *Core) conclude(l *leases.Lease, report *protocol.Report) {
+	c.leases.End(l)
+	report.Lease = l.Lease
+	ctl := c.controllers.byName[l.Controller]
+	if ctl == nil {
+		return // A routing task has outlived its forgotten controller.
+	}
+	c.controllers.activate(ctl)
+	if !l.Routing {
+		c.concludeRun(ctl, l, report)
 		return
 	}
-	e := l.entry
+	resync := ctl.sources.Routed(report, ctl.queue, c.now)
+	if resync {
+		c.resync(ctl, "")
+	}
+}
+
+func (c *Core) concludeRun(ctl *controller, l *leases.Lease, report *protocol.Report) {
+	for _, name := range ctl.sources.Rivals() {
+		c.unblock(c.controllers.byName[name], l.Key)
+	}
 	if report.NeedsFence {
-		c.doubt(l.ctl, l.Key)
+		c.requireFence(ctl, l.Key)
 	}
-	c.learn(l.ctl, report.Finalizers)
-	switch {
-	case report.Outcome == protocol.Returned || l.ctl.newest() == nil:
-		c.markDirty(e, l.fresh, l.trace)
-	case l.superseded:
-		// How the old object fared says nothing of the new one, but this run may have been its only one.
-		c.markDirty(e, true, "")
-	default:
-		c.recordOutcome(e, report)
-		if report.After > 0 || report.Outcome == protocol.Failed || report.Outcome == protocol.Requeued {
-			l.ctl.tally.Retries++
-		}
-		c.setInterests(e, report.Interests, l.eventsSeen)
-		if !e.dirty && len(e.causes) == 0 && l.trace != "" && (!e.retryAt.IsZero() || len(e.missing) > 0) {
-			e.causes = []string{l.trace}
-		}
-	}
-	c.settle(e)
-}
-
-func (c *Core) recordOutcome(e *entry, report protocol.Report) {
-	v := e.ctl.newest()
-	if !e.dirty {
-		e.since = c.now
-	}
-	e.lastError, e.terminal = report.Error, report.Outcome == protocol.Terminal && !e.gone
-	if report.Outcome == protocol.Done || report.BackoffCap > 0 {
-		e.backoffCap = report.BackoffCap
-	}
-	arrived := c.park(e, report.Missing)
-	retry := arrived
-	switch report.Outcome {
-	case protocol.Done:
-		if report.After > 0 && (v.Claim == nil || e.key.Name == "" || v.mine.has(e.key) || v.routes[0].scanning) {
-			e.timerAt = earliest(e.timerAt, c.now.Add(report.After))
-		}
-	case protocol.Blocked:
-		retry = arrived || len(e.missing) == 0
-	case protocol.Terminal:
-		if e.gone {
-			e.lastError = ""
-		}
-	default:
-		retry = true
-	}
-	if !retry {
-		e.attempts = 0
+	c.learn(ctl, report.Finalizers)
+	newest := ctl.sources.Newest()
+	if report.Outcome == protocol.Returned || newest == nil {
+		ctl.queue.Return(l.Key, c.now)
 		return
 	}
-	e.attempts++
-	if e.dirty && e.fresh {
-		return // it changed again, which is worth a try at once
+	policy := queue.Policy{MinBackoff: newest.MinBackoff, MaxBackoff: newest.MaxBackoff, NoTimer: report.After > 0 && !ctl.sources.MayWant(l.Key)}
+	counted := ctl.queue.Finish(report, policy, c.now)
+	if !counted {
+		return
 	}
-	delay := backoff(v.MinBackoff, v.MaxBackoff, e.attempts)
-	if e.backoffCap > 0 {
-		delay = min(delay, e.backoffCap)
-	}
-	if report.Outcome == protocol.Failed && report.After > 0 {
-		delay = report.After
-	}
-	e.dirty, e.retryAt = false, c.now.Add(delay)
-}
-
-// backoff follows from the attempts alone, so that it carries on from a record in HELD.
-func backoff(least, most time.Duration, attempts int) time.Duration {
-	if doublings := max(attempts-1, 0); doublings < 62 && least <= most>>doublings {
-		return least << doublings
-	}
-	return most
-}
-
-// park makes an entry wait for the kinds that are still missing, and reports whether any is not.
-func (c *Core) park(e *entry, missing []protocol.Ref) (arrived bool) {
-	parked := e.ctl.parked
-	for _, ref := range e.missing {
-		if delete(parked[ref], e); len(parked[ref]) == 0 {
-			delete(parked, ref)
-			delete(e.ctl.parkedAs, ref)
-		}
-	}
-	e.missing = nil
-	for _, ref := range missing {
-		if kind := c.catalog.Lookup(ref); kind.State.Usable() {
-			arrived = true
-		} else if !e.gone || e.lastError != "" {
-			if parked[ref] == nil {
-				parked[ref] = map[*entry]struct{}{}
-			}
-			parked[ref][e], e.ctl.parkedAs[ref], e.missing = struct{}{}, kind.Reason, append(e.missing, ref)
-		}
-	}
-	return arrived
-}
-
-func (c *Core) unpark(ctl *controller, trace string) {
-	for ref, entries := range ctl.parked {
-		// A kind that the watcher may not read can still be of use to a worker.
-		if kind := c.catalog.Lookup(ref); !kind.State.Usable() && (!kind.Served() || kind.Reason == ctl.parkedAs[ref]) {
-			continue
-		}
-		for _, e := range inKeyOrder(entries) {
-			since := e.since
-			c.park(e, nil)
-			c.markDirty(e, true, trace)
-			e.since, e.releasedAt = since, c.now
-			c.settle(e)
-		}
+	missedEvents := ctl.sources.Follow(l.Key, report.Interests, l.EventsSeen)
+	if missedEvents {
+		ctl.queue.WakeUnlessRetrying(l.Key, c.now)
 	}
 }
 
-func inKeyOrder(entries map[*entry]struct{}) []*entry {
-	return slices.SortedFunc(maps.Keys(entries), func(a, b *entry) int {
-		if a.key.Namespace != b.key.Namespace {
-			return strings.Compare(a.key.Namespace, b.key.Namespace)
-		}
-		return strings.Compare(a.key.Name, b.key.Name)
-	})
+func (c *Core) unblock(ctl *controller, key protocol.Key) {
+	wasBlocked := ctl.queue.Unblock(key)
+	if wasBlocked {
+		c.controllers.activate(ctl)
+	}
+}
+
+// requireFence follows writes that the watcher may not have seen. The object may go to another claimant
+// next, which must see them too.
+func (c *Core) requireFence(ctl *controller, key protocol.Key) {
+	c.fences.Require(ctl.name, key)
+	for _, rival := range ctl.sources.Rivals() {
+		c.fences.Require(rival, key)
+	}
 }

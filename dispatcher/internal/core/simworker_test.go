@@ -82,7 +82,7 @@ func (w *world) heartbeat(worker *simWorker, replyLost bool) {
 	worker.reconnected, worker.heardAt = false, w.now
 	worker.leases.Send(&heartbeat, w.now)
 	slices.SortFunc(heartbeat.Leases, func(a, b protocol.Lease) int { return a.Token.Compare(b.Token) })
-	reply := w.core.Beat(heartbeat)
+	reply := w.core.Heartbeat(heartbeat)
 	if replyLost {
 		return
 	}
@@ -106,7 +106,7 @@ func (w *world) leave(worker *simWorker) {
 	w.dropRuns(worker)
 	heartbeat := protocol.Heartbeat{Worker: worker.id, Leaving: true}
 	worker.leases.Send(&heartbeat, w.now)
-	w.core.Beat(heartbeat)
+	w.core.Heartbeat(heartbeat)
 	worker.silent, worker.dead, worker.heardAt = true, true, time.Time{}
 }
 
