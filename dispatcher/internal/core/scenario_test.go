@@ -108,6 +108,9 @@ func (w *world) command(t *testing.T, verb string, args []string) {
 		w.worker(args[0]).silent = verb == "silence"
 	case "drop":
 		w.dropRuns(w.worker(args[0]))
+	case "stop":
+		w.worker(args[0]).stopped = true
+		w.heartbeat(w.worker(args[0]), false)
 	case "leave":
 		w.leave(w.worker(args[0]))
 	case "wake":
@@ -191,6 +194,7 @@ func (w *world) report(t *testing.T, verb, id, key string, opts options) {
 		report.Outcome, report.Error = protocol.Outcome(verb), "oops"
 	}
 	report.After, _ = time.ParseDuration(opts["after"])
+	report.BackoffCap, _ = time.ParseDuration(opts["cap"])
 	if opts.has("missing") {
 		report.Missing = []protocol.Ref{refTo(opts["missing"])}
 	}

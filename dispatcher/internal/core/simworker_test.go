@@ -23,6 +23,8 @@ type simWorker struct {
 	runs   []*run
 	// A silent worker sends and receives nothing. A dead one has no subscription either.
 	silent, dead bool
+	// A stopped worker reports a problem that keeps it from taking keys.
+	stopped bool
 	// reconnected makes the next heartbeat disown the grants that it does not list.
 	reconnected bool
 	// heardAt is when a dispatcher last got its heartbeat.
@@ -78,6 +80,10 @@ func (w *world) heartbeat(worker *simWorker, replyLost bool) {
 	heartbeat := protocol.Heartbeat{
 		Worker: worker.id, Declaration: 1, Declares: true, Controllers: []protocol.Controller{declared},
 		Offers: map[string]protocol.KindID{worker.spec.Name: {Resource: "any"}}, DisownsUnlisted: worker.reconnected,
+	}
+	if worker.stopped {
+		heartbeat.Offers = nil
+		heartbeat.Problems = map[string][]protocol.Problem{worker.spec.Name: {{Effect: protocol.ProblemStops}}}
 	}
 	worker.reconnected, worker.heardAt = false, w.now
 	worker.leases.Send(&heartbeat, w.now)

@@ -52,7 +52,20 @@ func (c *Core) describe(ctl *controller) protocol.ControllerStatus {
 	for i := range status.Failures {
 		c.addWorker(&status.Failures[i])
 	}
+	status.AddProblems(c.problemsOf(ctl))
 	return status
+}
+
+// problemsOf has an element for each of the controller's live workers, those of the newest build first.
+func (c *Core) problemsOf(ctl *controller) (byWorker [][]protocol.Problem) {
+	for _, build := range slices.Backward(ctl.sources.Builds()) {
+		for _, r := range ctl.replicas {
+			if r.build == build && r.worker.Alive(build.Lease, c.now) {
+				byWorker = append(byWorker, r.worker.Problems[ctl.name])
+			}
+		}
+	}
+	return byWorker
 }
 
 // addWorker says in the record of a running key who has it.

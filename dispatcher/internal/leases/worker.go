@@ -24,6 +24,7 @@ type Worker struct {
 	Serving, Draining bool
 	Offers            map[string]protocol.KindID
 	Prefetch          map[string]int
+	Problems          map[string][]protocol.Problem
 
 	heardAt, rememberUntil time.Time
 	// unreachable says that a message to it has found no subscriber since its last heartbeat.
@@ -61,6 +62,7 @@ func (w *Worker) Hear(heartbeat *protocol.Heartbeat, now time.Time) bool {
 	}
 	w.Heartbeat, w.heardAt, w.rememberUntil, w.unreachable = heartbeat.Sequence, now, now.Add(workerMemory), false
 	w.Serving, w.Draining, w.Offers, w.Prefetch = heartbeat.Serving, heartbeat.Draining, heartbeat.Offers, heartbeat.Prefetch
+	w.Problems = heartbeat.Problems
 	return true
 }
 

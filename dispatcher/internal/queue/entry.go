@@ -54,6 +54,8 @@ type entry struct {
 	lastError        string
 	retryAt, timerAt time.Time
 	missing          []protocol.Ref
+	// backoffCap, unless zero, bounds the back-off. It stands until a run succeeds without one.
+	backoffCap time.Duration
 
 	// These say where the indexes have the entry.
 	state protocol.KeyState

@@ -106,6 +106,9 @@ func (q *Queue) Finish(report *protocol.Report, policy Policy, now time.Time) (c
 func (q *Queue) noteOutcome(e *entry, report *protocol.Report, policy Policy, now time.Time) (tryAgain bool) {
 	e.lastError = report.Error
 	e.terminal = report.Outcome == protocol.Terminal && !e.gone
+	if report.Outcome == protocol.Done || report.BackoffCap > 0 {
+		e.backoffCap = report.BackoffCap
+	}
 	arrived := q.park(e, report.Missing)
 	switch report.Outcome {
 	case protocol.Done:
@@ -131,6 +134,9 @@ func (e *entry) backOff(report *protocol.Report, policy Policy, now time.Time) {
 		return // The object changed during the run, which is worth a try at once.
 	}
 	delay := retry.Doubling(policy.MinBackoff, policy.MaxBackoff, e.attempts)
+	if e.backoffCap > 0 {
+		delay = min(delay, e.backoffCap)
+	}
 	if report.Outcome == protocol.Failed && report.After > 0 {
 		delay = report.After
 	}

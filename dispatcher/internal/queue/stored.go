@@ -1,6 +1,7 @@
 package queue
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/crdbus/crdbus/internal/protocol"
@@ -93,6 +94,7 @@ func (q *Queue) Restore(record *protocol.KeyRecord, now time.Time) {
 		}
 		e.noteClaimed(record.Claimed)
 	}
+	e.backoffCap = cmp.Or(e.backoffCap, record.BackoffCap)
 	e.attempts = max(e.attempts, record.Attempts)
 	e.timerAt = earliest(e.timerAt, record.TimerAt)
 	if e.running && record.State == protocol.KeyQueued && record.Attempts == 0 && record.TimerAt.IsZero() {
