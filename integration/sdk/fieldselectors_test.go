@@ -290,6 +290,34 @@ func TestAFieldThatABuiltInKindCannotBeSelectedByIsRefused(t *testing.T) {
 	}
 }
 
+func TestAFieldThatACRDHasNotMadeSelectableIsAnErrorUntilItIs(t *testing.T) {
+	r := newRig(t)
+	r.put(r.widgets, "red", "colour", "red")
+	r.put(r.widgets, "blue", "colour", "blue")
+	var keys journal
+	w := r.worker(func(o *workers.Options) {
+		o.Instance = "red"
+		o.Selectors = []workers.Selector{{Object: r.widgets.Empty(), Fields: fields.OneTermEqualSelector("spec.colour", "red")}}
+	})
+	r.must(w.Controller("widgets").For(r.widgets.Empty()).Complete(&keys))
+	r.run(w)
+	r.awaitStatus("red/widgets", "naming the remedy", func(s protocol.ControllerStatus) bool {
+		return strings.Contains(string(protocol.Encode(s)), "selectableFields")
+	})
+	r.mustMention(w.Client().Get(t.Context(), r.key("red"), r.widgets.Empty()), `"spec.colour"`, "selectableFields")
+	r.mustMention(w.Client().List(t.Context(), r.widgets.EmptyList()), `"spec.colour"`, "selectableFields")
+	r.must(same(nil, keys.all()))
+
+	version := &r.widgets.Spec.Versions[0]
+	version.SelectableFields = []apiextensionsv1.SelectableField{{JSONPath: ".spec.colour"}}
+	version.Schema.OpenAPIV3Schema.Properties = map[string]apiextensionsv1.JSONSchemaProps{
+		"spec": {Type: "object", Properties: map[string]apiextensionsv1.JSONSchemaProps{"colour": {Type: "string"}}},
+	}
+	r.cluster.Install(t, r.widgets)
+	r.awaitOnly(&keys, "red")
+	r.must(w.Client().Get(t.Context(), r.key("red"), r.widgets.Empty()))
+}
+
 func TestReadsAskForNoSecretThatASelectorRulesOutByItsKey(t *testing.T) {
 	r := newIdleRig(t)
 	other := r.cluster.Namespace(t)

@@ -73,7 +73,11 @@ func (r *router) findKeys(ctx context.Context, t *task, journal *client.Journal)
 			}
 		},
 	}
-	p.scope, err = compileScope(r.opts.Scope, route.Kind)
+	// The route's record dates from the start of the watch. The CRD may have changed its selectable fields since.
+	if current, _ := r.opts.Catalog.Lookup(source.Ref); current.UID == p.kind.UID {
+		p.kind.Selectable = current.Selectable
+	}
+	p.scope, err = compileScope(r.opts.Scope, p.kind)
 	if err != nil {
 		return routed, err
 	}
