@@ -7,6 +7,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/rest"
 	ctrlclient "sigs.k8s.io/controller-runtime/pkg/client"
@@ -109,7 +110,8 @@ func (r *reader) getDocument(ctx context.Context, read reading, key protocol.Key
 	// A key that cannot be in a URL is left to client-go, which has its own errors for it.
 	wellFormed := key.Name != "" && (key.Namespace != "") == read.kind.Namespaced &&
 		len(rest.IsValidPathSegmentName(key.Name))+len(rest.IsValidPathSegmentName(key.Namespace)) == 0
-	if wellFormed && options.ResourceVersion == "" {
+	watcherMayAnswer := wellFormed && options.ResourceVersion == ""
+	if watcherMayAnswer {
 		doc, answered := r.getFromWatcher(ctx, read, key, filter)
 		if answered && doc == "" {
 			return "", notFound()
@@ -122,8 +124,12 @@ func (r *reader) getDocument(ctx context.Context, read reading, key protocol.Key
 	if err != nil {
 		return "", err
 	}
+	// The worker may have no right to ask for an object that is out of its scope.
 	if wellFormed && !matcher.MayMatchKey(key) {
-		return "", notFound() // The worker may have no right to ask for it.
+		return "", notFound()
+	}
+	if watcherMayAnswer && read.kind.IsSecret() && r.labelsRuleOut(ctx, read, key, matcher.Labels()) {
+		return "", notFound()
 	}
 	doc, err := r.getFromServer(ctx, read.who, read.kind, key, options)
 	if err == nil && !matcher.Matches(doc) {
@@ -147,6 +153,16 @@ func (r *reader) getFromWatcher(ctx context.Context, read reading, key protocol.
 		return "", false
 	}
 	return docs[0], true
+}
+
+// labelsRuleOut reports whether the watcher has a Secret's metadata, and its labels are out of scope.
+// A Secret that the watcher lacks may just have been created, so it is left to the API server.
+func (r *reader) labelsRuleOut(ctx context.Context, read reading, key protocol.Key, selector labels.Selector) bool {
+	if selector.Empty() || r.watcher == nil || !r.watcher.serves(read.who, read.kind) {
+		return false
+	}
+	_, docs, ok := r.watcher.readFresh(ctx, read.who, read.kind, protocol.Read{Keys: []protocol.Key{key}})
+	return ok && len(docs) == 1 && docs[0] != "" && !selector.Matches(docs[0].Labels())
 }
 
 func (r *reader) getFromServer(ctx context.Context, who caller, kind protocol.Kind, key protocol.Key, options *metav1.GetOptions) (document.Document, error) {
