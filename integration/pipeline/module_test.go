@@ -32,6 +32,18 @@ func TestWorkersLinksNeitherServer(t *testing.T) {
 	}
 }
 
+// The linter checks each package's own imports. This checks what they bring with them.
+func TestTheRolesLogicLinksNeitherNATSNorPrometheus(t *testing.T) {
+	t.Parallel()
+	linked := string(goAtRoot(t, "list", "-deps", "./dispatcher/internal/core", "./watcher/internal/...", "./workers/internal/lease"))
+	wantMention(t, linked, "dispatcher/internal/queue\n", "watcher/internal/store\n", "internal/leaseholder\n")
+	for _, library := range []string{"github.com/nats-io/", "github.com/prometheus/"} {
+		if strings.Contains(linked, library) {
+			t.Errorf("the roles' logic links %s", library)
+		}
+	}
+}
+
 // "go install" refuses a module that has either.
 func TestRootModuleHasNoReplaceOrExclude(t *testing.T) {
 	t.Parallel()
