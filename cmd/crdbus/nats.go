@@ -16,9 +16,9 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	corev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 
+	"github.com/crdbus/crdbus/cmd/crdbus/internal/buscerts"
 	"github.com/crdbus/crdbus/internal/broker"
 	"github.com/crdbus/crdbus/internal/bus"
-	"github.com/crdbus/crdbus/internal/buscerts"
 	"github.com/crdbus/crdbus/internal/health"
 )
 

@@ -2,7 +2,6 @@ package observe_test
 
 import (
 	"io"
-	"log/slog"
 	"net"
 	"net/http"
 	"os"
@@ -17,25 +16,22 @@ import (
 	"k8s.io/streaming/pkg/httpstream/spdy"
 
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/broker"
-	"github.com/crdbus/crdbus/internal/buscerts"
 	"github.com/crdbus/crdbus/internal/inspect"
 )
 
 // closedBus starts the chart's NATS node, and returns its address and the files of each role.
 func closedBus(t *testing.T) (address string, files func(role string) map[string][]byte) {
 	t.Helper()
-	certificates, err := buscerts.Generate(nil)
-	testbed.Must(t, err)
-	options := broker.NodeOptions{Name: "only", StoreDir: t.TempDir(), Listen: testbed.FreeAddress(t), Logger: slog.New(slog.DiscardHandler)}
-	options.ClientTLS, options.RouteTLS, err = certificates.ServerTLS()
-	testbed.Must(t, err)
-	node, err := broker.StartNode(options)
-	testbed.Must(t, err)
-	t.Cleanup(node.Close)
-	return options.Listen, func(role string) map[string][]byte {
-		files, err := certificates.Client(role)
-		testbed.Must(t, err)
+	address, certDir := testbed.FreeAddress(t), t.TempDir()
+	node := testbed.Spawn(t, testbed.Command(testbed.Crdbus(t), nil, "nats", "--listen", address, "--store-dir", t.TempDir(), "--cert-dir", certDir))
+	testbed.Must(t, node.WaitForLog(t.Context(), "serving NATS"))
+	return address, func(role string) map[string][]byte {
+		files := map[string][]byte{}
+		for name, source := range map[string]string{"ca.crt": "ca.crt", "tls.crt": role + ".crt", "tls.key": role + ".key"} {
+			content, err := os.ReadFile(filepath.Join(certDir, source))
+			testbed.Must(t, err)
+			files[name] = content
+		}
 		return files
 	}
 }

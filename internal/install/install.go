@@ -25,11 +25,11 @@ import (
 
 	"github.com/crdbus/crdbus/internal/await"
 	"github.com/crdbus/crdbus/internal/crdchange"
+	"github.com/crdbus/crdbus/internal/hookcrds"
 	"github.com/crdbus/crdbus/internal/manifest"
 	"github.com/crdbus/crdbus/internal/serverside"
 	"github.com/crdbus/crdbus/internal/submitter"
 	"github.com/crdbus/crdbus/internal/wrapper"
-	hookcrds "github.com/crdbus/crdbus/workers/hooks/crds"
 )
 
 const fieldManager = "crdbus-install"

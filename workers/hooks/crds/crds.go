@@ -1,11 +1,8 @@
-// Package crds holds the definitions of CompositeController, DecoratorController and
-// ControllerRevision. They accept the objects that Metacontroller's own definitions accept, so
-// either set serves both programs.
+// Package crds is for programs that serve hooks and install the hook CRDs themselves, instead of
+// running `crdbus install`.
 package crds
 
-import "embed"
+import "github.com/crdbus/crdbus/internal/hookcrds"
 
-// Files holds one YAML file for each definition.
-//
-//go:embed *.yaml
-var Files embed.FS
+// Files holds one YAML file each for CompositeController, DecoratorController and ControllerRevision.
+var Files = hookcrds.Files

@@ -1,4 +1,4 @@
-package broker_test
+package buscerts_test
 
 import (
 	"context"
@@ -15,9 +15,9 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
+	"github.com/crdbus/crdbus/cmd/crdbus/internal/buscerts"
 	"github.com/crdbus/crdbus/internal/broker"
 	"github.com/crdbus/crdbus/internal/bus"
-	"github.com/crdbus/crdbus/internal/buscerts"
 	"github.com/crdbus/crdbus/internal/protocol"
 )
 
