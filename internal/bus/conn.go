@@ -38,7 +38,7 @@ type Conn struct {
 	throttle telemetry.Throttle
 	dropped  metric.Int64Counter
 
-	toWatcher, toDispatcher line
+	toWatcher, toDispatcher interrupter
 
 	changed notify.Broadcast
 	// longReplies has a goroutine for each reply whose chunks are still being fetched.

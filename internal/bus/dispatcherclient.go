@@ -11,6 +11,7 @@ import (
 	"github.com/crdbus/crdbus/internal/protocol"
 )
 
+// dispatcherTimeout can be short because the dispatcher answers from memory, and callers ask again.
 const dispatcherTimeout = time.Second
 
 // Dispatcher asks whichever dispatcher leads.

@@ -8,33 +8,35 @@ import (
 	"github.com/crdbus/crdbus/internal/protocol"
 )
 
-// line is the requests that are on their way to one role. Its zero value is ready.
-type line struct {
-	mu   sync.Mutex
-	open context.Context // it is the unit of cancellation
-	cut  context.CancelFunc
+// interrupter ends the requests that are on their way to one role when their answers may have been
+// lost, so that they need not wait for their time-outs. Its zero value is ready.
+type interrupter struct {
+	mu sync.Mutex
+	// current ends at the next interruption. It is nil if no request has been made since the last.
+	current context.Context
+	cancel  context.CancelFunc
 }
 
-// onCut calls f at the next interruption, unless stop is called first.
-func (l *line) onCut(f func()) (stop func() bool) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.open == nil {
-		l.open, l.cut = context.WithCancel(context.Background())
+// onInterrupt calls f at the next interruption, unless stop is called first.
+func (i *interrupter) onInterrupt(f func()) (stop func() bool) {
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	if i.current == nil {
+		i.current, i.cancel = context.WithCancel(context.Background())
 	}
-	return context.AfterFunc(l.open, f)
+	return context.AfterFunc(i.current, f)
 }
 
-func (l *line) interrupt() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.open != nil {
-		l.cut()
-		l.open = nil
+func (i *interrupter) interrupt() {
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	if i.current != nil {
+		i.cancel()
+		i.current = nil
 	}
 }
 
-func (c *Conn) lineTo(subject string) *line {
+func (c *Conn) interrupterOf(subject string) *interrupter {
 	if strings.HasPrefix(subject, watcherPrefix) {
 		return &c.toWatcher
 	}

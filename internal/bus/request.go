@@ -51,7 +51,7 @@ func requestBodies[Reply, Req any](ctx context.Context, c *Conn, subject string,
 func (c *Conn) collect(ctx context.Context, subject string, request []byte, timeout time.Duration) ([]byte, error) {
 	ctx, interrupt := context.WithCancelCause(ctx)
 	defer interrupt(nil)
-	stopListening := c.lineTo(subject).onCut(func() { interrupt(protocol.ErrInterrupted) })
+	stopListening := c.interrupterOf(subject).onInterrupt(func() { interrupt(protocol.ErrInterrupted) })
 	defer stopListening()
 	var data []byte
 	for {

@@ -35,6 +35,7 @@ type Watcher interface {
 type Dispatcher interface {
 	// Heartbeat waits up to timeout. Its error tells a missing bus, ErrBusDown, from a missing dispatcher.
 	Heartbeat(_ context.Context, _ Heartbeat, timeout time.Duration) (HeartbeatReply, error)
+	// Report is safe to repeat. A Verdict with an error asks for a heartbeat, and then the reports again.
 	Report(context.Context, Reports) (Verdict, error)
 	Wake(context.Context, Wakes) (Verdict, error)
 	Forget(context.Context, Forget) (Forgotten, error)
