@@ -6,7 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/crdbus/crdbus/internal/inspect"
+	"github.com/crdbus/crdbus/cmd/crdbus/internal/inspect"
 )
 
 func newForgetCommand(g *globals) *cobra.Command {

@@ -13,7 +13,7 @@ import (
 	"golang.org/x/term"
 	"sigs.k8s.io/yaml"
 
-	"github.com/crdbus/crdbus/internal/inspect"
+	"github.com/crdbus/crdbus/cmd/crdbus/internal/inspect"
 )
 
 // outputFlag is -o. Its first format is the default.

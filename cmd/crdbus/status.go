@@ -12,8 +12,8 @@ import (
 	"github.com/spf13/cobra"
 	"k8s.io/apimachinery/pkg/util/wait"
 
+	"github.com/crdbus/crdbus/cmd/crdbus/internal/inspect"
 	"github.com/crdbus/crdbus/internal/controllerstatus"
-	"github.com/crdbus/crdbus/internal/inspect"
 )
 
 func newStatusCommand(g *globals) *cobra.Command {

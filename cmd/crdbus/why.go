@@ -9,7 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/crdbus/crdbus/internal/inspect"
+	"github.com/crdbus/crdbus/cmd/crdbus/internal/inspect"
 	"github.com/crdbus/crdbus/internal/protocol"
 )
 

@@ -10,7 +10,6 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/inspect"
 	"github.com/crdbus/crdbus/internal/install"
 )
 
@@ -38,12 +37,12 @@ func statusRow(b *bench) {
 		return testbed.Command(executable, []string{"KUBECONFIG=" + cluster.Kubeconfig}, "status", "-o", format).Output()
 	}
 	testbed.Eventually(b, func() error {
-		var report inspect.Report
+		var report testbed.StatusReport
 		out, err := status("json")
 		if err == nil {
 			err = json.Unmarshal(out, &report)
 		}
-		holding := slices.DeleteFunc(report.Controllers, func(c inspect.Controller) bool { return c.Status == nil || c.Held != 1 })
+		holding := slices.DeleteFunc(report.Controllers, func(c testbed.ReportedController) bool { return c.Status == nil || c.Held != 1 })
 		if err == nil && len(holding) != controllers {
 			err = fmt.Errorf("%d of %d controllers show their held key", len(holding), controllers)
 		}

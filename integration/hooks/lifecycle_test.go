@@ -14,7 +14,6 @@ import (
 
 	"github.com/crdbus/crdbus/integration/process"
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/inspect"
 	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers/hooks/crds"
 )
@@ -75,7 +74,7 @@ func TestDeletingAControllerLeavesItsChildrenAndItsRecordGoesWithItsLastFinalize
 // expectFinalizersLeft waits until status says that the controller has left its finalizer on the parent.
 func (f *fixture) expectFinalizersLeft() {
 	f.Helper()
-	f.status().report(func(own []inspect.Controller) bool {
+	f.status().report(func(own []testbed.ReportedController) bool {
 		return len(own) == 1 && own[0].Leftovers != nil && fmt.Sprint(own[0].Leftovers.Objects) == "["+f.id+"/p]"
 	})
 }

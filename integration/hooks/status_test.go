@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -15,7 +16,6 @@ import (
 
 	"github.com/crdbus/crdbus/integration/process"
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/inspect"
 )
 
 // installation is a crdbus whose bus the command line can reach.
@@ -48,30 +48,19 @@ type observed struct {
 func (f *fixture) status() observed { return observed{fixture: f} }
 
 // report waits until the controllers that have the fixture's name satisfy a condition.
-func (o observed) report(condition func([]inspect.Controller) bool) (own []inspect.Controller) {
+func (o observed) report(condition func([]testbed.ReportedController) bool) (own []testbed.ReportedController) {
 	o.Helper()
-	inspector, err := inspect.NewCluster(cluster.Config)
-	testbed.Must(o.T, err)
-	testbed.Eventually(o.T, func() error {
-		report, err := inspector.Status(o.Context(), inspect.Query{Namespace: o.fixture.engine.name, OnlyNamespace: true})
-		own = nil
-		for _, controller := range report.Controllers {
-			if strings.Contains(controller.Name, "/"+o.id+"/") {
-				own = append(own, controller)
-			}
-		}
-		if err != nil || condition(own) {
-			return err
-		}
-		return fmt.Errorf("the status is still %s", encode(own))
+	testbed.AwaitStatus(o.T, cluster.Access, o.fixture.engine.name, func(report testbed.StatusReport) bool {
+		own = slices.DeleteFunc(report.Controllers, func(c testbed.ReportedController) bool { return !strings.Contains(c.Name, "/"+o.id+"/") })
+		return condition(own)
 	})
 	return own
 }
 
 // expectState waits until the controller has one part, in a state and with a remedy for just these reasons.
-func (o observed) expectState(state string, reasons ...string) inspect.Controller {
+func (o observed) expectState(state string, reasons ...string) testbed.ReportedController {
 	o.Helper()
-	return o.report(func(own []inspect.Controller) bool {
+	return o.report(func(own []testbed.ReportedController) bool {
 		if len(own) != 1 || string(own[0].State) != state {
 			return false
 		}
@@ -111,10 +100,10 @@ func (o observed) expectHealthy() {
 	o.Helper()
 	o.expectState("Running")
 	o.expect(o.parent, `status: {observedGeneration: "*"}`)
-	o.report(func(own []inspect.Controller) bool {
+	o.report(func(own []testbed.ReportedController) bool {
 		return len(own) == 1 && own[0].Status != nil && own[0].Held == 0 && meta.IsStatusConditionFalse(own[0].Conditions, "Degraded")
 	})
-	var explanation inspect.Explanation
+	var explanation testbed.Explanation
 	testbed.Must(o.T, json.Unmarshal([]byte(o.why("-o", "json")), &explanation))
 	if len(explanation.Controllers) != 1 {
 		o.Fatalf("why gives %s", encode(explanation))
@@ -126,7 +115,7 @@ func (o observed) expectHealthy() {
 
 func (o observed) expectForgotten() {
 	o.Helper()
-	o.report(func(own []inspect.Controller) bool { return len(own) == 0 })
+	o.report(func(own []testbed.ReportedController) bool { return len(own) == 0 })
 }
 
 // misconfigured has a controller with a fault, whose remedy is to write the controller as in fixed.
@@ -241,7 +230,7 @@ var statusScenarios = map[string]func(observed){
 	"finalizers are released by the controller's return": func(o observed) {
 		o.finalizedParent()
 		o.composite(`parentResource: {$LATES}, hooks: {$SYNC, $FINALIZE}`)
-		o.report(func(own []inspect.Controller) bool { return len(own) == 2 && own[1].Leftovers != nil })
+		o.report(func(own []testbed.ReportedController) bool { return len(own) == 2 && own[1].Leftovers != nil })
 		testbed.Mentions(o.T, o.why(), "no longer serves things.", "give it that kind again")
 		o.patch(o.parent, `spec: {finalize: {finalized: true}}`)
 		o.remove(o.parent)

@@ -11,7 +11,6 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/inspect"
 )
 
 func TestEachRoleIsReadyAloneAndWaitsOutOutages(t *testing.T) {
@@ -109,7 +108,7 @@ func TestRunOffersItsBusOnlyWithCredentials(t *testing.T) {
 	credentials := []string{"NATS_USER=me", "NATS_PASSWORD=s3cret", "NATS_CA=" + authority}
 	child := testbed.Spawn(t, testbed.Command(testbed.Crdbus(t), append(credentials, env...),
 		"run", "--store-dir", store, "--nats-listen", address))
-	awaitReport(t, cluster.Access, namespace, func(report inspect.Report) bool { return report.Buses[0].State == inspect.BusUp })
+	testbed.AwaitStatus(t, cluster.Access, namespace, func(report testbed.StatusReport) bool { return report.Buses[0].State == "Up" })
 
 	mustPrint(t, env, []string{"why", "cm", "absent", "--nats-url", "nats://me:s3cret@" + address}, "configmaps  default/absent", "does not exist")
 	mustFail(t, env, []string{"why", "cm/absent", "--nats-url", address}, "refused the credentials")

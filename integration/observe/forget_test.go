@@ -11,7 +11,6 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/inspect"
 	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers"
 )
@@ -29,7 +28,7 @@ func finalizing(c client.Client, kind testbed.CRD) reconcile.Func {
 	}
 }
 
-func knowsFinalizer(controller inspect.Controller) bool {
+func knowsFinalizer(controller testbed.ReportedController) bool {
 	return slices.Contains(controller.Finalizers, finalizer)
 }
 
@@ -65,7 +64,7 @@ func TestForgetListsWhatIsLeftBehind(t *testing.T) {
 			if strings.Contains(out, "bare") {
 				t.Errorf("an object with no finalizer is listed:\n%s", out)
 			}
-			awaitReport(t, cluster.Access, p.Namespace, func(report inspect.Report) bool { return len(report.Controllers) == 0 })
+			testbed.AwaitStatus(t, cluster.Access, p.Namespace, func(report testbed.StatusReport) bool { return len(report.Controllers) == 0 })
 			mustFail(t, env, []string{"forget", "old"}, `"old"`)
 		})
 	}

@@ -16,7 +16,6 @@ import (
 	"k8s.io/streaming/pkg/httpstream/spdy"
 
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/inspect"
 )
 
 // closedBus starts the chart's NATS node, and returns its address and the files of each role.
@@ -97,7 +96,7 @@ func TestWhyAndEventsFindTheChartsBusWithOnlyAKubeconfig(t *testing.T) {
 	proxy.Intercept(kubelet(pod.Name, address))
 	mustPrint(t, env, why, "no controller reconciles it")
 
-	awaitReport(t, cluster.Access, namespace, func(report inspect.Report) bool { return report.Buses[0].State == inspect.BusUp })
+	testbed.AwaitStatus(t, cluster.Access, namespace, func(report testbed.StatusReport) bool { return report.Buses[0].State == "Up" })
 	widgets := testbed.NewCRD("Widget")
 	events := testbed.Spawn(t, testbed.Command(testbed.Crdbus(t), env, "events", widgets.Name, "--since", "1h"))
 	cluster.Install(t, widgets)

@@ -4,7 +4,6 @@ package observe_test
 import (
 	"bytes"
 	"context"
-	"encoding/json"
 	"fmt"
 	"io"
 	"net/http"
@@ -16,7 +15,6 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/inspect"
 	"github.com/crdbus/crdbus/internal/install"
 	"github.com/crdbus/crdbus/internal/kube"
 	"github.com/crdbus/crdbus/workers"
@@ -99,25 +97,9 @@ func contains(text string, parts ...string) error {
 	return nil
 }
 
-// awaitReport waits, without starting a process each time, until the status of the buses in
-// namespace satisfies condition.
-func awaitReport(t *testing.T, access testbed.Access, namespace string, condition func(inspect.Report) bool) (report inspect.Report) {
+func awaitController(t *testing.T, p *testbed.Pipeline, name string, condition func(testbed.ReportedController) bool) (found testbed.ReportedController) {
 	t.Helper()
-	cluster, err := inspect.NewCluster(access.Config)
-	testbed.Must(t, err)
-	testbed.Eventually(t, func() error {
-		if report, err = cluster.Status(t.Context(), inspect.Query{Namespace: namespace, OnlyNamespace: true}); err != nil || condition(report) {
-			return err
-		}
-		text, _ := json.Marshal(report)
-		return fmt.Errorf("the status is still %s", text)
-	})
-	return report
-}
-
-func awaitController(t *testing.T, p *testbed.Pipeline, name string, condition func(inspect.Controller) bool) (found inspect.Controller) {
-	t.Helper()
-	awaitReport(t, p.Access, p.Namespace, func(report inspect.Report) bool {
+	testbed.AwaitStatus(t, p.Access, p.Namespace, func(report testbed.StatusReport) bool {
 		for _, found = range report.Controllers {
 			if found.Name == name {
 				return found.Status != nil && condition(found)
@@ -128,9 +110,9 @@ func awaitController(t *testing.T, p *testbed.Pipeline, name string, condition f
 	return found
 }
 
-func awaitBus(t *testing.T, p *testbed.Pipeline, state inspect.BusState) inspect.Report {
+func awaitBus(t *testing.T, p *testbed.Pipeline, state string) testbed.StatusReport {
 	t.Helper()
-	return awaitReport(t, p.Access, p.Namespace, func(report inspect.Report) bool { return report.Buses[0].State == state })
+	return testbed.AwaitStatus(t, p.Access, p.Namespace, func(report testbed.StatusReport) bool { return report.Buses[0].State == state })
 }
 
 // awaitHTTP waits until a path answers with a code, and a body that has parts.

@@ -11,7 +11,6 @@ import (
 
 	"github.com/crdbus/crdbus/integration/devcluster"
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/inspect"
 	"github.com/crdbus/crdbus/workers"
 )
 
@@ -54,7 +53,7 @@ func TestOnAFreshCluster(t *testing.T) {
 
 	// run installs the CRD, and both buses then report.
 	child := testbed.Spawn(t, testbed.Command(testbed.Crdbus(t), env, "run", "--store-dir", t.TempDir()))
-	awaitReport(t, cluster.Access, "crdbus-system", func(report inspect.Report) bool { return report.Buses[0].State == inspect.BusUp })
+	testbed.AwaitStatus(t, cluster.Access, "crdbus-system", func(report testbed.StatusReport) bool { return report.Buses[0].State == "Up" })
 	mustPrint(t, env, []string{"status"}, "bus crdbus-system/crdbus-dispatcher  Up", "early  Running")
 
 	if ports := listeners(t, child.PID()); len(ports) > 0 {

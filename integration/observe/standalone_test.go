@@ -12,7 +12,6 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/inspect"
 	"github.com/crdbus/crdbus/workers"
 	"github.com/crdbus/crdbus/workers/standalone"
 )
@@ -53,7 +52,7 @@ func TestStandaloneReplicasFailOverAndOperatorsDoNotBlockEachOther(t *testing.T)
 	cluster.Apply(t, widgets.Object(namespace, "a", nil))
 	receive(t, leaderKeys)
 	receive(t, otherKeys)
-	awaitReport(t, cluster.Access, namespace, func(report inspect.Report) bool {
+	testbed.AwaitStatus(t, cluster.Access, namespace, func(report testbed.StatusReport) bool {
 		all := report.Controllers
 		return len(report.Buses) == 2 && len(all) == 2 && all[0].State == "Running" && all[1].State == "Running" && all[0].Lease != all[1].Lease
 	})

@@ -21,7 +21,6 @@ import (
 
 	"github.com/crdbus/crdbus/integration/testbed"
 	"github.com/crdbus/crdbus/internal/controllerstatus"
-	"github.com/crdbus/crdbus/internal/inspect"
 	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/watcher"
 	"github.com/crdbus/crdbus/workers"
@@ -31,8 +30,8 @@ func running(status protocol.ControllerStatus) bool {
 	return status.State == protocol.ControllerRunning
 }
 
-func inState(state protocol.ControllerState) func(inspect.Controller) bool {
-	return func(controller inspect.Controller) bool { return controller.State == state }
+func inState(state protocol.ControllerState) func(testbed.ReportedController) bool {
+	return func(controller testbed.ReportedController) bool { return controller.State == state }
 }
 
 // troubledKinds puts one kind of a group into each state that makes a controller wait.
@@ -130,13 +129,13 @@ func TestStatusTellsEveryWaitingReasonApart(t *testing.T) {
 		"unconverted": "ConversionFailing", "doomed": "Terminating", "large": "TooLarge", "unwatchable": "NotWatchable",
 		"claimant": "Unclaimed", "rival": "Refused", "Left/Behind: *": "NoWorker",
 	} {
-		awaitController(t, p, name, func(controller inspect.Controller) bool {
+		awaitController(t, p, name, func(controller testbed.ReportedController) bool {
 			return slices.ContainsFunc(controller.Conditions, func(c metav1.Condition) bool { return c.Reason == reason }) &&
-				slices.ContainsFunc(controller.Remedies, func(r inspect.Remedy) bool { return r.Reason == reason })
+				slices.ContainsFunc(controller.Remedies, func(r testbed.Remedy) bool { return r.Reason == reason })
 		})
 	}
-	awaitController(t, p, "absent", func(controller inspect.Controller) bool { return controller.Held == 3 })
-	awaitController(t, p, "failing", func(controller inspect.Controller) bool { return controller.Keys.Retrying == 3 })
+	awaitController(t, p, "absent", func(controller testbed.ReportedController) bool { return controller.Held == 3 })
+	awaitController(t, p, "failing", func(controller testbed.ReportedController) bool { return controller.Keys.Retrying == 3 })
 
 	env := kubeconfigOnly(cluster.Access, p.Namespace)
 	tree := mustPrint(t, env, []string{"status"},
@@ -166,7 +165,7 @@ func TestStatusTellsEveryWaitingReasonApart(t *testing.T) {
 	testbed.Must(t, contains(row, `Waiting 1 3 NotInstalled ["absents.`+group+`"]`))
 
 	cluster.Install(t, kinds["absent"])
-	awaitController(t, p, "absent", func(controller inspect.Controller) bool {
+	awaitController(t, p, "absent", func(controller testbed.ReportedController) bool {
 		return controller.Held == 0 && len(controller.WaitingFor) == 0 && meta.IsStatusConditionTrue(controller.Conditions, "Ready")
 	})
 }
@@ -191,7 +190,9 @@ func TestTheRoleThatStatusPrintsLetsAnAggregatedWatcherIn(t *testing.T) {
 	p.StartDispatcher(t)
 	runWorker(t, p, func(w *workers.Worker) { testbed.Must(t, w.Controller("widgets").For(widgets.Empty()).Complete(idle)) })
 
-	waiting := awaitController(t, p, "widgets", func(c inspect.Controller) bool { return len(c.Remedies) == 1 && c.Remedies[0].Reason == "Forbidden" })
+	waiting := awaitController(t, p, "widgets", func(c testbed.ReportedController) bool {
+		return len(c.Remedies) == 1 && c.Remedies[0].Reason == "Forbidden"
+	})
 	_, manifest, _ := strings.Cut(waiting.Remedies[0].Action, ": ")
 	var role rbacv1.ClusterRole
 	testbed.Must(t, yaml.UnmarshalStrict([]byte(manifest), &role))
@@ -217,14 +218,14 @@ func TestStatusSaysWhenCrdbusItselfIsDown(t *testing.T) {
 	})
 	awaitLine("namespaces  Running")
 	stranger := cluster.User(t, testbed.Rule("crdbus.dev", "controllers", "list"))
-	awaitBus(t, p.As(stranger.Access), inspect.BusUnverified)
+	awaitBus(t, p.As(stranger.Access), "Unverified")
 
 	watcherRole.Stop()
-	awaitBus(t, p, inspect.BusNoWatcher)
+	awaitBus(t, p, "NoWatcher")
 	awaitLine("Unknown (NoWatcher)")
 
 	dispatcher.Kill()
-	if controller := awaitBus(t, p, inspect.BusDown).Controllers[0]; controller.State != "Unknown" || controller.Status != nil {
+	if controller := awaitBus(t, p, "Down").Controllers[0]; controller.State != "Unknown" || controller.Status != nil {
 		t.Errorf("with no dispatcher, the status still shows %+v", controller)
 	}
 	awaitLine("crdbus is down: no dispatcher has led since")
@@ -249,7 +250,7 @@ func TestStatusObjectsAreWrittenOnChangeAndAtABoundedRate(t *testing.T) {
 
 	// Without rights to its objects, the dispatcher works, and says what it lacks.
 	p.WaitController(t, "busy", running)
-	testbed.Must(t, contains(awaitBus(t, p, inspect.BusUnreported).Buses[0].Message, "allow the dispatcher"))
+	testbed.Must(t, contains(awaitBus(t, p, "Unreported").Buses[0].Message, "allow the dispatcher"))
 	user.Grant(t, testbed.Rule("crdbus.dev", "controllers", "get", "list", "watch", "create", "update", "delete"))
 	awaitController(t, p, "busy", inState(protocol.ControllerRunning))
 
@@ -268,7 +269,7 @@ func TestStatusObjectsAreWrittenOnChangeAndAtABoundedRate(t *testing.T) {
 	}
 	atMost(0, 2*time.Second)
 	cluster.Apply(t, widgets.Object(p.Namespace, "a", nil))
-	awaitController(t, p, "busy", func(controller inspect.Controller) bool { return len(controller.Failures) == 1 })
+	awaitController(t, p, "busy", func(controller testbed.ReportedController) bool { return len(controller.Failures) == 1 })
 	atMost(1, 4*time.Second)
 
 	// An object that is deleted, or stripped of its label, is put right.

@@ -29,7 +29,6 @@ import (
 	"github.com/crdbus/crdbus/integration/process"
 	"github.com/crdbus/crdbus/integration/testbed"
 	"github.com/crdbus/crdbus/internal/bus"
-	"github.com/crdbus/crdbus/internal/inspect"
 	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers"
 )
@@ -229,7 +228,7 @@ func TestAHookCallContinuesTheTrace(t *testing.T) {
 	}))
 	t.Cleanup(hook.Close)
 	spawnTraced(t, p, r.overHTTP, testbed.Crdbus(t), "run")
-	awaitBus(t, p, inspect.BusUp)
+	awaitBus(t, p, "Up")
 
 	cluster.Install(t, widgets)
 	controller := &unstructured.Unstructured{}

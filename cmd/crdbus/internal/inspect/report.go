@@ -63,7 +63,7 @@ type Bus struct {
 // controllerUnknown is the state of a controller whose report may be out of date.
 const controllerUnknown protocol.ControllerState = "Unknown"
 
-// Controller is one controller. Its Status is nil unless its bus vouches for it.
+// Controller is one controller. Its Status is nil unless its bus is up, so that nothing out of date is shown.
 type Controller struct {
 	controllerstatus.Spec
 	State protocol.ControllerState `json:"state"`
