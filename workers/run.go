@@ -22,10 +22,7 @@ func (w *Worker) Run(ctx context.Context) error {
 	}
 	defer w.conn.Close()
 	defer w.recorders.stop()
-	stopTracing, err := telemetry.Start(ctx, filepath.Base(os.Args[0]))
-	if err != nil {
-		return err
-	}
+	stopTracing := telemetry.Start(ctx, filepath.Base(os.Args[0]))
 	defer stopTracing(context.WithoutCancel(ctx))
 	// Heartbeats, reports and reconciles go on after ctx has ended, until the worker has drained.
 	untilDrained, drained := context.WithCancel(context.WithoutCancel(ctx))

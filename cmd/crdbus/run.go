@@ -45,10 +45,7 @@ func newRunCommand(g *globals) *cobra.Command {
 }
 
 func runAll(ctx context.Context, g *globals, flags *workerFlags, options standalone.Options) error {
-	stopTracing, err := telemetry.Start(ctx, "crdbus")
-	if err != nil {
-		return err
-	}
+	stopTracing := telemetry.Start(ctx, "crdbus")
 	defer stopTracing(ctx)
 
 	// Health is served from the start: installing lasts for as long as the API server is away.

@@ -39,10 +39,7 @@ func newWorkerCommand(g *globals) *cobra.Command {
 				return err
 			}
 			options.NATSURL, options.HTTPListen = g.natsURL, flags.httpListen
-			stopTracing, err := telemetry.Start(cmd.Context(), "crdbus-worker")
-			if err != nil {
-				return err
-			}
+			stopTracing := telemetry.Start(cmd.Context(), "crdbus-worker")
 			defer stopTracing(cmd.Context())
 			worker, err := workers.New(options)
 			if err != nil {

@@ -74,12 +74,9 @@ func (r *Role) Ready(ctx context.Context) error {
 // Run calls lead for each term that it wins, until ctx ends. It closes the connection.
 func (r *Role) Run(ctx context.Context, lead func(context.Context, *election.Term) error) error {
 	defer r.Conn.Close()
-	shutdown, err := telemetry.Start(ctx, "crdbus-"+r.name)
-	if err != nil {
-		return err
-	}
+	shutdown := telemetry.Start(ctx, "crdbus-"+r.name)
 	defer shutdown(context.WithoutCancel(ctx))
-	err = r.verifyAndStand(ctx, lead)
+	err := r.verifyAndStand(ctx, lead)
 	if errors.Is(err, ctx.Err()) {
 		return nil // Being stopped is not a failure.
 	}

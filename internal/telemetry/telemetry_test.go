@@ -37,9 +37,9 @@ func TestThrottleLogsADayLongFaultRarelyButNeverStops(t *testing.T) {
 func TestTracingIsOffWithoutAnEndpoint(t *testing.T) {
 	t.Setenv("OTEL_EXPORTER_OTLP_ENDPOINT", "")
 	t.Setenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "")
-	shutdown, err := Start(t.Context(), "test")
-	if err != nil || Tracing() {
-		t.Fatalf("error %v, tracing %v", err, Tracing())
+	shutdown := Start(t.Context(), "test")
+	if Tracing() {
+		t.Fatal("tracing is on")
 	}
 	shutdown(t.Context())
 }

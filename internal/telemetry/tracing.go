@@ -43,7 +43,7 @@ var installed struct {
 // Start turns tracing on if the OTEL_* variables name an endpoint and the program has no provider
 // yet. Several roles of one process may call it: the first names the service, and the last
 // shutdown sends the remaining spans.
-func Start(ctx context.Context, service string) (shutdown func(context.Context), err error) {
+func Start(ctx context.Context, service string) (shutdown func(context.Context)) {
 	installed.Lock()
 	defer installed.Unlock()
 	if !Tracing() && exportWanted() {
@@ -53,7 +53,7 @@ func Start(ctx context.Context, service string) (shutdown func(context.Context),
 	installed.users++
 
 	var once sync.Once
-	return func(ctx context.Context) { once.Do(func() { release(ctx) }) }, nil
+	return func(ctx context.Context) { once.Do(func() { release(ctx) }) }
 }
 
 func release(ctx context.Context) {

@@ -123,10 +123,7 @@ func (o *Operator) Run(ctx context.Context) error {
 		return errors.New("this operator has been run already; make another with standalone.New")
 	}
 	defer o.Close()
-	stopTracing, err := telemetry.Start(ctx, filepath.Base(os.Args[0]))
-	if err != nil {
-		return err
-	}
+	stopTracing := telemetry.Start(ctx, filepath.Base(os.Args[0]))
 	defer stopTracing(ctx)
 	stopServing, err := health.Serve(ctx, o.httpListen, o.Ready)
 	if err != nil {
