@@ -102,6 +102,13 @@ func (w CRDWriter) Update(ctx context.Context, manifest, live *unstructured.Unst
 		return WrittenCRD{}, err
 	}
 
+	apiextensionsv1.SetDefaults_CustomResourceDefinitionSpec(&offered.Spec)
+	if equality.Semantic.DeepEqual(before.Spec, offered.Spec) {
+		// There is nothing to judge, and a large CRD is slow to rehearse.
+		_, err := w.Writer.Update(ctx, manifest, live)
+		return WrittenCRD{CustomResourceDefinition: before}, err
+	}
+
 	rehearsal, write := w.Writer, Writer.Update
 	rehearsal.DryRun = true
 	proposed, err := write(rehearsal, ctx, manifest, live)
