@@ -148,8 +148,16 @@ func (w *Writer) create(ctx context.Context, raw *unstructured.Unstructured) (*u
 func (w *Writer) removeForgotten(ctx context.Context) (failure error) {
 	objects, _ := w.known()
 	for name, object := range objects {
-		if metav1.HasAnnotation(object.ObjectMeta, ForgetAnnotation) && w.dispatcher.Status(ctx).Settled &&
-			w.dispatcher.Forget(ctx, name).Running && w.budget.Allow() {
+		if !metav1.HasAnnotation(object.ObjectMeta, ForgetAnnotation) || !w.dispatcher.Status(ctx).Settled {
+			continue
+		}
+		answer := w.dispatcher.Forget(ctx, name)
+		switch {
+		case ctx.Err() != nil:
+			return ctx.Err() // The dispatcher may not have been asked.
+		case !answer.Running:
+			w.Retire(name)
+		case w.budget.Allow():
 			refused := *object
 			refused.Annotations = maps.Clone(object.Annotations)
 			delete(refused.Annotations, ForgetAnnotation)
