@@ -1,10 +1,6 @@
 package protocol
 
-import (
-	"fmt"
-	"slices"
-	"time"
-)
+import "time"
 
 // Role is what a kind is to a controller.
 type Role string
@@ -47,29 +43,28 @@ type Claimed struct {
 	Kept bool `json:"kept,omitempty"`
 }
 
-// Wants reports whether an object belongs to the claimant, or still carries one of the claimant's
-// own finalizers.
-func (c *Claim) Wants(value string, finalizers, own []string) bool {
-	return slices.Contains(c.Values, value) ||
-		slices.ContainsFunc(finalizers, func(f string) bool { return slices.Contains(own, f) })
-}
-
 // Controller is what one build declares of a controller.
 type Controller struct {
 	Name string `json:"name"`
 	// Digest differs between any two builds or declarations.
 	Digest string `json:"digest"`
 	// Sources starts with the For kind.
-	Sources     []Source      `json:"sources"`
-	Claim       *Claim        `json:"claim,omitempty"`
-	Finalizers  []string      `json:"finalizers,omitempty"`
-	Namespaces  []string      `json:"namespaces,omitempty"`
-	Singleton   string        `json:"singleton,omitempty"`
-	Concurrency int           `json:"concurrency"`
-	Limit       int           `json:"limit,omitempty"`
-	Lease       time.Duration `json:"lease"`
-	MinBackoff  time.Duration `json:"minBackoff"`
-	MaxBackoff  time.Duration `json:"maxBackoff"`
+	Sources []Source `json:"sources"`
+	Claim   *Claim   `json:"claim,omitempty"`
+	// Finalizers are those that the controller says it uses. The dispatcher learns more from reports.
+	Finalizers []string `json:"finalizers,omitempty"`
+	// Namespaces is empty if the controller works in all.
+	Namespaces []string `json:"namespaces,omitempty"`
+	// Singleton names a group of controllers that run in only one worker at a time, all in the same.
+	Singleton string `json:"singleton,omitempty"`
+	// Concurrency bounds the keys that run at once in each worker, and Limit, unless zero, in all together.
+	Concurrency int `json:"concurrency"`
+	Limit       int `json:"limit,omitempty"`
+	// Lease is how long a worker keeps a key after its last heartbeat.
+	Lease      time.Duration `json:"lease"`
+	MinBackoff time.Duration `json:"minBackoff"`
+	MaxBackoff time.Duration `json:"maxBackoff"`
+	// ResyncEvery, unless zero, is the longest time between two resyncs.
 	ResyncEvery time.Duration `json:"resyncEvery,omitempty"`
 	// TimerCapsBackoff has the worker fill in Report.BackoffCap.
 	TimerCapsBackoff bool `json:"timerCapsBackoff,omitempty"`
@@ -79,27 +74,4 @@ type Controller struct {
 func (c *Controller) Valid() bool {
 	return c.Name != "" && len(c.Sources) > 0 && c.Sources[0].Role == For &&
 		c.Concurrency > 0 && c.Lease > 0 && c.MinBackoff > 0 && c.MaxBackoff >= c.MinBackoff
-}
-
-// Covers reports whether an object in namespace is in scope. Cluster-scoped objects always are.
-func (c *Controller) Covers(namespace string) bool {
-	return namespace == "" || len(c.Namespaces) == 0 || slices.Contains(c.Namespaces, namespace)
-}
-
-// Overlap says why the claims of two controllers on a kind cannot both stand, or returns "".
-func (c *Controller) Overlap(other *Controller, kind string) string {
-	apart := len(c.Namespaces) > 0 && len(other.Namespaces) > 0 && !slices.ContainsFunc(c.Namespaces, other.Covers)
-	if c.Claim == nil || other.Claim == nil || c.Name == other.Name || apart {
-		return ""
-	}
-	if c.Claim.Path != other.Claim.Path {
-		return fmt.Sprintf("controller %s claims %s by %s, but controller %s claims it by %s, so one object could match both",
-			c.Name, kind, c.Claim.Path, other.Name, other.Claim.Path)
-	}
-	for _, value := range c.Claim.Values {
-		if slices.Contains(other.Claim.Values, value) {
-			return fmt.Sprintf("controllers %s and %s both claim %s with %s=%q", c.Name, other.Name, kind, c.Claim.Path, value)
-		}
-	}
-	return ""
 }

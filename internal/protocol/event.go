@@ -76,17 +76,6 @@ func ParseVersion(resourceVersion string) uint64 {
 	return version
 }
 
-// OwnerKey is the key of the object's controlling owner, if that is of the given kind.
-func (o *Object) OwnerKey(kind Kind) (Key, bool) {
-	if o.Owner.Name == "" || o.Owner.Kind != kind.Kind || o.Owner.Group != kind.Group || (kind.Namespaced && o.Namespace == "") {
-		return Key{}, false
-	}
-	if kind.Namespaced {
-		return Key{Namespace: o.Namespace, Name: o.Owner.Name}, true
-	}
-	return Key{Name: o.Owner.Name}, true
-}
-
 // Event says that an object changed. The watcher has stored the change by then.
 type Event struct {
 	Type EventType `json:"type"`

@@ -7,15 +7,18 @@ type ControllerRecord struct {
 	Controller
 	// ClaimedSince decides between overlapping claims: the older one stands.
 	ClaimedSince time.Time `json:"claimedSince,omitzero"`
-	Finalizers   []string  `json:"finalizers,omitempty"`
+	// Finalizers are those that were declared, and those that were learned from reports.
+	Finalizers []string `json:"finalizers,omitempty"`
 }
 
 // Handover is every lease that a dispatcher held when it stepped down.
 type Handover struct {
-	Epoch      uint64            `json:"epoch"`
-	Leases     []HandedLease     `json:"leases,omitempty"`
+	Epoch  uint64        `json:"epoch"`
+	Leases []HandedLease `json:"leases,omitempty"`
+	// Singletons gives the worker that runs each singleton group.
 	Singletons map[string]string `json:"singletons,omitempty"`
-	// Sufficient says that work can start without HELD, because Retrying has every key in back-off.
+	// Sufficient says that Retrying has every key in back-off, so the successor can start work before it
+	// has read HELD.
 	Sufficient bool        `json:"sufficient,omitempty"`
 	Retrying   []KeyRecord `json:"retrying,omitempty"`
 }

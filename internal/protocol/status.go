@@ -12,13 +12,13 @@ type KeyState string
 // The states of a key.
 const (
 	KeyIdle      KeyState = "Idle"
-	KeyGated     KeyState = "Gated" // its controller requires a missing kind
+	KeyGated     KeyState = "Gated" // Its controller requires a missing kind.
 	KeyQueued    KeyState = "Queued"
 	KeyRunning   KeyState = "Running"
 	KeyRetrying  KeyState = "Retrying"
-	KeyParked    KeyState = "Parked" // its reconcile touched a missing kind
+	KeyParked    KeyState = "Parked" // Its last reconcile touched a missing kind.
 	KeyTimed     KeyState = "Timed"
-	KeyFailed    KeyState = "Failed" // by a terminal error
+	KeyFailed    KeyState = "Failed" // Its last reconcile ended with a terminal error.
 	KeyUnclaimed KeyState = "Unclaimed"
 )
 
@@ -91,7 +91,7 @@ type ControllerStatus struct {
 	Problems        []Problem   `json:"problems,omitempty"`
 }
 
-// Status answers on SubjectStatus.
+// Status is the dispatcher's view of every controller.
 type Status struct {
 	Epoch uint64 `json:"epoch"`
 	// Settled is false while a new leader is still learning of its controllers.

@@ -27,9 +27,11 @@ type Heartbeat struct {
 	// dispatcher can give those keys to another worker at once.
 	DisownsUnlisted bool `json:"complete,omitempty"`
 	// Serving says that the worker has had work, so a singleton should stay with it.
-	Serving  bool `json:"serving,omitempty"`
+	Serving bool `json:"serving,omitempty"`
+	// Draining says that the worker is shutting down. It finishes its tasks, and takes no more.
 	Draining bool `json:"draining,omitempty"`
-	Leaving  bool `json:"leaving,omitempty"`
+	// Leaving marks the worker's last heartbeat. It starts no further write, so its leases can end at once.
+	Leaving bool `json:"leaving,omitempty"`
 }
 
 // Lease names a grant. A worker repeats it unchanged in its heartbeats and its report.
@@ -46,8 +48,9 @@ type Lease struct {
 type HeartbeatReply struct {
 	Epoch uint64 `json:"epoch"`
 	// Declaration is the last of the worker's declarations that the dispatcher has.
-	Declaration uint64  `json:"revision"`
-	Refused     []Token `json:"refused,omitempty"`
+	Declaration uint64 `json:"revision"`
+	// Refused leases are lost, and the worker must cancel their tasks.
+	Refused []Token `json:"refused,omitempty"`
 	// Pending leases are neither renewed nor lost: a new leader has yet to adopt them.
 	Pending []Token `json:"pending,omitempty"`
 	// Drained lists controllers whose kind is gone and whose work is done.
@@ -70,15 +73,19 @@ type Grants struct {
 // Task is a key to reconcile or, with Route set, events to turn into keys.
 type Task struct {
 	Lease
-	Attempts int    `json:"attempts,omitempty"`
-	Deleting bool   `json:"deleting,omitempty"`
-	Fence    Fence  `json:"fence,omitzero"`
-	Route    *Route `json:"route,omitempty"`
-	Trace    string `json:"traceparent,omitempty"`
+	// Attempts is how often in a row the key has failed.
+	Attempts int `json:"attempts,omitempty"`
+	// Deleting says that the key's object is gone, or has a deletionTimestamp.
+	Deleting bool `json:"deleting,omitempty"`
+	// Fence goes with each of the task's reads, so that they see writes which left no mark.
+	Fence Fence  `json:"fence,omitzero"`
+	Route *Route `json:"route,omitempty"`
+	Trace string `json:"traceparent,omitempty"`
 }
 
 // Route asks a worker to put changes, or a page of current objects, through a source's Go code.
 type Route struct {
+	// Digest names the build, and Source is an index into its Sources.
 	Digest string  `json:"digest"`
 	Source int     `json:"source"`
 	Kind   Kind    `json:"kind"`
@@ -97,11 +104,11 @@ type Outcome string
 // The outcomes of a task.
 const (
 	Done     Outcome = ""
-	Requeued Outcome = "requeued" // no error, but retry with back-off
-	Failed   Outcome = "failed"
-	Blocked  Outcome = "blocked" // failed on a missing kind, so only that kind's arrival retries
-	Terminal Outcome = "terminal"
-	Returned Outcome = "returned" // never started
+	Requeued Outcome = "requeued" // It had no error, but asked to be tried again after a back-off.
+	Failed   Outcome = "failed"   // It is tried again after a back-off.
+	Blocked  Outcome = "blocked"  // It failed on a missing kind, and is tried again when that arrives.
+	Terminal Outcome = "terminal" // It failed, and is not tried again until something wakes it.
+	Returned Outcome = "returned" // It never started, and goes back in line.
 )
 
 // Reports ends tasks. A worker repeats it until it is acknowledged.
@@ -122,9 +129,11 @@ type Report struct {
 	// BackoffCap is the longest back-off of the key from now on. A task that is Done without one lifts it.
 	BackoffCap time.Duration `json:"backoffCap,omitempty"`
 	// NeedsFence says that the watcher may not have seen all of the task's writes.
-	NeedsFence bool       `json:"unsure,omitempty"`
-	Missing    []Ref      `json:"missing,omitempty"`
-	Interests  []Interest `json:"interests,omitempty"`
+	NeedsFence bool `json:"unsure,omitempty"`
+	// Missing lists the kinds that the task tried to use and that do not exist.
+	Missing []Ref `json:"missing,omitempty"`
+	// Interests replace those of the key's last run.
+	Interests []Interest `json:"interests,omitempty"`
 	// Finalizers are those that the reconcile added to its object.
 	Finalizers []string `json:"finalizers,omitempty"`
 	Routed     *Routed  `json:"routed,omitempty"`
@@ -134,32 +143,37 @@ type Report struct {
 // Routed is the result of a routing task.
 type Routed struct {
 	Wakes []Wake `json:"wakes,omitempty"`
-	// Through is the sequence reached, and NextKey the start of a scan's next page.
+	// Through is the sequence of the last change that was routed. After a page of a scan, NextKey is
+	// the next task's AfterKey, or empty if the scan is complete.
 	Through uint64 `json:"through,omitempty"`
 	NextKey string `json:"nextKey,omitempty"`
 	// Presented says that the Go code saw every event, so a task that failed can be moved past.
 	Presented bool `json:"presented,omitempty"`
-	// Resync says that wake-ups may have been lost.
+	// Resync says that the watcher no longer has the changes that were asked for.
 	Resync bool `json:"resync,omitempty"`
 }
 
 // Interest wakes a key when a matching object changes.
 type Interest struct {
-	Ref          Ref      `json:"ref"`
-	Namespace    string   `json:"namespace,omitempty"`
-	Names        []string `json:"names,omitempty"`
-	Labels       string   `json:"labels,omitempty"`
-	Uncontrolled bool     `json:"uncontrolled,omitempty"`
+	Ref       Ref      `json:"ref"`
+	Namespace string   `json:"namespace,omitempty"`
+	Names     []string `json:"names,omitempty"`
+	// Labels is a label selector.
+	Labels string `json:"labels,omitempty"`
+	// Uncontrolled matches only objects that have no controlling owner.
+	Uncontrolled bool `json:"uncontrolled,omitempty"`
 }
 
 // Wake asks for a key to be reconciled. UID is set when the key's own object is the cause.
 type Wake struct {
 	Key
+	// After, unless zero, sets a timer in place of waking the key now.
 	After      time.Duration `json:"after,omitempty"`
 	UID        types.UID     `json:"uid,omitempty"`
 	Generation int64         `json:"generation,omitempty"`
 	Gone       bool          `json:"gone,omitempty"`
-	Resync     bool          `json:"resync,omitempty"`
+	// Resync says that nothing is known to have changed, so the key has low priority and keeps its back-off.
+	Resync bool `json:"resync,omitempty"`
 	// Claimed is set when the key's own object is the cause, and the build has a claim.
 	Claimed Claimed `json:"claimed,omitzero"`
 	// Version is the resourceVersion of the object that a resync presented.
@@ -171,7 +185,8 @@ type Wake struct {
 type Wakes struct {
 	Controller string `json:"controller"`
 	Wakes      []Wake `json:"wakes"`
-	// Keep has the keys stored until they have run, since no resync need bring them back.
+	// Keep is set for keys from outside the watch. They are stored until they have run, since a resync
+	// might not bring them back, and they get a fence, since the watcher may not have seen their cause.
 	Keep bool `json:"keep,omitempty"`
 }
 
