@@ -3,9 +3,10 @@
 //
 //   - After the last change to an object, its key is granted to a worker.
 //   - A key is leased to one worker at a time, through any change of leader.
+//   - While several builds of a controller are live, a key goes only to one that claims it.
 //   - Keys that need a missing kind are held, and go out when it arrives. Deletions are never held.
-//   - Held keys, back-off and timers are kept in JetStream. Without it they are only not durable:
-//     work goes on.
+//   - Held keys, back-off and timers are kept in JetStream. While that is away work goes on, and
+//     they would be lost only if the dispatcher stopped too.
 //   - A dispatcher whose term has ended grants and acknowledges nothing.
 package dispatcher
 
@@ -17,7 +18,6 @@ import (
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/rest"
 
-	"github.com/crdbus/crdbus/internal/election"
 	"github.com/crdbus/crdbus/internal/role"
 )
 
@@ -49,7 +49,7 @@ func New(opts Options) (*Dispatcher, error) {
 		return nil, err
 	}
 	config := rest.CopyConfig(r.Config)
-	config.QPS, config.RateLimiter = -1, nil // the status writer has a rate of its own
+	config.QPS, config.RateLimiter = -1, nil // The status writer limits its own rate.
 	cluster, err := dynamic.NewForConfig(config)
 	if err != nil {
 		r.Conn.Close()
@@ -63,11 +63,6 @@ func (d *Dispatcher) Run(ctx context.Context) error { return d.role.Run(ctx, d.L
 
 // Ready fails while the bus or the API server is out of reach.
 func (d *Dispatcher) Ready(ctx context.Context) error { return d.role.Ready(ctx) }
-
-// Lead is one term of Run, for a caller that holds the election itself and then calls Close.
-func (d *Dispatcher) Lead(ctx context.Context, term *election.Term) error {
-	return newLeader(d, term).run(ctx)
-}
 
 // Close ends the connection to the bus.
 func (d *Dispatcher) Close() { d.role.Conn.Close() }

@@ -12,6 +12,9 @@ import (
 	"github.com/crdbus/crdbus/internal/telemetry"
 )
 
+// measureTimeout is how long a scrape waits for the leader's loop.
+const measureTimeout = time.Second
+
 // metrics are reported by the leader alone.
 type metrics struct {
 	keys, workers, controllerState, kindState, oldestHeld, depth metric.Float64Observable
@@ -19,10 +22,10 @@ type metrics struct {
 	queueWait                                                    metric.Float64Histogram
 }
 
-// observe reports the controllers until stop is called.
-func (l *leader) observe(term context.Context) (stop func(), err error) {
+// observe reports the controllers until stop is called. Once term has ended, it reports nothing.
+func observe(term context.Context, state *sharedCore) (_ *metrics, stop func(), err error) {
 	var in telemetry.Instruments
-	l.metrics = metrics{
+	m := &metrics{
 		keys:            in.ObservedGauge("crdbus_keys", "Keys, by controller and state."),
 		workers:         in.ObservedGauge("crdbus_workers", "Live workers, by controller."),
 		controllerState: in.ObservedGauge("crdbus_controller_state", "1 for the state that a controller is in."),
@@ -35,24 +38,25 @@ func (l *leader) observe(term context.Context) (stop func(), err error) {
 		retries:         in.ObservedCounter(telemetry.Shared("workqueue_retries_total")),
 		queueWait:       in.Seconds(telemetry.Shared("workqueue_queue_duration_seconds")),
 	}
-	return in.Observe(func(o metric.Observer) {
-		ctx, cancel := context.WithTimeout(term, time.Second)
+	stop, err = in.Observe(func(o metric.Observer) {
+		ctx, cancel := context.WithTimeout(term, measureTimeout)
 		defer cancel()
 		var measures []core.Measure
-		l.call(ctx, func() { measures = l.core.Measures() })
+		state.call(ctx, func() { measures = state.core.Measures() })
 		kinds := map[protocol.KindID]protocol.Condition{}
 		for _, measure := range measures {
-			l.metrics.observeController(o, measure)
+			m.observeController(o, measure)
 			for _, kind := range measure.Kinds {
 				kinds[kind.KindID] = kind.Condition
 			}
 		}
 		for id, condition := range kinds {
-			o.ObserveFloat64(l.metrics.kindState, 1, metric.WithAttributes(
+			o.ObserveFloat64(m.kindState, 1, metric.WithAttributes(
 				attribute.Stringer("resource", id.GroupResource()), attribute.String("version", id.Version),
 				attribute.String("state", string(condition.State)), attribute.String("reason", string(condition.Reason))))
 		}
 	})
+	return m, stop, err
 }
 
 func (m *metrics) observeController(o metric.Observer, ctl core.Measure) {

@@ -12,7 +12,7 @@ import (
 )
 
 // traceWaits records how long each key was held and queued, and hands the trace on to its task.
-func traceWaits(ctx context.Context, subject string, delivery *core.Delivery) {
+func traceWaits(ctx context.Context, delivery *core.Delivery) {
 	for i, wait := range delivery.Waits {
 		task := &delivery.Grants.Tasks[i]
 		var merged []string
@@ -34,7 +34,7 @@ func traceWaits(ctx context.Context, subject string, delivery *core.Delivery) {
 			hold.End(trace.WithTimestamp(wait.Released))
 		}
 		parent, queue := telemetry.Tracer().Start(parent, "queue "+task.Controller, about, trace.WithTimestamp(wait.Queued()), trace.WithLinks(links...),
-			trace.WithSpanKind(trace.SpanKindProducer), trace.WithAttributes(bus.SpanAttributes("send", subject)...))
+			trace.WithSpanKind(trace.SpanKindProducer), trace.WithAttributes(bus.GrantSpanAttributes(delivery.Worker, delivery.Kind)...))
 		queue.End()
 		task.Trace = telemetry.Inject(parent)
 	}

@@ -243,9 +243,9 @@ func Handle[M any](c *Conn, msg *nats.Msg, handle func(M)) {
 	handle(message)
 }
 
-// SubscribeAll delivers several subjects to inbox in the order that they were received. What does
+// subscribeAll delivers several subjects to inbox in the order that they were received. What does
 // not fit is dropped.
-func (c *Conn) SubscribeAll(inbox chan *nats.Msg, subjects ...string) (stop func(), err error) {
+func (c *Conn) subscribeAll(inbox chan *nats.Msg, subjects ...string) (stop func(), err error) {
 	var subs []*nats.Subscription
 	stop = func() {
 		for _, sub := range subs {
