@@ -44,6 +44,8 @@ type Core struct {
 	fences *leases.Fences
 	// singletons gives the ID of the worker that runs each singleton group.
 	singletons map[string]string
+	// blockedBy names, for a lease, the other claimants whose keys wait for it to end.
+	blockedBy map[protocol.Token][]string
 
 	outbox outbox
 }
@@ -55,7 +57,8 @@ func New(term Term, now time.Time) *Core {
 		demand:      protocol.Demand{ID: protocol.DemandID{Epoch: term.Epoch}},
 		controllers: controllers{byName: map[string]*controller{}},
 		leases:      leases.NewTable(term.Epoch), fences: leases.NewFences(term.Epoch), singletons: map[string]string{},
-		outbox: outbox{pages: map[uint64]string{}},
+		blockedBy: map[protocol.Token][]string{},
+		outbox:    outbox{pages: map[uint64]string{}},
 	}
 	c.feeds = sources.NewFeeds(&c.catalog)
 	if c.takeover.predecessor == handedOver {

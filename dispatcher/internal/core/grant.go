@@ -57,8 +57,9 @@ func (c *Core) place(ctl *controller, turn queue.Turn) {
 		ctl.queue.MoveAside(turn.Key, lane)
 		return
 	}
-	if c.rivalLease(ctl, turn.Key) != nil {
+	if rival := c.rivalLease(ctl, turn.Key); rival != nil {
 		ctl.queue.Block(turn.Key)
+		c.blockedBy[rival.Token] = append(c.blockedBy[rival.Token], ctl.name)
 		return
 	}
 	attempts, wait := ctl.queue.Start(turn.Key)

@@ -109,9 +109,7 @@ func (c *Core) conclude(l *leases.Lease, report *protocol.Report) {
 }
 
 func (c *Core) concludeRun(ctl *controller, l *leases.Lease, report *protocol.Report) {
-	for _, name := range ctl.sources.Rivals() {
-		c.unblock(c.controllers.byName[name], l.Key)
-	}
+	c.unblock(l)
 	if report.NeedsFence {
 		c.requireFence(ctl, l.Key)
 	}
@@ -132,11 +130,15 @@ func (c *Core) concludeRun(ctl *controller, l *leases.Lease, report *protocol.Re
 	}
 }
 
-func (c *Core) unblock(ctl *controller, key protocol.Key) {
-	wasBlocked := ctl.queue.Unblock(key)
-	if wasBlocked {
-		c.controllers.activate(ctl)
+// unblock puts the keys that waited for a lease back in line, whether or not their controllers are still rivals.
+func (c *Core) unblock(l *leases.Lease) {
+	for _, name := range c.blockedBy[l.Token] {
+		if ctl := c.controllers.byName[name]; ctl != nil {
+			ctl.queue.Unblock(l.Key)
+			c.controllers.activate(ctl)
+		}
 	}
+	delete(c.blockedBy, l.Token)
 }
 
 // requireFence follows writes that the watcher may not have seen. The object may go to another claimant

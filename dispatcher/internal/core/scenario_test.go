@@ -108,6 +108,8 @@ func (w *world) command(t *testing.T, verb string, args []string) {
 		w.worker(args[0]).silent = verb == "silence"
 	case "drop":
 		w.dropRuns(w.worker(args[0]))
+	case "redeclare":
+		w.declare(w.worker(args[0]), specOf(args[1], opts))
 	case "stop":
 		w.worker(args[0]).stopped = true
 		w.heartbeat(w.worker(args[0]), false)

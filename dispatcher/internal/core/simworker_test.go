@@ -17,10 +17,11 @@ const targetLabel = "target"
 
 // simWorker runs one controller. It holds its leases by the same rules as a real worker.
 type simWorker struct {
-	id     string
-	spec   protocol.Controller
-	leases leaseholder.Table
-	runs   []*run
+	id          string
+	spec        protocol.Controller
+	declaration uint64
+	leases      leaseholder.Table
+	runs        []*run
 	// A silent worker sends and receives nothing. A dead one has no subscription either.
 	silent, dead bool
 	// A stopped worker reports a problem that keeps it from taking keys.
@@ -50,12 +51,18 @@ type run struct {
 type span struct{ from, to time.Time }
 
 func (w *world) addWorker(id string, spec protocol.Controller) *simWorker {
+	worker := &simWorker{id: id}
+	w.workers = append(w.workers, worker)
+	w.declare(worker, spec)
+	return worker
+}
+
+func (w *world) declare(worker *simWorker, spec protocol.Controller) {
 	spec.Lease, spec.MinBackoff, spec.MaxBackoff = lease, time.Second, time.Minute
 	spec.Digest += fmt.Sprint(spec.Sources, spec.Claim, spec.Namespaces)
-	worker := &simWorker{id: id, spec: spec}
-	w.workers = append(w.workers, worker)
+	worker.spec = spec
+	worker.declaration++
 	w.heartbeat(worker, false)
-	return worker
 }
 
 func (w *world) worker(id string) *simWorker {
@@ -78,7 +85,7 @@ func (w *world) heartbeat(worker *simWorker, replyLost bool) {
 		declared.Claim = &protocol.Claim{Path: claimPath, Values: []string{"red", "green"}}
 	}
 	heartbeat := protocol.Heartbeat{
-		Worker: worker.id, Declaration: 1, Declares: true, Controllers: []protocol.Controller{declared},
+		Worker: worker.id, Declaration: worker.declaration, Declares: true, Controllers: []protocol.Controller{declared},
 		Offers: map[string]protocol.KindID{worker.spec.Name: {Resource: "any"}}, DisownsUnlisted: worker.reconnected,
 	}
 	if worker.stopped {

@@ -205,13 +205,10 @@ func (q *Queue) Block(key protocol.Key) {
 	q.settle(e)
 }
 
-// Unblock undoes Block, and reports whether the key was blocked.
-func (q *Queue) Unblock(key protocol.Key) bool {
-	e := q.entries[key]
-	if e == nil || !e.blocked {
-		return false
+// Unblock undoes Block.
+func (q *Queue) Unblock(key protocol.Key) {
+	if e := q.entries[key]; e != nil {
+		e.blocked = false
+		q.settle(e)
 	}
-	e.blocked = false
-	q.settle(e)
-	return true
 }
