@@ -94,7 +94,7 @@ func (q *Queue) WakeUnlessRetrying(key protocol.Key, now time.Time) {
 
 // Observe takes news of a key's object that is no reason for a run. It reports whether the key is
 // finished with: its object is gone, and no run is owed to it.
-func (q *Queue) Observe(object *protocol.Object, gone bool, now time.Time) (finished bool) {
+func (q *Queue) Observe(object protocol.Object, gone bool, now time.Time) (finished bool) {
 	e := q.entries[object.Key]
 	if e == nil {
 		return false

@@ -149,7 +149,7 @@ func TestAReplacedObjectInheritsNothing(t *testing.T) {
 	f := newFixture(t)
 	f.Wake(protocol.Wake{Key: key("a"), UID: "1"}, f.now)
 	f.expectStarts(anyRoom, "a")
-	f.Observe(&protocol.Object{Key: key("a"), UID: "2"}, false, f.now)
+	f.Observe(protocol.Object{Key: key("a"), UID: "2"}, false, f.now)
 	if counted := f.finish("a", failure); counted {
 		t.Error("the old object's failure counted")
 	}

@@ -67,10 +67,10 @@ func (r recorder) Wake(wake protocol.Wake, _ time.Time) { *r.woken = append(*r.w
 func (r recorder) Resync(key protocol.Key, _ string, now time.Time) {
 	r.Wake(protocol.Wake{Key: key, Resync: true}, now)
 }
-func (recorder) Observe(*protocol.Object, bool, time.Time) bool { return false }
-func (recorder) StopWaiting(protocol.Key)                       {}
-func (recorder) Reconsider(protocol.Key)                        {}
-func (recorder) ReconsiderAll()                                 {}
+func (recorder) Observe(protocol.Object, bool, time.Time) bool { return false }
+func (recorder) StopWaiting(protocol.Key)                      {}
+func (recorder) Reconsider(protocol.Key)                       {}
+func (recorder) ReconsiderAll()                                {}
 
 func (f *fixture) keys() sources.Keys { return recorder{&f.woken} }
 

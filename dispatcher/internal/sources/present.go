@@ -42,7 +42,7 @@ func (s *Set) present(b *Build, r *route, change routing.Change, cause protocol.
 		keys.Wake(wakes[0], now)
 		return
 	}
-	finished := keys.Observe(object, change.Gone, now)
+	finished := keys.Observe(*object, change.Gone, now)
 	if finished {
 		s.Unfollow(object.Key)
 	}

@@ -26,7 +26,7 @@ type Keys interface {
 	// Resync asks for a run of a key at low priority, because its wake-ups may have been lost.
 	Resync(key protocol.Key, trace string, now time.Time)
 	// Observe takes news of an object that is no reason for a run, and reports whether its key is finished with.
-	Observe(object *protocol.Object, gone bool, now time.Time) (finished bool)
+	Observe(object protocol.Object, gone bool, now time.Time) (finished bool)
 	// StopWaiting ends a key's timer and its wait for kinds, because the object is no longer the controller's.
 	StopWaiting(key protocol.Key)
 	// Reconsider says that a key's Audience may have changed, and ReconsiderAll that any key's may have.
