@@ -11,6 +11,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/crdbus/crdbus/internal/kube"
+	"github.com/crdbus/crdbus/internal/retry"
 	"github.com/crdbus/crdbus/internal/telemetry"
 )
 
@@ -38,9 +39,7 @@ func Persist(ctx context.Context, options Options, logger *slog.Logger) error {
 		return err
 	}
 	var throttle telemetry.Throttle
-	schedule := backoff.NewExponentialBackOff(
-		backoff.WithInitialInterval(100*time.Millisecond), backoff.WithMaxInterval(2*time.Second), backoff.WithMaxElapsedTime(0))
-	return backoff.RetryNotify(attempt, backoff.WithContext(schedule, ctx), func(err error, _ time.Duration) {
+	return backoff.RetryNotify(attempt, retry.Until(ctx, 100*time.Millisecond, 2*time.Second), func(err error, _ time.Duration) {
 		if throttle.Allow("") {
 			logger.Warn("cannot install yet; retrying", "error", err)
 		}

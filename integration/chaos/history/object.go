@@ -2,15 +2,16 @@ package history
 
 import (
 	"cmp"
-	"strconv"
 
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime"
+
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // Describe gives what a history keeps of a widget, a gadget or a child.
 func Describe(object *unstructured.Unstructured) Object {
-	version, _ := strconv.ParseUint(object.GetResourceVersion(), 10, 64)
+	version := protocol.ParseVersion(object.GetResourceVersion())
 	return Object{
 		Kind: object.GetKind(), Name: object.GetName(), Version: version,
 		Value:   cmp.Or(Text(object, "spec", "value"), Text(object, "data", "value")),
