@@ -40,9 +40,18 @@ type Lease struct {
 	Controller string `json:"controller"`
 	// Key may be empty, like any request that a handler adds. A routing task has none.
 	Key Key `json:"key,omitzero"`
-	// Routing says that the lease is on a routing task, and not on Key.
-	Routing bool `json:"routing,omitempty"`
+	// EmptyKey tells a lease on the empty key from one on a routing task. It is the key that is marked,
+	// because a worker that predates this field does not repeat it, and such workers do route.
+	EmptyKey bool `json:"emptyKey,omitempty"`
 }
+
+// LeaseOn names a controller's lease on a key, before it has a token.
+func LeaseOn(controller string, key Key) Lease {
+	return Lease{Controller: controller, Key: key, EmptyKey: key == Key{}}
+}
+
+// Routing reports whether the lease is on a routing task, and not on Key.
+func (l Lease) Routing() bool { return l.Key == Key{} && !l.EmptyKey }
 
 // HeartbeatReply renews each of the heartbeat's leases, except those in Refused and Pending.
 type HeartbeatReply struct {

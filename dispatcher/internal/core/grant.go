@@ -63,7 +63,7 @@ func (c *Core) place(ctl *controller, turn queue.Turn) {
 		return
 	}
 	attempts, wait := ctl.queue.Start(turn.Key)
-	l := c.grant(r, protocol.Lease{Controller: ctl.name, Key: turn.Key})
+	l := c.grant(r, protocol.LeaseOn(ctl.name, turn.Key))
 	l.EventsSeen = c.feeds.EventsSeen()
 	delivery := c.outbox.deliveryTo(r.worker, r.worker.Offers[ctl.name], c.catalog.Position())
 	delivery.add(l, protocol.Task{Attempts: attempts, Deleting: turn.Deleting, Fence: c.fences.ForGrant(ctl.name, turn.Key, c.now)})
@@ -159,7 +159,7 @@ func (q requester) GrantRouting(build *sources.Build, route protocol.Route, trac
 	if chosen == nil {
 		return protocol.Token{}, false
 	}
-	l := c.grant(chosen, protocol.Lease{Controller: q.ctl.name, Routing: true})
+	l := c.grant(chosen, protocol.Lease{Controller: q.ctl.name})
 	delivery := c.outbox.deliveryTo(chosen.worker, protocol.KindID{}, c.catalog.Position())
 	delivery.add(l, protocol.Task{Route: &route, Trace: trace})
 	return l.Token, true

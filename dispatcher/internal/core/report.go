@@ -48,7 +48,7 @@ func (c *Core) Reports(reports protocol.Reports) bool {
 		report := &reports.Reports[i]
 		if l := w.Lease(report.Token); l != nil {
 			c.conclude(l, report)
-		} else if ctl := c.controllers.byName[report.Controller]; ctl != nil && report.NeedsFence && !report.Routing {
+		} else if ctl := c.controllers.byName[report.Controller]; ctl != nil && report.NeedsFence && !report.Routing() {
 			c.requireFence(ctl, report.Key)
 		}
 	}
@@ -72,7 +72,7 @@ func (c *Core) takeBack(l *leases.Lease) {
 // what killed the worker. The key goes on waiting for whatever it waited for.
 func (c *Core) expire(l *leases.Lease) {
 	report := &protocol.Report{Outcome: protocol.Failed, Error: "the lease expired: its worker stopped answering"}
-	if !l.Routing {
+	if !l.Routing() {
 		ctl := c.controllers.byName[l.Controller]
 		record, _ := ctl.queue.Record(l.Key)
 		report.Missing, report.Interests = record.Missing, ctl.sources.Interests(l.Key)
@@ -98,7 +98,7 @@ func (c *Core) conclude(l *leases.Lease, report *protocol.Report) {
 		return // A routing task has outlived its forgotten controller.
 	}
 	c.controllers.activate(ctl)
-	if !l.Routing {
+	if !l.Routing() {
 		c.concludeRun(ctl, l, report)
 		return
 	}

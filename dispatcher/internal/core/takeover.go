@@ -78,7 +78,7 @@ func (t *takeover) endRollCall(now time.Time) (ended bool) {
 
 // mayAdopt reports whether a lease could be one that an earlier leader left on a key.
 func (t *takeover) mayAdopt(l protocol.Lease) bool {
-	return t.predecessor == crashed && l.Token.Epoch < t.epoch && !l.Routing
+	return t.predecessor == crashed && l.Token.Epoch < t.epoch && !l.Routing()
 }
 
 // completeTakeover reports whether a controller may grant keys. After a crash it may not until every

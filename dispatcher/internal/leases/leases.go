@@ -93,7 +93,7 @@ func (t *Table) Adopt(w *Worker, listed protocol.Lease, length time.Duration, no
 // Inherit takes on a lease that the last leader handed over, and reports false if the key has one already.
 func (t *Table) Inherit(handed protocol.HandedLease, now time.Time) bool {
 	w := t.Meet(handed.Worker, now)
-	if handed.Routing || w.leases[handed.Token] != nil || t.OnKey(handed.Controller, handed.Key) != nil {
+	if handed.Routing() || w.leases[handed.Token] != nil || t.OnKey(handed.Controller, handed.Key) != nil {
 		return false
 	}
 	t.add(w, &Lease{Lease: handed.Lease, state: sent, length: handed.Length, expires: now.Add(handed.Length)})
@@ -103,7 +103,7 @@ func (t *Table) Inherit(handed protocol.HandedLease, now time.Time) bool {
 func (t *Table) add(w *Worker, l *Lease) *Lease {
 	l.Worker = w.ID
 	w.leases[l.Token] = l
-	if !l.Routing {
+	if !l.Routing() {
 		t.onKeys[controllerKey{l.Controller, l.Key}] = l
 		w.keyCounts[l.Controller]++
 	}
@@ -114,7 +114,7 @@ func (t *Table) add(w *Worker, l *Lease) *Lease {
 func (t *Table) End(l *Lease) {
 	w := t.workers[l.Worker]
 	delete(w.leases, l.Token)
-	if l.Routing {
+	if l.Routing() {
 		return
 	}
 	delete(t.onKeys, controllerKey{l.Controller, l.Key})

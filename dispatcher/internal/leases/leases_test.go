@@ -20,7 +20,7 @@ func at(seconds float64) time.Time {
 }
 
 func on(name string) protocol.Lease {
-	return protocol.Lease{Controller: "sites", Key: protocol.Key{Name: name}}
+	return protocol.LeaseOn("sites", protocol.Key{Name: name})
 }
 
 // newWorker has sent one heartbeat, at time zero.
@@ -64,7 +64,7 @@ func TestALateHeartbeatChangesNothing(t *testing.T) {
 
 func TestRoutingTasksTakeNoRoomAndAreNotOnTheEmptyKey(t *testing.T) {
 	table, w := newWorker()
-	table.Grant(w, protocol.Lease{Controller: "sites", Routing: true}, length)
+	table.Grant(w, protocol.Lease{Controller: "sites"}, length)
 	if !w.HasRoom("sites", 1) || table.OnKey("sites", protocol.Key{}) != nil || len(table.HandOver()) > 0 {
 		t.Fatal("a routing task counts as a key")
 	}
