@@ -60,6 +60,11 @@ func (s *Set) wake(wake protocol.Wake, keys Keys, now time.Time) {
 // Admit reports whether a key is within the namespaces and claim of some build, and adds to the wake-up
 // by which value it is claimed.
 func (s *Set) Admit(wake protocol.Wake) (_ protocol.Wake, admitted bool) {
+	if wake.UID != "" && wake.Claimed == (protocol.Claimed{}) && s.allClaim() {
+		// An older worker checks an object against its claim, but does not say by which value. The object
+		// may just have left the claim, so its key must run even if no build claims it now.
+		wake.Claimed.Kept = true
+	}
 	for _, b := range s.builds {
 		if !b.rules.Admits(wake.Key) {
 			continue
@@ -76,6 +81,11 @@ func (s *Set) Admit(wake protocol.Wake) (_ protocol.Wake, admitted bool) {
 	// resync needs no such care, since the scan of the For kind will present the key too.
 	undecided := !wake.Resync && !s.informed() && slices.ContainsFunc(s.builds, func(b *Build) bool { return b.rules.Admits(wake.Key) })
 	return wake, admitted || undecided
+}
+
+// allClaim reports whether every build has a claim.
+func (s *Set) allClaim() bool {
+	return !slices.ContainsFunc(s.builds, func(b *Build) bool { return b.Claim == nil })
 }
 
 // sweep forgets the objects that a completed scan of the For kind did not meet.
