@@ -5,7 +5,8 @@ import "time"
 // Role is what a kind is to a controller.
 type Role string
 
-// The roles of a kind. Touched and Follows are learned from reconciles; the others are declared.
+// The roles of a kind. Two are learned from reconciles: Touched is a kind that one found missing, and
+// Follows a kind that one passed to WakeOn. The others are declared.
 const (
 	For      Role = "For"
 	Owns     Role = "Owns"
@@ -23,7 +24,8 @@ func (r Role) Gates() bool { return r == For || r == Requires }
 type Source struct {
 	Role Role `json:"role"`
 	Ref  Ref  `json:"ref"`
-	// Routed says that Go code in a worker turns the kind's events into keys.
+	// Routed says that a worker turns the kind's events into keys, because that takes Go code or the
+	// objects' bodies. Otherwise the source is plain, and the dispatcher does so itself.
 	Routed bool `json:"routed,omitempty"`
 }
 

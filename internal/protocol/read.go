@@ -69,8 +69,9 @@ type Answer struct {
 	Next string `json:"next,omitempty"`
 	// Remaining counts the objects after this page. It is zero if the read has a selector.
 	Remaining int64 `json:"remaining,omitempty"`
-	// Unindexed describes the last bodies, which have no index values yet and were not filtered. It
-	// holds the serial of each: a number that the watcher changes whenever it stores the object anew.
+	// Unindexed has an entry for each object that has no index values yet. Their bodies come last in
+	// the answer, and were not filtered. An entry is the object's serial: a number that the watcher
+	// changes whenever it stores the object anew.
 	Unindexed []uint64 `json:"unindexed,omitempty"`
 	// Backlog counts the unindexed objects that did not fit. If there are any, no matches are given.
 	Backlog int `json:"backlog,omitempty"`

@@ -15,11 +15,12 @@ type Heartbeat struct {
 	Declaration uint64       `json:"revision"`
 	Declares    bool         `json:"declares,omitempty"`
 	Controllers []Controller `json:"controllers,omitempty"`
-	// Offers names, for each controller that takes keys, the kind that it is subscribed to.
+	// Offers lists the controllers for which the worker is ready to take keys. Each maps to the kind
+	// on whose subject the worker listens for them.
 	Offers map[string]KindID `json:"offers,omitempty"`
 	// Problems has, by controller, all that the worker has to report at present.
 	Problems map[string][]Problem `json:"problems,omitempty"`
-	// Prefetch is as in Reports.
+	// Prefetch is how many more leases than its concurrency each controller can take.
 	Prefetch map[string]int `json:"extra,omitempty"`
 	Leases   []Lease        `json:"leases,omitempty"`
 	// DisownsUnlisted is set when grants may have been lost on their way. The worker promises not
@@ -162,7 +163,7 @@ type Routed struct {
 	Resync bool `json:"resync,omitempty"`
 }
 
-// Interest wakes a key when a matching object changes.
+// Interest is what a reconcile asked for with WakeOn: its key is woken when a matching object changes.
 type Interest struct {
 	Ref       Ref      `json:"ref"`
 	Namespace string   `json:"namespace,omitempty"`

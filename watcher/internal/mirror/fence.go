@@ -52,8 +52,8 @@ func (l *LatestFence) Hear(fence protocol.Fence) {
 	}
 }
 
-// Read answers from the store, after a bounded wait for the writes that the read names. If the
-// read has a fence that the store has not passed, Read sets about passing it.
+// Read answers from the store, after a bounded wait for the writes that the read's mark and fence
+// stand for. If the store has not passed that fence, Read wakes passFences.
 func (m *Mirror) Read(ctx context.Context, read *protocol.Read, matcher document.Matcher) (protocol.Answer, []string) {
 	patience := protocol.MaxWatcherWait
 	if !m.store.HasPassed(read.Fence) {
@@ -79,8 +79,9 @@ func (m *Mirror) passFences(ctx context.Context) {
 	}
 }
 
-// catchUp reports whether the store reached the state that the API server had during the call.
-// It tries the cheapest way first. Its last resort is a list, which passes the fence by itself.
+// catchUp waits until the store is as new as the API server was when the call began, and reports
+// whether it got there. It gives the open watch a moment, and then asks for a bookmark. If that fails
+// too, it asks for a new list and reports false: the store passes the fence when it takes that list.
 func (m *Mirror) catchUp(ctx context.Context) bool {
 	outline, err := m.source.Outline(ctx, outlineObjects)
 	if err != nil {

@@ -55,7 +55,7 @@ func (s *schemaChanges) last() (number uint64, age time.Duration) {
 	return s.count, time.Since(s.lastAt)
 }
 
-// settled is the number of the last change if a list that starts now surely follows it, or else zero.
+// settled is the number of the last change if a list that starts now surely uses its schema, or else zero.
 func (s *schemaChanges) settled() uint64 {
 	number, age := s.last()
 	if age < schemaSettling {

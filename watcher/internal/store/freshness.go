@@ -21,15 +21,16 @@ func (s *Store) HasPassed(fence protocol.Fence) bool {
 	return s.hasPassed(fence)
 }
 
-// AwaitFresh waits until the store has the writes that a read names. It returns at once if the
-// store would refuse the read anyway, because the API server can answer sooner than a list ends.
+// AwaitFresh waits until the store has the writes that a read's mark and fence stand for. It returns
+// at once if the store would refuse the read anyway, as it does while the kind is being listed: the
+// API server can answer sooner than that list would end.
 func (s *Store) AwaitFresh(ctx context.Context, limit time.Duration, read *protocol.Read) {
 	s.await(ctx, limit, func() bool { return !s.isOpenTo(read) || s.canAnswer(read) })
 }
 
-// AwaitMark reports whether it became certain, in time, that every later read sees the writes of
-// a mark. That holds at once for an outdated store, whose next list will start after the writes,
-// and for a stopped one, which answers nothing.
+// AwaitMark waits up to limit until no later read can miss the writes of a mark, and reports whether
+// that came about. It holds at once for an outdated store, whose next list will start after the
+// writes, and for a stopped one, which answers nothing.
 func (s *Store) AwaitMark(ctx context.Context, limit time.Duration, mark protocol.Mark) bool {
 	return s.await(ctx, limit, func() bool { return s.state == outdated || s.state == stopped || s.hasSeen(mark) })
 }
@@ -65,7 +66,8 @@ func (s *Store) await(ctx context.Context, limit time.Duration, done func() bool
 
 // The functions below need the lock.
 
-// isOpenTo reports whether the store takes reads of this sort at all.
+// isOpenTo reports whether the store takes this read at all, whatever its mark and fence. After a
+// schema change it takes only scans, until the kind has been listed again.
 func (s *Store) isOpenTo(read *protocol.Read) bool {
 	return s.state == serving && (read.Scan || s.listedSchema >= s.expectedSchema)
 }

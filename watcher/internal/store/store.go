@@ -3,7 +3,7 @@
 //
 //   - A change is stored before it is announced, so a read that follows an event sees it.
 //   - Events are numbered and announced in order. When some may be missing, the numbers jump.
-//   - A read is refused, never stale, if the store lacks a write that the read names.
+//   - A read is refused, never stale, if the store lacks a write that the read's mark or fence stands for.
 //   - A long list holds up neither changes nor other reads.
 package store
 
@@ -178,7 +178,8 @@ type List struct {
 	Version uint64
 	// Fence was issued before the list started, so the list has every write that it stands for.
 	Fence protocol.Fence
-	// Schema is the last number given to ExpectSchema that the list surely follows, or zero.
+	// Schema is the number, as given to ExpectSchema, of the last schema change that had surely
+	// taken effect when the list started, or zero.
 	Schema uint64
 }
 

@@ -48,7 +48,7 @@ type Journal struct {
 	began   time.Time
 	scheme  *runtime.Scheme
 	catalog *catalog.Copy
-	// leave stops counting calls without a context as this task's.
+	// leave undoes what Begin set up: calls that lack the task's context no longer count as this task's.
 	leave             func()
 	backgroundSecrets *secrets.Handled
 

@@ -40,8 +40,8 @@ type reading struct {
 	viaWatcher bool
 }
 
-// read resolves an object's kind, and runs request. acceptsOutlines says that the watcher's copy of
-// a Secret's metadata will do.
+// read resolves an object's kind, and runs request. acceptsOutlines says that the caller passed
+// workers.SecretOutlines, so the watcher's copy of a Secret's metadata will do.
 func (r *reader) read(ctx context.Context, object runtime.Object, acceptsOutlines bool, request func(reading) error) error {
 	who := r.callers.of(ctx)
 	who.countRequest()

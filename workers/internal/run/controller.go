@@ -13,8 +13,8 @@ import (
 	"github.com/crdbus/crdbus/workers/internal/writes"
 )
 
-// slowFlush is how long a flush may take before its slots are offered to the dispatcher. Most are
-// over before an offer could be answered.
+// slowFlush is how long a flush may leave slots idle before the worker asks the dispatcher for more
+// keys. Most flushes end, and their reports ask anyway, before such a request could be answered.
 const slowFlush = 4 * time.Millisecond
 
 // Definition is a controller's declaration together with its Go code.

@@ -52,7 +52,7 @@ type Options struct {
 	SpanAttributes func(protocol.KindID) []attribute.KeyValue
 }
 
-// Runner holds a worker's controllers, and hands each grant to its own. It is safe for concurrent use.
+// Runner holds a worker's controllers, and hands each grant to the one that it names. It is safe for concurrent use.
 type Runner struct {
 	opts     Options
 	metrics  metrics
@@ -174,7 +174,8 @@ func (r *Runner) Accept(ctx context.Context, grants protocol.Grants) {
 		if !t.hold(ctx, r.opts.Leases, grants.Heartbeat, length) {
 			continue
 		}
-		// A controller that is being removed still routes, because no offer tells the dispatcher not to ask.
+		// A controller that is being removed still takes routing tasks. Withdrawing its offer stops only
+		// keys, so the dispatcher would grant a returned routing task again.
 		if c == nil || r.phase == stopping || (c.phase == stopping && t.Route == nil) {
 			t.end(r.opts.Leases, returned)
 			continue

@@ -40,7 +40,8 @@ type slots struct {
 	// unreported counts the tasks that have ended or are being flushed.
 	unreported int
 
-	// runners counts the goroutines that call next, and watched says that one calls takeOverdue.
+	// runners counts the goroutines that call next; they have nothing to do with the type Runner.
+	// watched says that another goroutine is calling takeOverdue.
 	runners int
 	watched bool
 

@@ -20,7 +20,7 @@ type task struct {
 	// position is how far the dispatcher's copy of the catalog had come when it made the grant.
 	position  protocol.Position
 	arrivedAt time.Time
-	// readAhead is nil for a key that came alone.
+	// readAhead fetches the objects of all the keys that were granted with this one. It is nil if there were no others.
 	readAhead *client.ReadAhead
 
 	held lease.Lease

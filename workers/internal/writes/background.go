@@ -37,7 +37,7 @@ func (b *Background) Add(resource schema.GroupResource, effect Effect) {
 	b.written.Send()
 }
 
-// MarkFor is as on Log, but the API server has to answer only for a while.
+// MarkFor is like Log.MarkFor, except that after a write with no mark, ok is false only for bypassAfterUnmarked.
 func (b *Background) MarkFor(resource schema.GroupResource) (_ protocol.Mark, ok bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
