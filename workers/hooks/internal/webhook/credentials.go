@@ -114,6 +114,17 @@ func loadAuthorization(ctx context.Context, reader client.Reader, credentials ap
 	}
 }
 
+// quotesCredential reports whether a text has the token or the password of an Authorization header.
+func quotesCredential(text []byte, authorization string) bool {
+	scheme, token, _ := strings.Cut(authorization, " ")
+	var password []byte
+	if scheme == "Basic" {
+		pair, _ := base64.StdEncoding.DecodeString(token)
+		_, password, _ = bytes.Cut(pair, []byte(":"))
+	}
+	return token != "" && bytes.Contains(text, []byte(token)) || len(password) > 0 && bytes.Contains(text, password)
+}
+
 // secretValues reads keys of one Secret, without the byte order mark and white space that editors add.
 func secretValues(ctx context.Context, reader client.Reader, reference api.Reference, keys ...string) ([][]byte, error) {
 	var secret corev1.Secret

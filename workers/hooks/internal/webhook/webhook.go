@@ -198,7 +198,7 @@ func (h *Hook) exchange(ctx context.Context, call Call, reply wire.Reply) error 
 	case previous.etag != "" && (code == http.StatusNotModified || code == http.StatusPreconditionFailed):
 		return h.decode(previous.body, call.Confidential, reply)
 	case code != http.StatusOK:
-		return statusError(response, call.Confidential)
+		return h.statusError(response, call.Confidential)
 	}
 	body, err := h.read(response, call.Confidential)
 	if err != nil {
@@ -249,13 +249,18 @@ func (h *Hook) decode(body []byte, confidential bool, reply wire.Reply) error {
 	return err
 }
 
-func statusError(response *http.Response, confidential bool) error {
+func (h *Hook) statusError(response *http.Response, confidential bool) error {
 	status := fmt.Sprintf("status %d %s", response.StatusCode, http.StatusText(response.StatusCode))
+	withheld := fmt.Errorf("%s (the body is withheld, as it may quote a Secret)", status)
 	if confidential {
-		return fmt.Errorf("%s (the body is withheld, as it may quote a Secret)", status)
+		return withheld
 	}
-	start, _ := io.ReadAll(io.LimitReader(response.Body, quotedBytes))
-	return fmt.Errorf("%s: %q", status, bytes.TrimSpace(start))
+	// Reading on finds a credential of which the quote would show only the start.
+	start, _ := io.ReadAll(io.LimitReader(response.Body, int64(quotedBytes+len(h.authorization))))
+	if quotesCredential(start, h.authorization) {
+		return withheld
+	}
+	return fmt.Errorf("%s: %q", status, bytes.TrimSpace(start[:min(len(start), quotedBytes)]))
 }
 
 // transportError drops the URL, which may hold a token. net/http quotes what it cannot parse, so

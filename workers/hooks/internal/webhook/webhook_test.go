@@ -195,3 +195,24 @@ func TestInvalidWebhooksAreRefused(t *testing.T) {
 		}
 	}
 }
+
+func TestAnErrorNeverQuotesTheHooksOwnCredentials(t *testing.T) {
+	const basic = "Basic dXNlcjpodW50ZXIy" // user:hunter2
+	for _, c := range []struct {
+		authorization, body string
+		quoted              bool
+	}{
+		{"Bearer hunter2", "bad token hunter2", false},
+		{"Bearer hunter2", strings.Repeat("x", quotedBytes-4) + "hunter2", false},
+		{basic, "bad header " + basic, false},
+		{basic, "bad password hunter2", false},
+		{basic, "unknown user", true},
+	} {
+		hook := serve(t, api.Webhook{}, answer(401, c.body))
+		hook.authorization = c.authorization
+		text := fmt.Sprint(hook.Call(t.Context(), Call{}, &wire.CompositeReply{}))
+		if !strings.Contains(text, "status 401") || strings.Contains(text, c.body[:8]) != c.quoted {
+			t.Errorf("%s: got %s", c.body, text)
+		}
+	}
+}
