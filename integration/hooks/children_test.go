@@ -70,14 +70,82 @@ func TestAChildWhoseKindOrNamespaceIsMisspeltIsKept(t *testing.T) {
 	a := f.expect(f.ref(configMap, "a"), "")
 	for _, child := range []string{
 		`apiVersion: v1, kind: Configmap, metadata: {name: a}`, `apiVersion: core/v1, kind: ConfigMap, metadata: {name: a}`,
-		configMap + `, metadata: {name: a, namespace: x$ID}`,
+		configMap + `, metadata: {name: a, namespace: x$ID}`, `apiVersion: v1, kind: ConfgMap, metadata: {name: a}`,
 	} {
 		f.setParent(`sync: {children: [{` + child + `}]}`)
 		f.sync()
 		f.expectUntouched(a)
 	}
-	f.setParent(`sync: {}`)
+	// A namesake that waits for another group's kind is no misspelling.
+	f.setParent(`sync: {children: [{$LATE, metadata: {name: a}}]}`)
 	cluster.WaitGone(t, a)
+}
+
+func TestAChildMovesOnlyToANamespaceThatExists(t *testing.T) {
+	t.Parallel()
+	underEachStrategy(t, "cluster-scoped parent", func(f *fixture) {
+		f.things = f.things.ClusterScoped()
+		f.composite(`childResources: [{` + configMaps + `}]`)
+		desire := func(namespace string) {
+			f.setParent(`sync: {children: [{` + configMap + `, metadata: {name: a, namespace: "` + namespace + `"}}]}`)
+		}
+		desire(f.id)
+		a := f.expect(f.ref(configMap, "a"), "")
+		for namespace, cause := range map[string]string{"": "it needs a namespace", "x$ID": `"x$ID" not found`} {
+			desire(namespace)
+			f.expectEvent(f.parent, "SyncError", cause)
+			f.expectUntouched(a)
+		}
+		f.expectEvent(f.parent, "SyncError", "ConfigMap $ID/a: it is kept")
+		desire(cluster.Namespace(f))
+		cluster.WaitGone(f, a)
+	})
+}
+
+// enforceQuota sets the status too, since the dev cluster has no controller that counts a quota's use.
+func (f *fixture) enforceQuota(hard, used, probe string) {
+	f.Helper()
+	quota := f.apply(`apiVersion: v1, kind: ResourceQuota, metadata: {name: q}, spec: {hard: {` + hard + `}}`)
+	f.patchStatus(quota, `hard: {`+hard+`}, used: {`+used+`}`)
+	testbed.Eventually(f, func() error {
+		if err := cluster.Client.Create(f.Context(), f.ref(probe, "probe"), client.DryRunAll); !strings.Contains(fmt.Sprint(err), "exceeded quota") {
+			return fmt.Errorf("the quota is not in force: %w", err)
+		}
+		return nil
+	})
+}
+
+func TestAFullQuotaKeepsOnlyAChildThatFreesNoneOfIt(t *testing.T) {
+	t.Parallel()
+	podSpec := func(image string) string {
+		return `spec: {restartPolicy: Never, containers: [{name: c, image: ` + image + `}]}`
+	}
+	t.Run("Job", func(t *testing.T) {
+		f := parallel(t)
+		job := func(image string) string {
+			return `apiVersion: batch/v1, kind: Job, spec: {template: {` + podSpec(image) + `}}`
+		}
+		f.composite(`childResources: [{apiVersion: batch/v1, resource: jobs, updateStrategy: {method: Recreate}}]`)
+		f.setParent(`sync: {children: [{metadata: {name: a}, ` + job("old") + `}]}`)
+		a := f.expect(f.ref(job("old"), "a"), "")
+		f.enforceQuota(`count/jobs.batch: "1"`, `count/jobs.batch: "1"`, job("old"))
+		f.setParent(`sync: {children: [{metadata: {name: a}, ` + job("new") + `}]}`)
+		cluster.WaitGone(t, a)
+	})
+	t.Run("finished Pod", func(t *testing.T) {
+		f := parallel(t)
+		pod := func(image string) string { return `apiVersion: v1, kind: Pod, ` + podSpec(image) }
+		f.apply(`apiVersion: v1, kind: ServiceAccount, metadata: {name: default}`)
+		f.composite(`childResources: [{apiVersion: v1, resource: pods, updateStrategy: {method: Recreate}}]`)
+		f.setParent(`sync: {children: [{metadata: {name: a}, ` + pod("old") + `}]}`)
+		f.patchStatus(f.expect(f.ref(pod("old"), "a"), ""), `phase: Succeeded`)
+		a := f.expect(f.ref(pod("old"), "a"), "")
+		f.expectCall("sync", `children: {Pod.v1: {a: {status: {phase: Succeeded}}}}`)
+		f.enforceQuota(`pods: "1"`, `pods: "1"`, pod("old"))
+		f.setParent(`sync: {children: [{metadata: {name: a}, ` + pod("new") + `}]}`)
+		f.expectEvent(f.parent, "SyncError", "it is kept")
+		f.expectUntouched(a)
+	})
 }
 
 func TestWhatTheOldChildHoldsDoesNotKeepItFromBeingRecreated(t *testing.T) {
@@ -100,16 +168,7 @@ func TestWhatTheOldChildHoldsDoesNotKeepItFromBeingRecreated(t *testing.T) {
 		}
 		desire("2Gi")
 		a := f.expect(f.ref(claim, "a"), "")
-		// The dev cluster has no controller that counts a quota's use.
-		quota := f.apply(`apiVersion: v1, kind: ResourceQuota, metadata: {name: q}, spec: {hard: {requests.storage: 3Gi}}`)
-		f.patchStatus(quota, `hard: {requests.storage: 3Gi}, used: {requests.storage: 2Gi}`)
-		testbed.Eventually(f, func() error {
-			probe := f.ref(claim+`, spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 2Gi}}}`, "probe")
-			if err := cluster.Client.Create(f.Context(), probe, client.DryRunAll); !strings.Contains(fmt.Sprint(err), "exceeded quota") {
-				return fmt.Errorf("the quota is not in force: %w", err)
-			}
-			return nil
-		})
+		f.enforceQuota(`requests.storage: 3Gi`, `requests.storage: 2Gi`, claim+`, spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 2Gi}}}`)
 
 		desire("4Gi")
 		f.expectEvent(f.parent, "SyncError", "exceeded quota")

@@ -151,6 +151,27 @@ func TestLeavingTheSelectorFinalizesWithoutAKindThatIsGone(t *testing.T) {
 	f.expectCall("finalize", `children: {Late.$ID.example.com/v1: {}}`)
 }
 
+func TestFinalizationWaitsForTheKindOfAKeyThatWasNeverSeen(t *testing.T) {
+	t.Parallel()
+	for key, fields := range map[string]string{
+		"children": `hooks: {$SYNC, $FINALIZE}, childResources: [{$LATES}]`,
+		"related":  `hooks: {$SYNC, $FINALIZE, $CUSTOMIZE}`,
+	} {
+		t.Run(key, func(t *testing.T) {
+			f := parallel(t)
+			cluster.Install(t, f.things)
+			f.setParent(`finalize: {finalized: true}, customize: {relatedResources: [{$LATES}]}`)
+			f.patch(f.parent, `metadata: {finalizers: [metacontroller.io/compositecontroller-$ID]}`)
+			f.remove(f.parent)
+			f.applyController("CompositeController", usualComposite, fields)
+			f.expectEvent(f.parent, "WaitingForKind", "crdbus.dev/optional-kinds: "+lateKind+"=KIND")
+			f.composite(fields + `, optional: "` + lateKind + `=Late"`)
+			cluster.WaitGone(t, f.parent)
+			testbed.Must(t, match("", f.callsTo("finalize")[0].body, f.parse(key+`: {Late.$ID.example.com/v1: {}}`)))
+		})
+	}
+}
+
 func TestDeletingTheParentKindFinalizesItsObjects(t *testing.T) {
 	f := parallel(t)
 	f.composite(`hooks: {$SYNC, $FINALIZE}`)

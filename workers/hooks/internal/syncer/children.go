@@ -31,6 +31,8 @@ type child struct {
 	outdated *bool
 	// nameTaken says what became of another's object that has the child's name, if there is one.
 	nameTaken string
+	// homeless says that the child could not be created for want of its namespace.
+	homeless bool
 }
 
 // desire turns a reply's objects into children, in order. Among duplicates the last wins.
@@ -77,6 +79,7 @@ const (
 	containers
 	configuration
 	workloads
+	departures // the deletions of children that the reply has moved to another namespace
 	stages
 )
 
@@ -96,12 +99,8 @@ func (p *pass) reconcileChildren(ctx context.Context, children []*child) error {
 	var writes [stages][]func() error
 	desired := make(map[childID]bool, len(children))
 	var missing *waitError
-	ineffective := misspelt{}
 	for _, c := range children {
 		desired[c.id] = true
-		if !c.kind.writable() || !p.withinReach(c) {
-			ineffective.add(c.id)
-		}
 		if c.kind.writable() {
 			stage := stageOf(c.id.GroupKind)
 			writes[stage] = append(writes[stage], func() error { return p.childFailure(c.id, p.reconcileChild(ctx, c)) })
@@ -112,10 +111,21 @@ func (p *pass) reconcileChildren(ctx context.Context, children []*child) error {
 	if missing != nil {
 		p.announceWait(missing)
 	}
+	newcomers := p.newcomers(children)
 	for id, live := range p.observed {
-		if !desired[id] && !terminating(live) && !ineffective.matches(live) {
-			writes[deletions] = append(writes[deletions], func() error { return p.childFailure(id, p.remove(ctx, live)) })
+		if desired[id] || terminating(live) || newcomers.misspell(id) {
+			continue
 		}
+		stage := deletions
+		if newcomers.move(id) {
+			stage = departures
+		}
+		writes[stage] = append(writes[stage], func() error {
+			if newcomers.strand(id) {
+				return p.childFailure(id, errStranded)
+			}
+			return p.childFailure(id, p.remove(ctx, live))
+		})
 	}
 	var failures []error
 	for _, stage := range writes {

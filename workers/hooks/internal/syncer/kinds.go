@@ -33,6 +33,8 @@ type waitError struct {
 	kind workers.Kind
 	// dispensable says that the sync could also go on if the kind turned out to be absent.
 	dispensable bool
+	// nameless says that it is absent, and that the sync lacks only its Kind.
+	nameless bool
 }
 
 // lookAgainAfter is when a parent must look at a dispensable kind again. A kind's arrival wakes
@@ -44,7 +46,13 @@ func (e *waitError) lookAgainAfter() time.Duration {
 	return 5 * time.Second
 }
 
-func (e *waitError) Error() string { return "Waiting for " + Describe(e.name, e.kind) }
+func (e *waitError) Error() string {
+	text := "Waiting for " + Describe(e.name, e.kind)
+	if e.nameless {
+		text += fmt.Sprintf("; to finalize without it, give its Kind in the controller's annotation %s: %s=KIND", api.OptionalKindsAnnotation, e.name)
+	}
+	return text
+}
 
 // Unwrap tells the worker not to retry: asking about the kind has parked the key on it.
 func (e *waitError) Unwrap() error { return &meta.NoKindMatchError{GroupKind: e.kind.GroupKind()} }
@@ -63,10 +71,13 @@ func Unsettled(kind workers.Kind) bool {
 	return kind.State == workers.KindUnknown || kind.Reason == "Listing"
 }
 
-// writable is true even of a kind that the watcher cannot follow, which an undeclared child's may be.
-func (k childKind) writable() bool {
-	return k.Usable() || k.Reason == "Listing" || k.State == workers.KindUnavailable && k.Reason != "VersionNotServed"
+// Served reports whether the API server has a kind, even if the watcher cannot follow it.
+func Served(kind workers.Kind) bool {
+	return kind.Usable() || kind.Reason == "Listing" || kind.State == workers.KindUnavailable && kind.Reason != "VersionNotServed"
 }
+
+// writable does not ask for a usable kind, since an undeclared child's need not be watched.
+func (k childKind) writable() bool { return Served(k.Kind) }
 
 // LacksStatus reports whether a kind cannot be the controller's parent until its CRD is changed.
 func LacksStatus(definition *api.Definition, parent workers.Kind) bool {
@@ -92,29 +103,29 @@ func Missing(kind workers.Kind) bool { return kind.State == workers.KindAbsent &
 func Misnamed(kind workers.Kind) bool { return kind.Reason == "Misnamed" }
 
 // resolve finds a child or related kind and gives it its key in objects. It returns a kind that is
-// not usable only if that is known to be absent and the sync can do without it.
+// not usable only if that is known to be absent and the sync can do without it. The key is made of
+// the Kind, which a plural does not tell, so a kind that was never seen must be waited for.
 func (p *pass) resolve(ctx context.Context, resource api.Resource, objects wire.Objects) (workers.Kind, error) {
 	name := resource.String()
 	// Parking the key would count the parent as held, though it may go on.
 	kind, err := p.Worker.PeekKind(ctx, byPlural(resource))
 	optional := p.definition.Optional[name]
 	dispensable := optional != "" || p.finalizing && p.holds(p.parent)
+	lastKnown := cmp.Or(optional, p.supervisor.Recall(name), kind.Kind)
 	switch {
 	case err != nil:
 		return kind, err
 	case kind.Usable():
 		p.supervisor.Remember(name, kind.Kind)
-	case Missing(kind) && dispensable:
-		kind.GroupVersionKind = schema.FromAPIVersionAndKind(resource.APIVersion, cmp.Or(optional, p.supervisor.Recall(name), kind.Kind))
+	case Missing(kind) && dispensable && lastKnown != "":
+		kind.GroupVersionKind = schema.FromAPIVersionAndKind(resource.APIVersion, lastKnown)
 	default:
 		if again, err := p.Worker.Kind(ctx, byPlural(resource)); err == nil && again.Usable() {
 			return p.resolve(ctx, resource, objects) // it has just arrived, so the key is not parked
 		}
-		return kind, &waitError{name: name, kind: kind, dispensable: dispensable}
+		return kind, &waitError{name: name, kind: kind, dispensable: dispensable, nameless: dispensable && Missing(kind)}
 	}
-	if kind.Kind != "" { // else it was never seen
-		objects.Declare(kind.GroupVersionKind)
-	}
+	objects.Declare(kind.GroupVersionKind)
 	return kind, nil
 }
 

@@ -32,9 +32,7 @@ func (p *pass) recreate(ctx context.Context, c *child, live *unstructured.Unstru
 	}
 	refusal := p.rehearseCreate(ctx, replacement, live)
 	if needed := exceededQuota(refusal); needed != nil {
-		// The quota still counts the old child. Asking to create that one again shows by how much.
-		freed := exceededQuota(p.rehearseCreate(ctx, merge.Intent(live.Object), live))
-		if needed.fitsAfter(freed) {
+		if needed.fitsAfter(p.quotaHeldBy(ctx, live, needed.quota)) {
 			refusal = nil
 		}
 	}
@@ -45,6 +43,20 @@ func (p *pass) recreate(ctx context.Context, c *child, live *unstructured.Unstru
 		refusal = withoutValues(refusal)
 	}
 	return fmt.Errorf("it is kept, because it could not be created again: %w", refusal)
+}
+
+// quotaHeldBy is what a quota still counts for the old child, as far as that can be known. Asking to
+// create that child again shows it.
+func (p *pass) quotaHeldBy(ctx context.Context, live *unstructured.Unstructured, quota string) map[string]resource.Quantity {
+	phase, _, _ := unstructured.NestedString(live.Object, "status", "phase")
+	finished := phase == string(corev1.PodSucceeded) || phase == string(corev1.PodFailed)
+	if finished && live.GroupVersionKind().GroupKind() == (schema.GroupKind{Kind: "Pod"}) {
+		return nil // it has given back all but its place in the count of objects
+	}
+	if refusal := exceededQuota(p.rehearseCreate(ctx, merge.Intent(live.Object), live)); refusal != nil && refusal.quota == quota {
+		return refusal.requested
+	}
+	return nil
 }
 
 // rehearseCreate says why the API server would refuse to create an object in the place of live.
@@ -118,15 +130,14 @@ func quantities(text string) map[string]resource.Quantity {
 	return parsed
 }
 
-// fitsAfter reports whether the request has room once what another one requested has been freed.
-func (r *quotaRefusal) fitsAfter(freed *quotaRefusal) bool {
-	if freed == nil || freed.quota != r.quota {
-		return false
-	}
+// fitsAfter reports whether the request has room once an object of its kind has freed some resources.
+func (r *quotaRefusal) fitsAfter(freed map[string]resource.Quantity) bool {
 	for name, requested := range r.requested {
 		total := r.used[name].DeepCopy()
-		total.Sub(freed.requested[name])
-		total.Add(requested)
+		if !strings.HasPrefix(name, "count/") { // the count of objects stays as it is
+			total.Sub(freed[name])
+			total.Add(requested)
+		}
 		if total.Cmp(r.limited[name]) > 0 {
 			return false
 		}

@@ -24,11 +24,14 @@ const (
 	cannotBeOwnedReason = "ChildCannotBeOwned"
 )
 
+var errNoNamespace = errors.New("it needs a namespace, because its parent has none")
+
 // writeUnobserved writes a desired child that is not among those that the parent observes. It may
 // be new, of an undeclared kind, out of the parent's reach, or have the name of another's object.
-func (p *pass) writeUnobserved(ctx context.Context, c *child) error {
+func (p *pass) writeUnobserved(ctx context.Context, c *child) (err error) {
+	defer func() { c.homeless = lacksNamespace(err) }()
 	if c.kind.Namespaced && c.id.Namespace == "" {
-		return errors.New("it needs a namespace, because its parent has none")
+		return errNoNamespace
 	}
 	if c.kind.State == workers.KindTerminating {
 		return nil // the server refuses new objects
@@ -153,15 +156,4 @@ func (p *pass) announceOwnership(children []*child) {
 			p.announce(corev1.EventTypeWarning, reason, strings.Join(lines, "; "))
 		}
 	}
-}
-
-// misspelt holds the desired children that cannot take effect, by name and lowercase Kind. An
-// observed child that matches one was most likely meant by it, and could not come back if deleted.
-type misspelt map[[2]string]struct{}
-
-func (m misspelt) add(id childID) { m[[2]string{strings.ToLower(id.Kind), id.Name}] = struct{}{} }
-
-func (m misspelt) matches(live *unstructured.Unstructured) bool {
-	_, found := m[[2]string{strings.ToLower(live.GetKind()), live.GetName()}]
-	return found
 }
