@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	rbacv1 "k8s.io/api/rbac/v1"
 	"k8s.io/apimachinery/pkg/api/meta"
 	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -175,6 +176,11 @@ var statusScenarios = map[string]func(observed){
 		o.setParent(`sync: {children: [{$PART, metadata: {name: a}}]}`)
 		o.expectHealthy()
 	},
+	"a name too long for its finalizer": func(o observed) {
+		o.id += strings.Repeat("x", 44-len(o.id))
+		o.composite(`hooks: {$SYNC, $FINALIZE}`)
+		testbed.Mentions(o.T, o.expectState("Stopped", "NameTooLong").Remedies[0].Action, "at most 43 characters")
+	},
 	"no parent kind": func(o observed) {
 		o.composite(`parentResource: {apiVersion: "", resource: things}`)
 		o.setParent(``)
@@ -250,6 +256,37 @@ func TestStatusAndWhyGiveAHookControllersTrueStateAndARemedyThatWorks(t *testing
 			play(observed{newFixture(t, i.engine), i})
 		})
 	}
+}
+
+func TestStatusShowsWhatAWorkerMayNotList(t *testing.T) {
+	t.Parallel()
+	pipeline := testbed.NewPipeline(t, cluster)
+	pipeline.Start(t)
+	f := newFixture(t, &engine{name: pipeline.Namespace})
+	cli, group := testbed.CLI{Executable: testbed.Crdbus(t), Env: pipeline.Env()}, f.things.Spec.Group
+	rules := []rbacv1.PolicyRule{
+		testbed.Rule("metacontroller.k8s.io", "decoratorcontrollers"), testbed.Rule("", "events"), testbed.Rule("", "configmaps"), testbed.Rule("example.com", "parts"),
+	}
+	user := cluster.User(t, rules...)
+	pipeline.As(user.Access).Spawn(t, testbed.Crdbus(t), "worker", "--deferred=false", "--target-label-selector=engine="+f.engine.name)
+
+	all := (&fixture{T: t, engine: f.engine, id: "_all"}).status()
+	remedy := all.expectState("Stopped", "CannotListControllers").Remedies[0].Action
+	testbed.Mentions(t, remedy, "get, list and watch compositecontrollers.metacontroller.k8s.io")
+	rules = append(rules, testbed.Rule("metacontroller.k8s.io", "compositecontrollers", "get", "list", "watch"))
+	user.SetRules(t, append(rules, testbed.Rule(group, "*"))...)
+	all.expectForgotten()
+	f.finalizedParent()
+
+	// A controller is often deleted together with the role that was made for it.
+	user.SetRules(t, rules...)
+	f.remove(f.controller)
+	name := f.status().expectState("NoWorker", "NoWorker").Name
+	testbed.Consistently(t, quiet, func() error {
+		_, err := pipeline.Controller(t.Context(), name)
+		return err
+	})
+	testbed.Mentions(t, cli.Succeeds(t, "forget", name), "compositecontroller-"+f.id, f.id+"/p")
 }
 
 // nextSecond passes the second of a write, which is all that managedFields tell of its time.

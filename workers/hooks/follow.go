@@ -9,16 +9,19 @@ import (
 	"k8s.io/client-go/dynamic/dynamicinformer"
 	"k8s.io/client-go/tools/cache"
 
+	"github.com/crdbus/crdbus/internal/notify"
 	"github.com/crdbus/crdbus/internal/retry"
 	"github.com/crdbus/crdbus/workers"
 	"github.com/crdbus/crdbus/workers/hooks/internal/api"
+	"github.com/crdbus/crdbus/workers/hooks/internal/syncer"
 )
 
 // follow keeps an informer on a kind of controller for as long as the kind exists. A reconciler
 // would not do: it runs on one replica, and every replica must know every controller.
 func (h *Host) follow(ctx context.Context, kind string) {
-	resource := api.ResourceOf(kind)
-	for h.awaitKind(ctx, resource, workers.Kind.Usable) {
+	resource, failed := api.ResourceOf(kind), notify.NewSignal()
+	h.running.Go(func() { h.reportRefusals(ctx, kind, failed) })
+	for h.awaitKind(ctx, resource, syncer.Served) {
 		informer := dynamicinformer.NewFilteredDynamicInformer(h.dynamic, resource.GroupVersionResource(), "", 0, nil, nil).Informer()
 		changed := func(object any) {
 			current := object.(*unstructured.Unstructured)
@@ -32,6 +35,11 @@ func (h *Host) follow(ctx context.Context, kind string) {
 				name, _ := cache.DeletionHandlingMetaNamespaceKeyFunc(object)
 				h.notify(ctx, api.ID{Kind: kind, Name: name}, nil)
 			},
+		})
+		// Only an informer that has started refuses this one.
+		_ = informer.SetWatchErrorHandlerWithContext(func(ctx context.Context, reflector *cache.Reflector, err error) {
+			cache.DefaultWatchErrorHandler(ctx, reflector, err)
+			failed.Send()
 		})
 		whileInstalled, stop := context.WithCancel(ctx)
 		h.running.Go(func() {

@@ -8,6 +8,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/crdbus/crdbus/workers"
 	"github.com/crdbus/crdbus/workers/hooks/internal/api"
@@ -65,6 +66,9 @@ func (r *runner) problems(definition *api.Definition, state kindsState) []proble
 			Remedy: "set spec.hooks.sync.webhook: " + editCommand(r.id),
 		}})
 	}
+	if definition.Hooks.Finalize.Defined() && len(validation.IsQualifiedName(r.id.Finalizer())) > 0 {
+		problems = append(problems, problem{Problem: nameTooLongProblem(r.id)})
+	}
 	if r.credentialsFault != nil {
 		problems = append(problems, problem{Problem: workers.Problem{
 			Reason: "StaleCredentials", Message: "it goes on with its old credentials: " + r.credentialsFault.Error(),
@@ -95,6 +99,15 @@ func cannotStartProblem(id api.ID, fault error) workers.Problem {
 		remedy = "let the worker get the Secret or ConfigMap that it names, or " + remedy
 	}
 	return workers.Problem{Effect: workers.ProblemStops, Reason: "CannotStart", Message: fault.Error(), Remedy: remedy}
+}
+
+func nameTooLongProblem(id api.ID) workers.Problem {
+	const longestFinalizer = 63 // after the slash
+	return workers.Problem{
+		Effect: workers.ProblemStops, Reason: "NameTooLong",
+		Message: "Kubernetes would refuse its finalizer, " + id.Finalizer() + ", as too long",
+		Remedy:  fmt.Sprintf("delete it, and create it with a name of at most %d characters", longestFinalizer-len(id.Kind+"-")),
+	}
 }
 
 func noStatusProblem(parent api.Resource) workers.Problem {

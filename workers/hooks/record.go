@@ -30,6 +30,8 @@ type controllerRecord struct {
 	Labels map[string]string `json:"labels,omitempty"`
 	// Parents are the kinds that may carry the controller's finalizer, by plural.group.
 	Parents map[string]api.Resource `json:"parents"`
+	// Finalizes says that the controller has had a finalize hook.
+	Finalizes bool `json:"finalizes,omitempty"`
 	// Kinds maps plural.group to Kind.
 	Kinds map[string]string `json:"kinds,omitempty"`
 }
@@ -39,6 +41,7 @@ func (c *controllerRecord) note(definition *api.Definition) {
 		c.Parents = map[string]api.Resource{}
 	}
 	c.ID, c.Labels = definition.ID, definition.Object.GetLabels()
+	c.Finalizes = c.Finalizes || definition.Hooks != nil && definition.Hooks.Finalize.Defined()
 	for _, rule := range definition.Parents {
 		c.Parents[rule.String()] = rule.Resource
 	}
@@ -122,6 +125,7 @@ func (r *runner) save(ctx context.Context) error {
 	}
 	err := r.records.edit(ctx, r.id, func(stored *controllerRecord) {
 		stored.Labels = r.record.Labels
+		stored.Finalizes = stored.Finalizes || r.record.Finalizes
 		maps.Copy(stored.Parents, r.record.Parents)
 		maps.Copy(stored.Kinds, r.record.Kinds)
 		for resource, kind := range stored.Kinds {

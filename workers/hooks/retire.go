@@ -50,6 +50,7 @@ func (r *runner) retire(ctx context.Context, definition *api.Definition) error {
 			parents := maps.Clone(stored.Parents)
 			maps.Copy(parents, r.record.Parents)
 			r.record.Parents = parents
+			r.record.Finalizes = r.record.Finalizes || stored.Finalizes
 		}
 	})}
 	for _, parent := range r.record.leftBehind(definition) {
@@ -66,6 +67,9 @@ func (r *runner) retireKind(ctx context.Context, parent api.Resource, deleted bo
 	if found == nil {
 		if err := r.standIns.remove(ctx, parent); err != nil {
 			return err
+		}
+		if listErr != nil && r.record.Finalizes {
+			return listErr // it stays in status, where a person who may list the kind can forget it
 		}
 		if _, err := r.cluster.Worker.Forget(ctx, syncer.Name(r.id, parent)); err != nil {
 			return err // it fails while any replica still runs the controller
@@ -109,7 +113,7 @@ func (r *runner) stillCarried(ctx context.Context, parent api.Resource, deleted 
 	}
 	object, err := r.metadata.Resource(known.kind.GroupVersionResource()).Namespace(known.Namespace).Get(ctx, known.Name, metav1.GetOptions{})
 	if err != nil {
-		return !apierrors.IsNotFound(err)
+		return !apierrors.IsNotFound(err) && !apierrors.IsForbidden(err)
 	}
 	return slices.Contains(object.Finalizers, r.id.Finalizer())
 }
@@ -117,6 +121,9 @@ func (r *runner) stillCarried(ctx context.Context, parent api.Resource, deleted 
 // findCarrier returns nil if no object of the kind has the controller's finalizer.
 func (r *runner) findCarrier(ctx context.Context, parent api.Resource) (*carrier, error) {
 	found, err := r.firstCarrier(ctx, parent)
+	if apierrors.IsForbidden(err) && r.kind(ctx, parent).State == workers.KindAbsent {
+		return nil, nil // the API server checks rights before it looks for the kind
+	}
 	if !apierrors.IsNotFound(err) {
 		return found, err
 	}
