@@ -124,11 +124,11 @@ func TestAResyncSkipsKeysThatHaveRunOrBackOff(t *testing.T) {
 func TestBackOffDoublesUpToItsBound(t *testing.T) {
 	f := newFixture(t)
 	f.wake("a")
-	for _, want := range []time.Duration{1, 2, 4, 4} {
+	for _, want := range []time.Duration{time.Second, 2 * time.Second, 4 * time.Second, 4 * time.Second} {
 		f.expectStarts(anyRoom, "a")
 		f.finish("a", failure)
-		if got := f.NextDue().Sub(f.now); got != want*time.Second {
-			t.Fatalf("backs off for %s, want %d s", got, want)
+		if got := f.NextDue().Sub(f.now); got != want {
+			t.Fatalf("backs off for %s, want %s", got, want)
 		}
 		f.now = f.NextDue()
 	}
