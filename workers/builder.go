@@ -190,7 +190,7 @@ func (b *Builder) Complete(reconciler reconcile.Reconciler) error {
 	}
 	spec, sources := b.spec, slices.Concat(b.primary, b.others)
 	for i := range sources {
-		sources[i].Routed = b.needsWorker(sources[i])
+		sources[i].RoutedByWorker = b.needsWorker(sources[i])
 		spec.Sources = append(spec.Sources, sources[i].Source)
 	}
 	spec.Digest = digest.Of(b.build, b.revision, b.scope.Name(), string(protocol.Encode(spec)))

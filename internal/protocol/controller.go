@@ -24,9 +24,9 @@ func (r Role) Gates() bool { return r == For || r == Requires }
 type Source struct {
 	Role Role `json:"role"`
 	Ref  Ref  `json:"ref"`
-	// Routed says that a worker turns the kind's events into keys, because that takes Go code or the
+	// RoutedByWorker says that a worker turns the kind's events into keys, because that takes Go code or the
 	// objects' bodies. Otherwise the source is plain, and the dispatcher does so itself.
-	Routed bool `json:"routed,omitempty"`
+	RoutedByWorker bool `json:"routed,omitempty"`
 }
 
 // Claim is a controller's share of its kind: the objects with one of Values at Path.

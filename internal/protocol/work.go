@@ -88,13 +88,13 @@ type Task struct {
 	// Deleting says that the key's object is gone, or has a deletionTimestamp.
 	Deleting bool `json:"deleting,omitempty"`
 	// Fence goes with each of the task's reads, so that they see writes which left no mark.
-	Fence Fence  `json:"fence,omitzero"`
-	Route *Route `json:"route,omitempty"`
-	Trace string `json:"traceparent,omitempty"`
+	Fence Fence        `json:"fence,omitzero"`
+	Route *RoutingTask `json:"route,omitempty"`
+	Trace string       `json:"traceparent,omitempty"`
 }
 
-// Route asks a worker to put changes, or a page of current objects, through a source's Go code.
-type Route struct {
+// RoutingTask asks a worker to put changes, or a page of current objects, through a source's Go code.
+type RoutingTask struct {
 	// Digest names the build, and Source is an index into its Sources.
 	Digest string  `json:"digest"`
 	Source int     `json:"source"`

@@ -148,7 +148,7 @@ func (q requester) AskForPage(request protocol.KeysRequest) uint64 {
 }
 
 // GrantRouting chooses the replica that has waited longest. A routing task takes none of its concurrency.
-func (q requester) GrantRouting(build *sources.Build, route protocol.Route, trace string) (_ protocol.Token, granted bool) {
+func (q requester) GrantRouting(build *sources.Build, route protocol.RoutingTask, trace string) (_ protocol.Token, granted bool) {
 	c := q.core
 	var chosen *replica
 	for _, r := range q.ctl.replicas {

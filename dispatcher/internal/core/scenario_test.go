@@ -160,7 +160,7 @@ func specOf(name string, opts options) protocol.Controller {
 	for _, role := range []protocol.Role{protocol.For, protocol.Owns, protocol.Watches, protocol.Requires} {
 		if kind := opts[strings.ToLower(string(role))]; kind != "" {
 			routed := role == protocol.Watches || (opts.has("routed") && role != protocol.Requires)
-			spec.Sources = append(spec.Sources, protocol.Source{Role: role, Ref: refTo(kind), Routed: routed})
+			spec.Sources = append(spec.Sources, protocol.Source{Role: role, Ref: refTo(kind), RoutedByWorker: routed})
 		}
 	}
 	spec.Finalizers = strings.Fields(opts["declares"])

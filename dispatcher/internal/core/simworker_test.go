@@ -230,7 +230,7 @@ func (w *world) sendReports(worker *simWorker, replyLost bool) {
 }
 
 // route does a routing task, with predicates that pass everything.
-func (w *world) route(worker *simWorker, task *protocol.Route) protocol.Report {
+func (w *world) route(worker *simWorker, task *protocol.RoutingTask) protocol.Report {
 	source := worker.spec.Sources[task.Source]
 	rules := routing.Rules{Namespaces: worker.spec.Namespaces, Claim: worker.spec.Claim, Finalizers: task.Finalizers}
 	rules.Kind.Group, rules.Kind.Kind = "example.com", worker.spec.Sources[0].Ref.Kind

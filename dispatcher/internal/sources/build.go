@@ -70,7 +70,7 @@ func (s *Set) AddBuild(spec protocol.Controller, claimedSince time.Time) *Build 
 		claim: claimState{since: claimedSince, members: scanned[member]{}},
 	}
 	for i, source := range spec.Sources {
-		if source.Role == protocol.For && source.Routed {
+		if source.Role == protocol.For && source.RoutedByWorker {
 			b.routes = append(b.routes, &route{Source: protocol.Source{Role: protocol.For, Ref: source.Ref}, tracksOnly: true})
 		}
 		b.routes = append(b.routes, &route{Source: source, index: i})

@@ -27,7 +27,7 @@ type Feeds struct {
 	wantsStale bool
 }
 
-// feed is the events of one watch.
+// feed is the part of the watcher's feed that comes from one watch.
 type feed struct {
 	watch    protocol.WatchID
 	sequence uint64

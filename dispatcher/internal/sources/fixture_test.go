@@ -34,7 +34,7 @@ type fixture struct {
 	woken    []protocol.Wake
 	// pages and tasks are the requests that have been made. A request's ID is its place there, from 1.
 	pages []protocol.KeysRequest
-	tasks []protocol.Route
+	tasks []protocol.RoutingTask
 }
 
 func newFixture(t *testing.T) *fixture {
@@ -55,7 +55,7 @@ func (f *fixture) AskForPage(request protocol.KeysRequest) uint64 {
 	return uint64(len(f.pages))
 }
 
-func (f *fixture) GrantRouting(_ *sources.Build, task protocol.Route, _ string) (protocol.Token, bool) {
+func (f *fixture) GrantRouting(_ *sources.Build, task protocol.RoutingTask, _ string) (protocol.Token, bool) {
 	f.tasks = append(f.tasks, task)
 	return protocol.Token{Count: uint64(len(f.tasks))}, true
 }
@@ -122,7 +122,7 @@ func lastPage(objects ...protocol.Object) protocol.KeysPage {
 }
 
 // route gives the next routing task a report, and returns the task.
-func (f *fixture) route(report protocol.Report) (_ protocol.Route, resync bool) {
+func (f *fixture) route(report protocol.Report) (_ protocol.RoutingTask, resync bool) {
 	f.t.Helper()
 	granted := len(f.tasks)
 	f.Advance(f, f.now)

@@ -13,7 +13,7 @@ type Requester interface {
 	AskForPage(request protocol.KeysRequest) (id uint64)
 	// GrantRouting gives a routing task to a worker of the build, if one can take it. The report goes
 	// to Routed, with the returned token.
-	GrantRouting(build *Build, task protocol.Route, trace string) (_ protocol.Token, granted bool)
+	GrantRouting(build *Build, task protocol.RoutingTask, trace string) (_ protocol.Token, granted bool)
 }
 
 // pending is the one request that a route may have out.
@@ -59,7 +59,7 @@ func (s *Set) Advance(requester Requester, now time.Time) {
 			}
 			mayScan := r.scan.state != scanIdle && b.gate != settling
 			switch {
-			case mayScan && !r.Routed:
+			case mayScan && !r.RoutedByWorker:
 				r.scan.askPage(&s.feeds.lastScan)
 				id := requester.AskForPage(protocol.KeysRequest{Watch: r.link.feed.watch, After: r.scan.after})
 				r.pending = pending{state: awaitingPage, page: id, overtaken: map[protocol.Key]struct{}{}}
@@ -73,7 +73,7 @@ func (s *Set) Advance(requester Requester, now time.Time) {
 }
 
 func (s *Set) grantRouting(b *Build, r *route, state pendingState, requester Requester) {
-	token, granted := requester.GrantRouting(b, protocol.Route{
+	token, granted := requester.GrantRouting(b, protocol.RoutingTask{
 		Digest: b.Digest, Source: r.index, Kind: r.link.kind, Watch: r.link.feed.watch,
 		Scan: state == awaitingScanTask, AfterKey: r.scan.after, AfterSequence: r.link.routedThrough, Finalizers: b.rules.Finalizers,
 	}, r.scan.trace)

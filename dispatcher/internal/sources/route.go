@@ -58,7 +58,7 @@ func (l *link) state() linkState {
 }
 
 // behind reports whether a routed source has events that no worker has routed yet.
-func (r *route) behind() bool { return r.Routed && r.link.routedThrough < r.link.feed.sequence }
+func (r *route) behind() bool { return r.RoutedByWorker && r.link.routedThrough < r.link.feed.sequence }
 
 // interrupted reports whether the route's watch is failing. The watcher mends it with a list before the
 // kind is usable again, and the events from that list are all that tell of objects deleted meanwhile.

@@ -136,7 +136,7 @@ func (s *Set) Event(event *protocol.Event, keys Keys, now time.Time) {
 	watch := event.WatchID()
 	for _, b := range s.builds {
 		for _, r := range b.routes {
-			if !r.Routed && r.link.feed.is(watch) {
+			if !r.RoutedByWorker && r.link.feed.is(watch) {
 				r.pending.noteEvent(event.Object.Key)
 				s.present(b, r, changeOf(event), protocol.Wake{Trace: event.Trace}, keys, now)
 			}

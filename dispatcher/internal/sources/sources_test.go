@@ -79,7 +79,7 @@ func TestARefusedPageIsAskedForAgainAfterABackOff(t *testing.T) {
 func newRoutedFixture(t *testing.T) *fixture {
 	f := newFixture(t)
 	declared := spec("sites")
-	declared.Sources[0].Routed = true
+	declared.Sources[0].RoutedByWorker = true
 	f.add(declared)
 	f.route(protocol.Report{Routed: &protocol.Routed{}})
 	f.Scanned(1, lastPage(), f.keys(), f.now)

@@ -82,17 +82,17 @@ func (s source) List(ctx context.Context, next string) (mirror.Page, error) {
 	return page, nil
 }
 
-func (s source) Outline(ctx context.Context, limit int) (store.Outline, error) {
+func (s source) VersionList(ctx context.Context, limit int) (store.VersionList, error) {
 	raw, err := s.readPage(ctx, metadataList, limit, "")
 	if err != nil {
-		return store.Outline{}, err
+		return store.VersionList{}, err
 	}
-	outline := store.Outline{Version: raw.version, Objects: make(map[string]string, len(raw.items)), Complete: raw.next == ""}
+	versions := store.VersionList{Version: raw.version, Objects: make(map[string]string, len(raw.items)), Complete: raw.next == ""}
 	for _, item := range raw.items {
 		object := document.Document(item.Raw).Summary()
-		outline.Objects[object.String()] = object.ResourceVersion
+		versions.Objects[object.String()] = object.ResourceVersion
 	}
-	return outline, nil
+	return versions, nil
 }
 
 // rawPage is one page of a list. Its items share the memory of the whole response.

@@ -11,8 +11,8 @@ import (
 )
 
 const (
-	// outlineObjects is the size of the largest kind that can pass a fence with no bookmark.
-	outlineObjects = 500
+	// versionListObjects is the size of the largest kind that can pass a fence with no bookmark.
+	versionListObjects = 500
 	// catchUpPatience is how long the open watch has to bring the store up to date by itself.
 	catchUpPatience = 250 * time.Millisecond
 	// bookmarkPatience is how long a short watch then has, before the kind is listed again.
@@ -83,15 +83,15 @@ func (m *Mirror) passFences(ctx context.Context) {
 // whether it got there. It gives the open watch a moment, and then asks for a bookmark. If that fails
 // too, it asks for a new list and reports false: the store passes the fence when it takes that list.
 func (m *Mirror) catchUp(ctx context.Context) bool {
-	outline, err := m.source.Outline(ctx, outlineObjects)
+	versions, err := m.source.VersionList(ctx, versionListObjects)
 	if err != nil {
 		return false
 	}
-	if m.store.AwaitOutline(ctx, catchUpPatience, outline) {
+	if m.store.AwaitVersionList(ctx, catchUpPatience, versions) {
 		return true
 	}
 	m.requests.askForBookmark()
-	if m.store.AwaitOutline(ctx, bookmarkPatience, outline) {
+	if m.store.AwaitVersionList(ctx, bookmarkPatience, versions) {
 		return true
 	}
 	m.requests.askForList()

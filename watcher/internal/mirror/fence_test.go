@@ -9,7 +9,7 @@ import (
 	"github.com/crdbus/crdbus/watcher/internal/mirror"
 )
 
-// largeKind is more objects than one outline shows.
+// largeKind is more objects than one version list shows.
 const largeKind = 600
 
 func fence(count uint64) protocol.Fence { return protocol.Fence{Epoch: 1, Count: count} }
@@ -48,7 +48,7 @@ func TestReadsOfAQuietKindShareOneRequestToPassAFence(t *testing.T) {
 			t.Errorf("the reads waited %v", waited)
 		}
 		pass(time.Second)
-		f.wantRequests(counts{Outlines: 1})
+		f.wantRequests(counts{VersionLists: 1})
 	})
 }
 
@@ -59,7 +59,7 @@ func TestAFencedReadSeesAWriteThatTheWatchDeliversLate(t *testing.T) {
 		f.server.Put("a", "second")
 		time.AfterFunc(100*time.Millisecond, func() { f.server.SetFaults(faults{}) })
 		f.wantRead(getA(1), "second")
-		f.wantRequests(counts{Outlines: 1})
+		f.wantRequests(counts{VersionLists: 1})
 	})
 }
 
@@ -84,7 +84,7 @@ func TestALargeQuietKindPassesAFenceThroughABookmark(t *testing.T) {
 		f.startServing()
 		f.server.WriteOtherKind()
 		f.wantRead(firstOfList(1), "first")
-		f.wantRequests(counts{Outlines: 2, Watches: 1})
+		f.wantRequests(counts{VersionLists: 2, Watches: 1})
 	})
 }
 

@@ -159,11 +159,11 @@ func (m *Mirror) attempt(ctx context.Context) error {
 // serverWentBack detects a restore of etcd. The API server would accept a watch from a version
 // that it has not reached, and would drop every event until it got there.
 func (m *Mirror) serverWentBack(ctx context.Context) (bool, error) {
-	outline, err := m.source.Outline(ctx, 1)
+	versions, err := m.source.VersionList(ctx, 1)
 	if err != nil {
 		return false, err
 	}
-	return outline.Version < m.store.Version(), nil
+	return versions.Version < m.store.Version(), nil
 }
 
 func (m *Mirror) list(ctx context.Context) error {

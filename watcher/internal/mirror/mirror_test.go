@@ -164,7 +164,7 @@ func TestAWatchThatEndsIsResumedWithNoListAndNoGap(t *testing.T) {
 		f.server.EndWatches(io.EOF)
 		f.server.Put("a", "second")
 		pass(time.Second)
-		f.wantRequests(counts{Outlines: 1, Watches: 1})
+		f.wantRequests(counts{VersionLists: 1, Watches: 1})
 		f.wantEvents("1 modified a")
 
 		pass(time.Hour)
@@ -228,7 +228,7 @@ func TestEachFailureHasItsConditionAndEndsByItself(t *testing.T) {
 				pass(time.Minute)
 				f.wantReports(test.later...)
 				f.wantList("refused")
-				if got := f.server.Counts(); got.Pages+got.Outlines > 80 {
+				if got := f.server.Counts(); got.Pages+got.VersionLists > 80 {
 					t.Errorf("a minute of failures took %+v", got)
 				}
 
@@ -272,7 +272,7 @@ func TestNothingIsListedWhileWatchesAreForbidden(t *testing.T) {
 
 		f.server.SetFaults(faults{})
 		pass(7 * time.Second)
-		f.wantRequests(counts{Outlines: 1, Pages: 1, Watches: 2})
+		f.wantRequests(counts{VersionLists: 1, Pages: 1, Watches: 2})
 		f.wantList("second")
 	})
 }

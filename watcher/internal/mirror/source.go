@@ -18,8 +18,8 @@ var ErrTooLarge = errors.New("the kind's objects exceed the watcher's limit; rai
 type Source interface {
 	// List reads one page of a consistent list. next is empty for the first page.
 	List(ctx context.Context, next string) (Page, error)
-	// Outline reads the metadata of at most limit objects from a consistent list.
-	Outline(ctx context.Context, limit int) (store.Outline, error)
+	// VersionList reads the metadata of at most limit objects from a consistent list.
+	VersionList(ctx context.Context, limit int) (store.VersionList, error)
 	// Watch returns once the API server has accepted a watch of the changes after a version. The
 	// server ends the watch after length.
 	Watch(ctx context.Context, after uint64, length time.Duration) (Stream, error)

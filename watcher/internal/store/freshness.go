@@ -35,8 +35,8 @@ func (s *Store) AwaitMark(ctx context.Context, limit time.Duration, mark protoco
 	return s.await(ctx, limit, func() bool { return s.state == outdated || s.state == stopped || s.hasSeen(mark) })
 }
 
-// Outline is what the first page of a consistent list shows of a kind, without any bodies.
-type Outline struct {
+// VersionList is what the first page of a consistent list shows of a kind, without any bodies.
+type VersionList struct {
 	// Version is the resourceVersion of the list.
 	Version uint64
 	// Objects maps each key on the page to its resourceVersion.
@@ -45,13 +45,13 @@ type Outline struct {
 	Complete bool
 }
 
-// AwaitOutline reports whether the store became as new as an outline in time.
+// AwaitVersionList reports whether the store became as new as a version list in time.
 //
 // A list's version is that of the whole cluster, which the watch of a quiet kind reaches only
 // through a bookmark. So a store that holds exactly the listed objects counts as new enough too.
-func (s *Store) AwaitOutline(ctx context.Context, limit time.Duration, outline Outline) bool {
+func (s *Store) AwaitVersionList(ctx context.Context, limit time.Duration, versions VersionList) bool {
 	return s.await(ctx, limit, func() bool {
-		return (outline.Version > 0 && s.version >= outline.Version) || (outline.Complete && s.holdsExactly(outline.Objects))
+		return (versions.Version > 0 && s.version >= versions.Version) || (versions.Complete && s.holdsExactly(versions.Objects))
 	})
 }
 

@@ -128,21 +128,21 @@ func TestOnlyScansAreAnsweredUntilAListFollowsTheLastSchema(t *testing.T) {
 	}
 }
 
-func TestAStoreIsAsNewAsAnOutlineByVersionOrByContent(t *testing.T) {
+func TestAStoreIsAsNewAsAVersionListByVersionOrByContent(t *testing.T) {
 	for name, test := range map[string]struct {
-		outline Outline
-		want    bool
+		versions VersionList
+		want     bool
 	}{
-		"an older list":          {Outline{Version: 9}, true},
-		"the same objects":       {Outline{Version: 20, Objects: map[string]string{"a": "5"}, Complete: true}, true},
-		"the same first page":    {Outline{Version: 20, Objects: map[string]string{"a": "5"}}, false},
-		"a changed object":       {Outline{Version: 20, Objects: map[string]string{"a": "15"}, Complete: true}, false},
-		"a new object":           {Outline{Version: 20, Objects: map[string]string{"a": "5", "b": "15"}, Complete: true}, false},
-		"a deleted object":       {Outline{Version: 20, Complete: true}, false},
-		"a list with no version": {Outline{}, false},
+		"an older list":          {VersionList{Version: 9}, true},
+		"the same objects":       {VersionList{Version: 20, Objects: map[string]string{"a": "5"}, Complete: true}, true},
+		"the same first page":    {VersionList{Version: 20, Objects: map[string]string{"a": "5"}}, false},
+		"a changed object":       {VersionList{Version: 20, Objects: map[string]string{"a": "15"}, Complete: true}, false},
+		"a new object":           {VersionList{Version: 20, Objects: map[string]string{"a": "5", "b": "15"}, Complete: true}, false},
+		"a deleted object":       {VersionList{Version: 20, Complete: true}, false},
+		"a list with no version": {VersionList{}, false},
 	} {
 		synctest.Test(t, func(t *testing.T) {
-			if got := serve(Options{}, thing{key: "a", version: 5}).AwaitOutline(t.Context(), time.Second, test.outline); got != test.want {
+			if got := serve(Options{}, thing{key: "a", version: 5}).AwaitVersionList(t.Context(), time.Second, test.versions); got != test.want {
 				t.Errorf("%s: got %v", name, got)
 			}
 		})

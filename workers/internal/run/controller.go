@@ -77,8 +77,8 @@ func (c *controller) startReconciles(ctx context.Context, tasks []*task) {
 	if len(tasks) > 1 {
 		c.readAhead(ctx, tasks)
 	}
-	runners, mustWatch := c.slots.add(tasks)
-	for range runners {
+	loops, mustWatch := c.slots.add(tasks)
+	for range loops {
 		c.activity.userCode.start(func() { c.reconcileWaiting(ctx) })
 	}
 	if mustWatch {

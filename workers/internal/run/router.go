@@ -95,7 +95,7 @@ func (r *router) findKeys(ctx context.Context, t *task, journal *client.Journal)
 }
 
 // presentPage presents the next page of the kind's objects, each as if it had just been created.
-func (r *router) presentPage(ctx context.Context, p *presenter, route *protocol.Route, trace string) (protocol.Routed, error) {
+func (r *router) presentPage(ctx context.Context, p *presenter, route *protocol.RoutingTask, trace string) (protocol.Routed, error) {
 	read := protocol.Read{Filter: p.scope.watcherFilter, After: route.AfterKey, Limit: objectsPerScan, Scan: true}
 	answer, docs, err := r.opts.Client.ReadWatcher(ctx, route.Kind, read)
 	if err != nil {
@@ -109,7 +109,7 @@ func (r *router) presentPage(ctx context.Context, p *presenter, route *protocol.
 }
 
 // presentChanges presents the changes that follow those already routed, in order.
-func (r *router) presentChanges(ctx context.Context, p *presenter, route *protocol.Route) (protocol.Routed, error) {
+func (r *router) presentChanges(ctx context.Context, p *presenter, route *protocol.RoutingTask) (protocol.Routed, error) {
 	changes, bodies, err := r.opts.Watcher.Changes(ctx, protocol.ChangesRequest{Watch: route.Watch, After: route.AfterSequence})
 	if err != nil {
 		return protocol.Routed{}, err

@@ -62,10 +62,10 @@ func (w *world) route(kind protocol.Kind, changes ...string) protocol.Report {
 			s.changes = append(s.changes, object(before), object(after))
 		}
 	})
-	return w.routeTask(protocol.Route{Kind: kind, AfterSequence: 10})
+	return w.routeTask(protocol.RoutingTask{Kind: kind, AfterSequence: 10})
 }
 
-func (w *world) routeTask(route protocol.Route) protocol.Report {
+func (w *world) routeTask(route protocol.RoutingTask) protocol.Report {
 	w.t.Helper()
 	route.Digest, route.Source, route.Finalizers = "build", len(w.runner.State().Controllers[0].Spec.Sources)-1, []string{"ours"}
 	w.send(protocol.Task{Route: &route})
@@ -239,7 +239,7 @@ func TestFailureKeepsTheKeysThatWereFound(t *testing.T) {
 
 		w.with(func(s *script) { s.watcherErr = errors.New("no watcher") })
 		for _, scan := range []bool{false, true} {
-			report = w.routeTask(protocol.Route{Kind: secrets, Scan: scan})
+			report = w.routeTask(protocol.RoutingTask{Kind: secrets, Scan: scan})
 			w.equal("with no watcher", []any{protocol.Failed, protocol.Routed{}}, []any{report.Outcome, *report.Routed})
 		}
 	})
@@ -261,7 +261,7 @@ func TestScanPresentsAPageAsInitialCreations(t *testing.T) {
 		})
 		w.with(func(s *script) { s.page = []string{object("x"), strings.Replace(object("y"), `"5"`, `"9"`, 1)} })
 		want := protocol.Routed{NextKey: "next", Presented: true, Wakes: []protocol.Wake{{Key: protocol.Key{Name: "true"}, Resync: true, Version: 9}}}
-		w.equal("the result", want, *w.routeTask(protocol.Route{Kind: pods, Scan: true}).Routed)
+		w.equal("the result", want, *w.routeTask(protocol.RoutingTask{Kind: pods, Scan: true}).Routed)
 	})
 }
 
@@ -303,7 +303,7 @@ func TestTaskOfAnotherBuildFails(t *testing.T) {
 	inWorld(t, scope.Scope{}, func(w *world) {
 		seen := w.addSource(protocol.Controller{}, protocol.For, configMaps)
 		w.with(func(s *script) { s.changes = []string{"", object("x")} })
-		w.send(protocol.Task{Route: &protocol.Route{Digest: "other", Kind: configMaps}}, protocol.Task{Route: &protocol.Route{Digest: "build", Source: 1}})
+		w.send(protocol.Task{Route: &protocol.RoutingTask{Digest: "other", Kind: configMaps}}, protocol.Task{Route: &protocol.RoutingTask{Digest: "build", Source: 1}})
 		w.equal("the outcomes", []string{"failed", "failed"}, w.takeOutcomes())
 		w.equal("events", 0, len(*seen))
 	})

@@ -40,9 +40,9 @@ type slots struct {
 	// unreported counts the tasks that have ended or are being flushed.
 	unreported int
 
-	// runners counts the goroutines that call next; they have nothing to do with the type Runner.
+	// loops counts the goroutines that call next.
 	// watched says that another goroutine is calling takeOverdue.
-	runners int
+	loops   int
 	watched bool
 
 	// typical is a moving average of the time that a reconcile takes, and lastEnd when one last ended.
@@ -70,16 +70,16 @@ func newSlots(spec protocol.Controller) slots {
 	return slots{concurrency: spec.Concurrency, mayPrefetch: spec.Limit == 0, running: map[protocol.Key]*task{}, typical: quickReconcile}
 }
 
-// add queues tasks. The caller must start that many more runners, each of which calls next until it
+// add queues tasks. The caller must start that many more loops, each of which calls next until it
 // gives nil, and if mustWatch is set, a goroutine that calls takeOverdue until no key waits.
-func (s *slots) add(tasks []*task) (runners int, mustWatch bool) {
+func (s *slots) add(tasks []*task) (loops int, mustWatch bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.waiting = append(s.waiting, tasks...)
-	runners, mustWatch = min(len(tasks), s.concurrency-s.runners), !s.watched
-	s.runners += runners
+	loops, mustWatch = min(len(tasks), s.concurrency-s.loops), !s.watched
+	s.loops += loops
 	s.watched = true
-	return runners, mustWatch
+	return loops, mustWatch
 }
 
 // next starts the oldest waiting task whose key is not running. If there is none, the runner ends.
@@ -88,7 +88,7 @@ func (s *slots) next() *task {
 	defer s.mu.Unlock()
 	i := slices.IndexFunc(s.waiting, func(t *task) bool { return s.running[t.Key] == nil })
 	if i < 0 {
-		s.runners--
+		s.loops--
 		return nil
 	}
 	t := s.waiting[i]

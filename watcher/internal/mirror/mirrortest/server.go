@@ -23,11 +23,11 @@ import (
 const PageSize = 100
 
 // Counts says how many requests of each sort a Server has had, failed ones included.
-type Counts struct{ Pages, Outlines, Watches int }
+type Counts struct{ Pages, VersionLists, Watches int }
 
 // Faults says how a Server misbehaves.
 type Faults struct {
-	// ListErr fails lists and outlines, and WatchErr fails the opening of a watch.
+	// ListErr fails lists and version lists, and WatchErr fails the opening of a watch.
 	ListErr, WatchErr error
 	// ListDelay passes between a page being read and being returned.
 	ListDelay time.Duration
@@ -138,17 +138,17 @@ func (s *Server) List(ctx context.Context, next string) (mirror.Page, error) {
 	}
 }
 
-// Outline implements mirror.Source.
-func (s *Server) Outline(_ context.Context, limit int) (store.Outline, error) {
+// VersionList implements mirror.Source.
+func (s *Server) VersionList(_ context.Context, limit int) (store.VersionList, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.counts.Outlines++
+	s.counts.VersionLists++
 	page := s.page("", limit)
-	outline := store.Outline{Version: page.Version, Objects: map[string]string{}, Complete: page.Next == ""}
+	versions := store.VersionList{Version: page.Version, Objects: map[string]string{}, Complete: page.Next == ""}
 	for _, doc := range page.Objects {
-		outline.Objects[doc.Summary().Name] = doc.Summary().ResourceVersion
+		versions.Objects[doc.Summary().Name] = doc.Summary().ResourceVersion
 	}
-	return outline, s.faults.ListErr
+	return versions, s.faults.ListErr
 }
 
 func (s *Server) page(from string, limit int) mirror.Page {
