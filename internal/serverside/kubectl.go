@@ -14,7 +14,6 @@ import (
 	"k8s.io/apimachinery/pkg/util/jsonmergepatch"
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/apimachinery/pkg/util/strategicpatch"
-	"k8s.io/client-go/kubernetes/scheme"
 	"k8s.io/client-go/util/csaupgrade"
 
 	"github.com/crdbus/crdbus/internal/crdowners"
@@ -83,7 +82,7 @@ func threeWayPatch(object, live *unstructured.Unstructured) (types.PatchType, []
 		return "", nil, err
 	}
 	original := []byte(lastApplied(live))
-	typed, err := scheme.Scheme.New(object.GroupVersionKind())
+	typed, err := builtInTypes().New(object.GroupVersionKind())
 	if err != nil {
 		// Only the kinds that have Go types merge their lists by key.
 		patch, err := jsonmergepatch.CreateThreeWayJSONMergePatch(original, wanted, current)
