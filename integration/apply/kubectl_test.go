@@ -116,3 +116,28 @@ func TestRefusalDoesNotQuoteASecret(t *testing.T) {
 		t.Fatal(out)
 	}
 }
+
+func TestWorkloadNeverHoldsAMixOfTwoManifests(t *testing.T) {
+	for tool, first := range map[string]func(*scene, string){
+		"kubectl apply": (*scene).kubectlApplied, "kubectl apply --server-side": (*scene).kubectlAppliedServerSide,
+	} {
+		t.Run(tool, func(t *testing.T) {
+			s := newScene(t)
+			first(s, s.input("csa-deploy-1"))
+			renamed := strings.Replace(s.input("csa-deploy-1"), "- name: shop", "- name: web", 1)
+			s.succeeds(renamed)
+			if generation := s.live(renamed).GetGeneration(); generation != 2 {
+				t.Fatalf("renaming a container took the Deployment to generation %d", generation)
+			}
+		})
+	}
+}
+
+func TestRepeatedKeyThatKubectlAcceptedIsNoFailure(t *testing.T) {
+	s := newScene(t)
+	text := strings.Replace(s.input("csa-deploy-1"), "readinessProbe: {tcpSocket: {port: 80}}", "env: [{name: A, value: a}, {name: A, value: b}]", 1)
+	s.kubectlApplied(text)
+	s.succeeds(strings.Replace(text, "shop:1", "shop:2", 1))
+	testbed.Mentions(t, fmt.Sprint(s.live(text).Object["spec"]), "shop:2")
+	s.fails(strings.Replace(text, "image:", "imag:", 1), "imag")
+}

@@ -35,7 +35,12 @@ func BreaksSchema(err error) bool {
 	if err == nil || strings.Contains(err.Error(), "denied the request") {
 		return false
 	}
-	return strings.Contains(err.Error(), "failed to create typed patch object") || len(InvalidFields(err)) > 0
+	return isUnfitForApply(err) || len(InvalidFields(err)) > 0
+}
+
+// isUnfitForApply reports whether server-side apply could not read the manifest by its kind's schema.
+func isUnfitForApply(err error) bool {
+	return err != nil && strings.Contains(err.Error(), "failed to create typed patch object")
 }
 
 // InvalidFields returns the paths that validation refused.

@@ -2,7 +2,7 @@
 //
 // The manifest takes over fields that other managers hold. On an object that kubectl applied, the
 // result is the one that kubectl would give: fields that it applied and the manifest drops go. That
-// costs no further request for any other object, unless a field has to be taken over.
+// costs no further request for any other object, unless it is a workload or a field has to be taken over.
 //
 // A CRD is written only after package crdchange has judged the very change that is then made.
 package serverside
@@ -10,6 +10,8 @@ package serverside
 import (
 	"context"
 
+	appsv1 "k8s.io/api/apps/v1"
+	batchv1 "k8s.io/api/batch/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
@@ -43,6 +45,13 @@ const (
 
 // Apply creates or updates the object, and returns it as stored.
 func (w Writer) Apply(ctx context.Context, object *unstructured.Unstructured) (*unstructured.Unstructured, error) {
+	if isWorkload(object) {
+		// The try below could store the manifest beside what kubectl left, such as a container under its
+		// former name, and a controller would start Pods from that.
+		if live, err := w.API.Get(ctx, object.GetName(), metav1.GetOptions{}); err == nil && appliedByKubectl(live) {
+			return w.Update(ctx, object, live)
+		}
+	}
 	// This try is not forced, so that a change to one of kubectl's fields and the removal of another
 	// reach the object in one write.
 	applied, err := w.apply(ctx, object)
@@ -78,7 +87,8 @@ func (w Writer) Update(ctx context.Context, object, live *unstructured.Unstructu
 		return w.force(ctx, object, w.Manager)
 	case SucceedKubectl:
 	}
-	if lastApplied(live) != "" {
+	patched := lastApplied(live) != ""
+	if patched {
 		live, err = w.patchAsKubectl(ctx, object, live)
 		if err != nil || w.DryRun {
 			return live, err
@@ -95,7 +105,17 @@ func (w Writer) Update(ctx context.Context, object, live *unstructured.Unstructu
 			return nil, err
 		}
 	}
-	return w.force(ctx, following(object, live), w.Manager)
+	applied, err := w.force(ctx, following(object, live), w.Manager)
+	if patched && isUnfitForApply(err) {
+		// The patch has stored the manifest. Only an apply refuses a repeated key in a list, as in env.
+		return live, nil
+	}
+	return applied, err
+}
+
+func isWorkload(object *unstructured.Unstructured) bool {
+	group := object.GroupVersionKind().Group
+	return group == appsv1.GroupName || group == batchv1.GroupName
 }
 
 // following moves a manifest's precondition, if it has one, past a write of our own.
