@@ -123,3 +123,22 @@ func TestWrappedCRDIsJudgedAndNeverDeleted(t *testing.T) {
 	}
 	s.mustBeRed()
 }
+
+func TestWebhookThatAnotherToolSetIsNamedAndCanBeDropped(t *testing.T) {
+	s := newScene(t)
+	s.share(strings.Replace(s.input("cabundle-1"), ", caBundle: Cg==", "", 1), "shop")
+	plain, _, _ := strings.Cut(s.input("cabundle-1"), "  conversion:")
+	testbed.Mentions(t, s.succeeds(plain), "conversion webhook stays", "spec.conversion.strategy")
+	s.mustHave(s.live(plain), "Webhook", "spec", "conversion", "strategy")
+	s.succeeds(plain + "  conversion: {strategy: None}")
+	s.mustHave(s.live(plain), "None", "spec", "conversion", "strategy")
+}
+
+func TestVersionThatTheSubmissionsOwnCRDDoesNotServeIsRefused(t *testing.T) {
+	s := newScene(t)
+	s.fails(join(s.input("crd-size-colour"), strings.Replace(s.input("widget"), "/v1", "/v2", 1)), "does not serve v2")
+	s.fails(strings.Replace(s.input("crd-size-colour", "widget"), "served: true", "served: false", 1), "does not serve v1")
+	if names := s.wrapperNames(); len(names) > 0 {
+		t.Fatalf("the object was deferred all the same: %v", names)
+	}
+}

@@ -124,6 +124,9 @@ func (w CRDWriter) Update(ctx context.Context, manifest, live *unstructured.Unst
 		return WrittenCRD{}, err
 	}
 	written, err := w.judge(ctx, before, after)
+	if crdchange.HasWebhook(after) && !crdchange.HasWebhook(offered) {
+		written.Warnings = append(written.Warnings, "its conversion webhook stays, because another tool set it; to drop it, set spec.conversion.strategy to None")
+	}
 	if err != nil || w.DryRun {
 		return written, err
 	}

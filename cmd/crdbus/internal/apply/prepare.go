@@ -60,11 +60,10 @@ func compareIDs(a, b objectID) int {
 // prepare refuses a submission that cannot be right, before any of it is written. It returns each
 // object once, in an order that does not depend on the one given.
 func (a *Applier) prepare(objects []manifest.Object) ([]manifest.Object, error) {
-	clusterScoped := map[schema.GroupKind]bool{}
+	crds := map[schema.GroupKind]manifest.Object{}
 	for _, object := range objects {
 		if kindOf(object) == serverside.CRDKind {
-			scope, _, _ := unstructured.NestedString(object.Object, "spec", "scope")
-			clusterScoped[definedKind(object)] = scope == "Cluster"
+			crds[definedKind(object)] = object
 			a.pendingCRDs[definedKind(object)] = true
 		}
 	}
@@ -83,14 +82,18 @@ func (a *Applier) prepare(objects []manifest.Object) ([]manifest.Object, error) 
 		} else if !kind.served {
 			kind.namespaced = true
 		}
-		if scope, defined := clusterScoped[kindOf(object)]; defined {
-			kind.namespaced = !scope
+		crd, defined := crds[kindOf(object)]
+		if defined {
+			scope, _, _ := unstructured.NestedString(crd.Object, "spec", "scope")
+			kind.namespaced = scope != "Cluster"
 		}
 		id := a.idOf(object, kind)
 		earlier, repeated := distinct[id]
 		switch {
 		case !kind.served && builtIn:
 			problems = append(problems, fmt.Errorf("%s: this cluster has no %s", object.Position, kind))
+		case defined && leavesOut(crd, object.GroupVersionKind().Version):
+			problems = append(problems, fmt.Errorf("%s: its CRD, at %s, does not serve %s", object.Position, crd.Position, object.GroupVersionKind().Version))
 		case a.options.EnforceNamespace && kind.namespaced && id.namespace != a.options.Namespace:
 			problems = append(problems, fmt.Errorf("%s: the object is in namespace %q, but -n says %q", object.Position, id.namespace, a.options.Namespace))
 		case !repeated:
@@ -127,4 +130,15 @@ func definedKind(crd manifest.Object) schema.GroupKind {
 	group, _, _ := unstructured.NestedString(crd.Object, "spec", "group")
 	name, _, _ := unstructured.NestedString(crd.Object, "spec", "names", "kind")
 	return schema.GroupKind{Group: group, Kind: name}
+}
+
+// leavesOut reports whether the CRD's manifest lists its versions, and does not serve this one.
+func leavesOut(crd manifest.Object, version string) bool {
+	field, _, _ := unstructured.NestedFieldNoCopy(crd.Object, "spec", "versions")
+	versions, _ := field.([]any)
+	return len(versions) > 0 && !slices.ContainsFunc(versions, func(item any) bool {
+		fields, _ := item.(map[string]any)
+		served, _ := fields["served"].(bool)
+		return served && fields["name"] == version
+	})
 }
