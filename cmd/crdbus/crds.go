@@ -123,7 +123,8 @@ func newCRDsUninstallCommand(g *globals) *cobra.Command {
 			ctx, cancel := withTimeoutFlag(cmd.Context(), f.timeout)
 			defer cancel()
 			results, err := shared.Uninstall(ctx, f.owner, names...)
-			if printCRDResults(cmd, results); err == nil && len(results) == 0 {
+			printCRDResults(cmd, results)
+			if err == nil && len(results) == 0 {
 				printEscaped(cmd.OutOrStdout(), f.owner+" owns no CRDs")
 			}
 			return err

@@ -59,7 +59,7 @@ func newIdentities(config *rest.Config) (*identities, error) {
 	return &identities{config: config, http: httpClient, kube: kube}, err
 }
 
-// actFor returns a client with the rights that the wrapper names, if the policy vouches for them.
+// actFor returns a client with the rights that the wrapper names, if the policy has verified them.
 func (i *identities) actFor(ctx context.Context, d *wrapper.Deferred) (dynamic.Interface, error) {
 	seal, err := i.currentSeal(ctx)
 	if err != nil {

@@ -69,8 +69,8 @@ func (h *Host) awaitKind(ctx context.Context, resource api.Resource, ready func(
 }
 
 // kind gives the state of a kind, which is Unknown if the worker cannot tell.
-func (h *Host) kind(ctx context.Context, resource api.Resource) workers.Kind {
-	kind, err := h.cluster.Worker.Kind(ctx, workers.Resource(resource.APIVersion, resource.Resource))
+func (s services) kind(ctx context.Context, resource api.Resource) workers.Kind {
+	kind, err := s.cluster.Worker.Kind(ctx, workers.Resource(resource.APIVersion, resource.Resource))
 	if err != nil {
 		return workers.Kind{State: workers.KindUnknown, Message: err.Error()}
 	}
@@ -102,16 +102,16 @@ func (h *Host) notify(ctx context.Context, id api.ID, object *unstructured.Unstr
 	defer h.mu.Unlock()
 	r := h.runnerOf(ctx, id)
 	r.object.Store(object)
-	r.poke()
+	r.poked.Send()
 }
 
 // runnerOf starts the controller's runner if it has none. h.mu must be held.
 func (h *Host) runnerOf(ctx context.Context, id api.ID) *runner {
 	r := h.runners[id]
 	if r == nil {
-		r = h.newRunner(id)
+		r = newRunner(h.services, id)
 		h.runners[id] = r
-		h.running.Go(func() { r.run(ctx) })
+		h.running.Go(func() { r.run(ctx, func() bool { return h.dismiss(r) }) })
 	}
 	return r
 }

@@ -85,19 +85,24 @@ func Defaults() Options {
 
 // Host runs the controller objects of a cluster on one worker.
 type Host struct {
+	services
+	events record.EventBroadcaster
+
+	running sync.WaitGroup
+	mu      sync.Mutex
+	runners map[api.ID]*runner
+}
+
+// services is what a host and each of its runners work with. It never changes.
+type services struct {
 	cluster   *syncer.Cluster
 	selector  labels.Selector
 	logger    *slog.Logger
-	events    record.EventBroadcaster
 	core      corev1client.CoreV1Interface
 	dynamic   dynamic.Interface
 	metadata  metadata.Interface
 	discovery *discovery.DiscoveryClient
 	records   records
-
-	running sync.WaitGroup
-	mu      sync.Mutex
-	runners map[api.ID]*runner
 }
 
 // New prepares a host. It makes no request.
@@ -130,7 +135,7 @@ func New(worker *workers.Worker, options Options) (*Host, error) {
 		QPS: cmp.Or(options.EventQPS, defaults.EventQPS), BurstSize: cmp.Or(options.EventBurst, defaults.EventBurst),
 	}))
 	namespace := cmp.Or(options.Namespace, defaults.Namespace)
-	return &Host{
+	shared := services{
 		cluster: syncer.NewCluster(syncer.Settings{
 			Worker:          worker,
 			Recorder:        events.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "metacontroller"}),
@@ -146,14 +151,13 @@ func New(worker *workers.Worker, options Options) (*Host, error) {
 		}),
 		selector:  options.Selector,
 		logger:    cmp.Or(options.Logger, defaults.Logger),
-		events:    events,
 		core:      core,
 		dynamic:   dynamicClient,
 		metadata:  metadataClient,
 		discovery: discoveryClient,
 		records:   records{core.ConfigMaps(namespace)},
-		runners:   map[api.ID]*runner{},
-	}, nil
+	}
+	return &Host{services: shared, events: events, runners: map[api.ID]*runner{}}, nil
 }
 
 // credentialReader reads Secrets and ConfigMaps, and needs no discovery to do so.

@@ -13,6 +13,7 @@ import (
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/labels"
 
+	"github.com/crdbus/crdbus/internal/notify"
 	"github.com/crdbus/crdbus/internal/retry"
 	"github.com/crdbus/crdbus/workers"
 	"github.com/crdbus/crdbus/workers/hooks/internal/api"
@@ -34,15 +35,15 @@ const (
 // runner keeps one controller in step with its object. Each has its own goroutine, so that one
 // which is slow to stop delays no other.
 type runner struct {
-	*Host
+	services
 	id     api.ID
 	log    *slog.Logger
 	object atomic.Pointer[unstructured.Unstructured] // nil once deleted
-	poked  chan struct{}
+	poked  notify.Signal
 
 	// Syncs use these too.
 	kindNames          sync.Map // plural.group to Kind
-	credentialsDoubted atomic.Bool
+	recheckCredentials atomic.Bool
 	foreignWrites      foreignWrites
 
 	// The rest belongs to the goroutine.
@@ -59,17 +60,10 @@ type runner struct {
 	credentialsFault     error // why the running controller has not taken up new ones
 }
 
-func (h *Host) newRunner(id api.ID) *runner {
+func newRunner(s services, id api.ID) *runner {
 	return &runner{
-		Host: h, id: id, log: h.logger.With("controller", id.String()), poked: make(chan struct{}, 1),
-		standIns: standIns{worker: h.cluster.Worker, id: id, declared: map[string]api.Resource{}}, carriers: map[string]carrier{},
-	}
-}
-
-func (r *runner) poke() {
-	select {
-	case r.poked <- struct{}{}:
-	default:
+		services: s, id: id, log: s.logger.With("controller", id.String()), poked: notify.NewSignal(),
+		standIns: standIns{worker: s.cluster.Worker, id: id, declared: map[string]api.Resource{}}, carriers: map[string]carrier{},
 	}
 }
 
@@ -77,7 +71,7 @@ func (r *runner) poke() {
 func (r *runner) Remember(resource, kind string) {
 	if r.Recall(resource) != kind {
 		r.kindNames.Store(resource, kind)
-		r.poke()
+		r.poked.Send()
 	}
 }
 
@@ -88,17 +82,18 @@ func (r *runner) Recall(resource string) string {
 	return kind
 }
 
-// DoubtCredentials implements syncer.Supervisor.
-func (r *runner) DoubtCredentials() { r.credentialsDoubted.Store(true) }
+// RecheckCredentials implements syncer.Supervisor.
+func (r *runner) RecheckCredentials() { r.recheckCredentials.Store(true) }
 
 // NoticeForeignWrite implements syncer.Supervisor.
 func (r *runner) NoticeForeignWrite(write syncer.ForeignWrite) {
 	if r.foreignWrites.note(write) {
-		r.poke()
+		r.poked.Send()
 	}
 }
 
-func (r *runner) run(ctx context.Context) {
+// run returns when ctx ends, or when nothing is left to do and dismissed agrees.
+func (r *runner) run(ctx context.Context, dismissed func() bool) {
 	schedule, lastFailure := retry.Schedule(firstRetry, longestRetry), ""
 	for {
 		kindsChanged := r.cluster.Worker.KindsChanged()
@@ -106,7 +101,7 @@ func (r *runner) run(ctx context.Context) {
 		if err := r.step(ctx); err == nil {
 			schedule.Reset()
 			lastFailure = ""
-			if r.controller == nil && len(r.standIns.declared) == 0 && r.dismiss(r) {
+			if r.controller == nil && len(r.standIns.declared) == 0 && dismissed() {
 				return
 			}
 			if r.needsRecheck() {
@@ -181,10 +176,10 @@ func (r *runner) serve(ctx context.Context, definition *api.Definition, state ki
 // credentials that cannot be used do not count, since the old ones may well still work.
 func (r *runner) hasNewCredentials(ctx context.Context) bool {
 	age := time.Since(r.credentialsCheckedAt)
-	if age < recheckInterval || age < credentialsLifetime && !r.credentialsDoubted.Load() && r.credentialsFault == nil {
+	if age < recheckInterval || age < credentialsLifetime && !r.recheckCredentials.Load() && r.credentialsFault == nil {
 		return false
 	}
-	r.credentialsDoubted.Store(false)
+	r.recheckCredentials.Store(false)
 	r.credentialsCheckedAt, r.credentialsFault = time.Now(), nil
 	if !r.controller.CredentialsChanged(ctx) {
 		return false

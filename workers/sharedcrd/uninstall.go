@@ -42,7 +42,8 @@ func (c *Client) Uninstall(ctx context.Context, owner string, names ...string) (
 			result, err = c.tryUninstall(ctx, owner, name)
 			return err
 		})
-		if result.Name = name; err == nil {
+		result.Name = name
+		if err == nil {
 			results = append(results, result)
 		}
 		problems = append(problems, err)

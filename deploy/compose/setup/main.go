@@ -29,7 +29,6 @@ import (
 
 	"github.com/crdbus/crdbus/internal/install"
 	"github.com/crdbus/crdbus/internal/kube"
-
 	"github.com/crdbus/crdbus/internal/retry"
 )
 

@@ -118,7 +118,8 @@ func (c *Cluster) askToForget(ctx context.Context, object *controllerstatus.Obje
 		if err != nil {
 			return false, err
 		}
-		if object = seen; !metav1.HasAnnotation(object.ObjectMeta, controllerstatus.ForgetAnnotation) {
+		object = seen
+		if !metav1.HasAnnotation(object.ObjectMeta, controllerstatus.ForgetAnnotation) {
 			return false, errors.New("a worker still runs it; stop its workers first")
 		}
 		return false, nil

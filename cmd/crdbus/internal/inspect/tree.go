@@ -113,7 +113,8 @@ func addLeftovers(branch treeprint.Tree, left Leftovers) {
 
 func (s Style) state(word string) string {
 	const green, yellow, red = 32, 33, 31
-	if word = columns(word); !s.Colour {
+	word = columns(word)
+	if !s.Colour {
 		return word
 	}
 	colour := red

@@ -213,7 +213,8 @@ func (c *Cluster) rewrite(ctx context.Context, object *unstructured.Unstructured
 			return object, nil
 		}
 		written, err := write(ctx, edited)
-		if conflicted = apierrors.IsConflict(err); !conflicted {
+		conflicted = apierrors.IsConflict(err)
+		if !conflicted {
 			err = backoff.Permanent(err)
 		}
 		return written, err

@@ -39,8 +39,8 @@ type Supervisor interface {
 	// Remember and Recall keep the Kind of each plural.group, for finalizing after a definition is gone.
 	Remember(resource, kind string)
 	Recall(resource string) string
-	// DoubtCredentials says that a call has failed, so the credentials may have been rotated.
-	DoubtCredentials()
+	// RecheckCredentials says that a call has failed, so the credentials may have been rotated.
+	RecheckCredentials()
 	// NoticeForeignWrite is told of every such write that a sync sees, however old.
 	NoticeForeignWrite(ForeignWrite)
 }

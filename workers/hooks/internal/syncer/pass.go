@@ -165,7 +165,7 @@ func (p *pass) call(ctx context.Context, hook *webhook.Hook, request any, reply 
 	parent := webhook.Parent{Kind: p.parentKind.GroupVersionKind, Key: client.ObjectKeyFromObject(p.parent)}
 	err := hook.Call(ctx, webhook.Call{Parent: parent, Request: request, Confidential: p.confidential()}, reply)
 	if err != nil && p.HasCredentials() {
-		p.supervisor.DoubtCredentials()
+		p.supervisor.RecheckCredentials()
 	}
 	return err
 }
