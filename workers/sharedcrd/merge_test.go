@@ -154,3 +154,23 @@ func TestOrderOfInstallersDoesNotMatter(t *testing.T) {
 		}
 	})
 }
+
+func TestAnOwnerOfEarlierVersionsDoesNotHoldBackAnUpdate(t *testing.T) {
+	const low, high = "properties: {size: {type: integer, maximum: 5}}", "properties: {size: {type: integer, maximum: 9}}"
+	for name, joiner := range map[string]offer{
+		"served":     offerOf(t, "second", "", "v1alpha1", low),
+		"not served": withWebhook(offerOf(t, "second", "", "v1alpha1", low), "https://hook.example.com"),
+	} {
+		joined, err := merge(offerOf(t, "first", "", "v1", low).first(), joiner)
+		if err != nil {
+			t.Fatalf("%s: %v", name, err)
+		}
+		if p, err := merge(joined.crd, offerOf(t, "first", "", "v1", high)); err != nil || p.age != newer {
+			t.Errorf("%s: the update has age %d and error %v, want it newer", name, p.age, err)
+		}
+		joiner.force = true
+		if p, err := merge(joined.crd, joiner); err != nil || p.age.replaces() {
+			t.Errorf("%s: the older copy, forced, has age %d and error %v", name, p.age, err)
+		}
+	}
+}

@@ -82,10 +82,15 @@ func order(installed *definition, r *crdowners.Record, o offer) (age, error) {
 	return unordered, nil
 }
 
-// replacesOwnCopy reports whether the installed definition is no other owner's copy.
+// replacesOwnCopy reports whether the installed definition is no other owner's copy. An owner that
+// has only earlier API versions of it has an older copy.
 func replacesOwnCopy(r *crdowners.Record, owner string) bool {
 	others := r.Others(owner)
-	return len(others) == 0 || (r.HasInstalledCopy(owner) && !slices.ContainsFunc(others, r.HasInstalledCopy))
+	shares := func(other string) bool {
+		latest := latestOf(slices.Concat(r.Owners[owner], r.Owners[other]))
+		return r.HasInstalledCopy(other) && slices.Contains(r.Owners[other], latest)
+	}
+	return len(others) == 0 || (r.HasInstalledCopy(owner) && !slices.ContainsFunc(others, shares))
 }
 
 func has(gaps []crdchange.Gap, kinds ...crdchange.GapKind) bool {
@@ -104,13 +109,20 @@ func parseRelease(text string) (*utilversion.Version, error) {
 	return release, nil
 }
 
-func latestVersion(crd *definition) (latest string) {
+func latestVersion(crd *definition) string {
+	var names []string
 	for _, v := range crd.Spec.Versions {
-		if latest == "" || version.CompareKubeAwareVersionStrings(v.Name, latest) > 0 {
-			latest = v.Name
-		}
+		names = append(names, v.Name)
 	}
-	return latest
+	return latestOf(names)
+}
+
+// latestOf returns "" if there are no versions.
+func latestOf(versions []string) string {
+	if len(versions) == 0 {
+		return ""
+	}
+	return slices.MaxFunc(versions, version.CompareKubeAwareVersionStrings)
 }
 
 // addsEnumValues reports whether an enum of crd has a value that the same enum of other lacks.
