@@ -139,6 +139,7 @@ linters:
             - github.com/crdbus/crdbus/internal/kinds$
             - github.com/crdbus/crdbus/internal/notify$
             - github.com/crdbus/crdbus/internal/retry$
+            - github.com/crdbus/crdbus/internal/builtin$
             - github.com/crdbus/crdbus/workers/internal/catalog$
             - github.com/crdbus/crdbus/workers/internal/digest$
             - github.com/crdbus/crdbus/workers/internal/lineage$

@@ -13,9 +13,6 @@ import (
 func TestAKindInClientGosGlobalSchemeIsStillCustom(t *testing.T) {
 	kind := schema.GroupVersionKind{Group: "example.com", Version: "v1", Kind: "Widget"}
 	scheme.Scheme.AddKnownTypeWithName(kind, &metav1.PartialObjectMetadata{})
-	if IsBuiltIn(kind.Group) || !IsBuiltIn("networking.k8s.io") {
-		t.Errorf("want networking.k8s.io built in, and %s not", kind.Group)
-	}
 	widget := &unstructured.Unstructured{}
 	widget.SetGroupVersionKind(kind)
 	if patchType, _, err := threeWayPatch(widget, widget); err != nil || patchType != types.MergePatchType {

@@ -16,6 +16,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/strategicpatch"
 	"k8s.io/client-go/util/csaupgrade"
 
+	"github.com/crdbus/crdbus/internal/builtin"
 	"github.com/crdbus/crdbus/internal/crdowners"
 )
 
@@ -82,7 +83,7 @@ func threeWayPatch(object, live *unstructured.Unstructured) (types.PatchType, []
 		return "", nil, err
 	}
 	original := []byte(lastApplied(live))
-	typed, err := builtInTypes().New(object.GroupVersionKind())
+	typed, err := builtin.Types().New(object.GroupVersionKind())
 	if err != nil {
 		// Only the kinds that have Go types merge their lists by key.
 		patch, err := jsonmergepatch.CreateThreeWayJSONMergePatch(original, wanted, current)

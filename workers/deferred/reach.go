@@ -13,6 +13,7 @@ import (
 	"k8s.io/client-go/transport"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/crdbus/crdbus/internal/builtin"
 	"github.com/crdbus/crdbus/internal/serverside"
 	"github.com/crdbus/crdbus/internal/wrapper"
 	"github.com/crdbus/crdbus/workers"
@@ -32,7 +33,7 @@ var errOutOfBounds = errors.New("a wrapper writes only custom kinds, in its own 
 // submitter's rights cannot decide this: a GitOps controller submits what its tenants wrote.
 func (p *pass) checkReach(ctx context.Context, kind workers.Kind, ref wrapper.Reference) error {
 	elsewhere := kind.Namespaced && ref.Namespace != p.d.Namespace
-	if once := p.d.Spec.Once; once != nil && once.ByCommand && !serverside.IsBuiltIn(kind.Group) && !elsewhere {
+	if once := p.d.Spec.Once; once != nil && once.ByCommand && !builtin.IsGroup(kind.Group) && !elsewhere {
 		return nil
 	}
 	custom, err := p.isCustom(ctx, kind)
@@ -61,7 +62,7 @@ func (p *pass) checkReach(ctx context.Context, kind workers.Kind, ref wrapper.Re
 
 // isCustom tells a kind that a CRD defines from a built-in or aggregated one.
 func (p *pass) isCustom(ctx context.Context, kind workers.Kind) (bool, error) {
-	if serverside.IsBuiltIn(kind.Group) {
+	if builtin.IsGroup(kind.Group) {
 		return false, nil
 	} else if kind.Generation != 0 {
 		return true, nil

@@ -13,17 +13,15 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"sync"
 
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
-	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
 	"k8s.io/apimachinery/pkg/util/validation"
-	clientgoscheme "k8s.io/client-go/kubernetes/scheme"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/crdbus/crdbus/internal/builtin"
 	"github.com/crdbus/crdbus/internal/document"
 	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers/internal/digest"
@@ -83,23 +81,11 @@ func newKindSelector(scheme *runtime.Scheme, selector Selector) (k kindSelector,
 	}
 	k.requirements = selector.Fields.Requirements()
 	k.fields = sortedFieldText(k.requirements)
-	if !isBuiltIn(k.ref) {
+	if !builtin.IsKnownVersion(schema.GroupVersion{Group: k.ref.Group, Version: k.ref.Version}) {
 		return k, nil // Its CRD may not exist yet, so Filter checks the fields.
 	}
 	id := protocol.KindID{Group: k.ref.Group, Version: k.ref.Version, Resource: k.ref.Resource}
 	return k, k.checkFields(protocol.Kind{KindID: id, Kind: k.ref.Kind})
-}
-
-// builtInScheme is made anew because many programs add their own kinds to client-go's.
-var builtInScheme = sync.OnceValue(func() *runtime.Scheme {
-	scheme := runtime.NewScheme()
-	utilruntime.Must(clientgoscheme.AddToScheme(scheme))
-	return scheme
-})
-
-func isBuiltIn(ref protocol.Ref) bool {
-	return ref.Group == "apiextensions.k8s.io" || ref.Group == "apiregistration.k8s.io" ||
-		builtInScheme().IsVersionRegistered(schema.GroupVersion{Group: ref.Group, Version: ref.Version})
 }
 
 func (k kindSelector) checkFields(kind protocol.Kind) error {

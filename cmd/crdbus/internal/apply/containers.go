@@ -9,6 +9,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/client-go/metadata"
 
+	"github.com/crdbus/crdbus/internal/builtin"
 	"github.com/crdbus/crdbus/internal/serverside"
 )
 
@@ -86,7 +87,7 @@ func (c *containers) checkNamespace(ctx context.Context, name string) error {
 
 // checkKind returns an error if a served kind's CRD is being deleted.
 func (c *containers) checkKind(ctx context.Context, kind kind) error {
-	if serverside.IsBuiltIn(kind.Group) {
+	if builtin.IsGroup(kind.Group) {
 		return nil
 	}
 	state, err := c.state(ctx, crdOf(kind))

@@ -7,6 +7,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
+	"github.com/crdbus/crdbus/internal/builtin"
 	"github.com/crdbus/crdbus/internal/serverside"
 )
 
@@ -36,7 +37,7 @@ func isKindTerminating(err error) bool {
 // isKindMissing tells a 404 for the kind from one for something that the object needs, such as its
 // namespace or a binding's role. A built-in kind that discovery lists is never missing.
 func isKindMissing(kind kind, err error) bool {
-	return !serverside.IsBuiltIn(kind.Group) && apierrors.IsNotFound(err) && !serverside.IsNamespaceMissing(err)
+	return !builtin.IsGroup(kind.Group) && apierrors.IsNotFound(err) && !serverside.IsNamespaceMissing(err)
 }
 
 // mentions is for the failures to which the API server gives no reason of their own.

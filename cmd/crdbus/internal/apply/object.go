@@ -10,6 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/client-go/dynamic"
 
+	"github.com/crdbus/crdbus/internal/builtin"
 	"github.com/crdbus/crdbus/internal/manifest"
 	"github.com/crdbus/crdbus/internal/serverside"
 	"github.com/crdbus/crdbus/internal/wrapper"
@@ -41,7 +42,7 @@ func (a *Applier) attempt(ctx context.Context, object manifest.Object) (Result, 
 		// Discovery can be ahead of the server that took the request, or behind a deletion.
 		kind.served, kind.terminating = false, isKindTerminating(err)
 		return a.deferUntilServed(ctx, object, kind)
-	case isWebhookDown(err) && !serverside.IsBuiltIn(kind.Group):
+	case isWebhookDown(err) && !builtin.IsGroup(kind.Group):
 		failure, slow := err, time.Since(began) > slowRefusal
 		result, err = a.deferUntilWebhookIsUp(ctx, object, kind, failure)
 		if err == nil && slow {
@@ -73,7 +74,7 @@ func (a *Applier) applyNow(ctx context.Context, object manifest.Object, kind kin
 		a.plan.note(id, stored, a.pendingCRDs[id.kind])
 	case id.kind == namespaceKind:
 		a.containers.noteNamespace(id.name)
-	case !serverside.IsBuiltIn(kind.Group):
+	case !builtin.IsGroup(kind.Group):
 		err = a.wrappers.cancel(ctx, a.namespaceOf(object), object)
 	}
 	return result, err

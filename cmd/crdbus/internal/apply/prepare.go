@@ -13,6 +13,7 @@ import (
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
+	"github.com/crdbus/crdbus/internal/builtin"
 	"github.com/crdbus/crdbus/internal/manifest"
 	"github.com/crdbus/crdbus/internal/serverside"
 	"github.com/crdbus/crdbus/internal/wrapper"
@@ -46,7 +47,7 @@ func isGate(kind schema.GroupKind) bool {
 func rank(kind schema.GroupKind) int {
 	if i := slices.Index(foundations, kind); i >= 0 {
 		return i
-	} else if serverside.IsBuiltIn(kind.Group) {
+	} else if builtin.IsGroup(kind.Group) {
 		return len(foundations)
 	}
 	return len(foundations) + 1
@@ -71,7 +72,7 @@ func (a *Applier) prepare(objects []manifest.Object) ([]manifest.Object, error) 
 	var problems []error
 	distinct := map[objectID]manifest.Object{}
 	for _, object := range objects {
-		builtIn := serverside.IsBuiltIn(kindOf(object).Group)
+		builtIn := builtin.IsGroup(kindOf(object).Group)
 		kind, err := a.kinds.find(object.GroupVersionKind())
 		if err != nil && builtIn {
 			// Any other kind may be of a broken aggregated API, which fails only its own objects.

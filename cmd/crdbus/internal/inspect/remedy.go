@@ -5,8 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"k8s.io/client-go/kubernetes/scheme"
-
+	"github.com/crdbus/crdbus/internal/builtin"
 	"github.com/crdbus/crdbus/internal/controllerstatus"
 	"github.com/crdbus/crdbus/internal/protocol"
 )
@@ -82,11 +81,6 @@ func kindUses(status controllerstatus.Status) (uses []kindUse) {
 	return uses
 }
 
-// isBuiltIn reports whether a group is Kubernetes's own. Any other has a dot, and comes with a CRD.
-func isBuiltIn(group string) bool {
-	return !strings.Contains(group, ".") || scheme.Scheme.IsGroupRegistered(group)
-}
-
 // watcherRole is a whole ClusterRole, because the chart's own is aggregated, which undoes any edit.
 func watcherRole(kind protocol.KindID) string {
 	return fmt.Sprintf(`{apiVersion: rbac.authorization.k8s.io/v1, kind: ClusterRole, `+
@@ -101,7 +95,7 @@ func kindRemedy(kind protocol.KindID, condition protocol.Condition) string {
 	}
 	switch condition.Reason {
 	case protocol.ReasonNotInstalled:
-		if isBuiltIn(kind.Group) {
+		if builtin.IsGroup(kind.Group) {
 			return "correct its group and name in the controller (`kubectl api-resources` lists them), or enable that API"
 		}
 		return "install the CRD " + name
@@ -112,7 +106,7 @@ func kindRemedy(kind protocol.KindID, condition protocol.Condition) string {
 	case protocol.ReasonListing:
 		return "wait: the watcher is reading its objects"
 	case protocol.ReasonVersionNotServed:
-		if isBuiltIn(kind.Group) {
+		if builtin.IsGroup(kind.Group) {
 			return "move the controller to a version that is served"
 		}
 		return "serve " + kind.Version + " in the CRD, or move the controller to a version that is served"

@@ -13,6 +13,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
+	"github.com/crdbus/crdbus/internal/builtin"
 	"github.com/crdbus/crdbus/workers/hooks/internal/api"
 	"github.com/crdbus/crdbus/workers/hooks/internal/wire"
 )
@@ -98,7 +99,7 @@ func (p *pass) writeCompositeStatus(ctx context.Context, fromHook map[string]any
 	sent := false
 	written, err := p.rewrite(ctx, p.parent, p.updateStatus, func(parent *unstructured.Unstructured) bool {
 		status = map[string]any{}
-		if builtIn(p.parentKind) {
+		if builtin.IsGroup(p.parentKind.Group) {
 			// Kubernetes keeps this status too, and would restore whatever was left out.
 			current, _ := parent.Object["status"].(map[string]any)
 			maps.Copy(status, current)

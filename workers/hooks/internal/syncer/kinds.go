@@ -10,8 +10,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/meta"
 	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/client-go/kubernetes/scheme"
 
+	"github.com/crdbus/crdbus/internal/builtin"
 	"github.com/crdbus/crdbus/workers"
 	"github.com/crdbus/crdbus/workers/hooks/internal/api"
 	"github.com/crdbus/crdbus/workers/hooks/internal/wire"
@@ -81,12 +81,7 @@ func (k childKind) writable() bool { return Served(k.Kind) }
 
 // LacksStatus reports whether a kind cannot be the controller's parent until its CRD is changed.
 func LacksStatus(definition *api.Definition, parent workers.Kind) bool {
-	return definition.Kind == api.Composite && parent.Usable() && !parent.HasStatus && !builtIn(parent)
-}
-
-// builtIn names the two groups that the API server has and client-go's scheme lacks.
-func builtIn(kind workers.Kind) bool {
-	return kind.Group == "apiextensions.k8s.io" || kind.Group == "apiregistration.k8s.io" || scheme.Scheme.Recognizes(kind.GroupVersionKind)
+	return definition.Kind == api.Composite && parent.Usable() && !parent.HasStatus && !builtin.IsGroup(parent.Group)
 }
 
 func (p *pass) announceWait(cause error) {
