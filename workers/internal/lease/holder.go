@@ -121,8 +121,9 @@ func (h *Holder) Accept(grant leaseholder.Grant) (_ Lease, isNew bool) {
 	return Lease{&h.leases, lease}, true
 }
 
-// Report ends a task. It does not wait for the dispatcher.
-func (h *Holder) Report(report protocol.Report) { h.reports.add(report) }
+// Report ends tasks. It does not wait for the dispatcher. Reports that are passed together travel
+// together, so the keys that replace them are granted and read together too.
+func (h *Holder) Report(reports ...protocol.Report) { h.reports.add(reports) }
 
 // ReportPrefetch tells the dispatcher of free slots now, without waiting for a task to report.
 func (h *Holder) ReportPrefetch() { h.reports.due.Send() }

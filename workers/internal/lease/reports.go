@@ -60,9 +60,9 @@ type reportQueue struct {
 	pending []protocol.Report
 }
 
-func (q *reportQueue) add(report protocol.Report) {
+func (q *reportQueue) add(reports []protocol.Report) {
 	q.mu.Lock()
-	q.pending = append(q.pending, report)
+	q.pending = append(q.pending, reports...)
 	q.mu.Unlock()
 	q.due.Send()
 }

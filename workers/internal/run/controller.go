@@ -53,22 +53,24 @@ func newController(definition Definition, opts Options, metrics metrics, activit
 	}
 }
 
-// takeOn counts tasks, each of which must end in one call of finish.
+// takeOn counts tasks, each of which must have its report passed to finish.
 func (c *controller) takeOn(count int) {
 	c.tasks.add(count)
 	c.activity.tasks.add(count)
 }
 
-func (c *controller) finish(t *task, report protocol.Report) {
-	t.end(c.opts.Leases, report)
-	c.tasks.done()
-	c.activity.tasks.done()
+func (c *controller) finish(reports ...protocol.Report) {
+	c.opts.Leases.Report(reports...)
+	for range reports {
+		c.tasks.done()
+		c.activity.tasks.done()
+	}
 }
 
 // startRouting needs no slot, since the dispatcher grants one routing task of a source at a time.
 func (c *controller) startRouting(t *task) {
 	c.takeOn(1)
-	c.activity.userCode.start(func() { c.finish(t, c.router.run(t)) })
+	c.activity.userCode.start(func() { c.finish(t.end(c.router.run(t))) })
 }
 
 // startReconciles queues keys that were granted together.
@@ -106,7 +108,7 @@ func (c *controller) returnOverdue(ctx context.Context) {
 		var overdue []*task
 		overdue, anyWaits = c.slots.takeOverdue()
 		for _, t := range overdue {
-			c.finish(t, returned)
+			c.finish(t.end(returned))
 		}
 	}
 }
@@ -121,12 +123,12 @@ func (c *controller) reconcileWaiting(ctx context.Context) {
 			ended.marks = journal.Marks()
 			c.remember(t.Key, report, journal)
 		}
-		switch c.slots.end(ended, began) {
+		switch state, batch := c.slots.end(ended, began); state {
 		case batchDue:
 			c.reportBatch(ctx)
 		case batchOpened:
 			c.activity.helpers.start(func() {
-				if retry.Sleep(ctx, reportLinger) {
+				if retry.Sleep(ctx, reportLinger) && c.slots.isOpen(batch) {
 					c.reportBatch(ctx)
 				}
 			})
@@ -138,6 +140,9 @@ func (c *controller) reconcileWaiting(ctx context.Context) {
 // reportBatch reports the ended tasks once the watcher has seen their writes. It does not block.
 func (c *controller) reportBatch(ctx context.Context) {
 	batch, starved := c.slots.takeBatch()
+	if len(batch) == 0 {
+		return // Another goroutine was quicker.
+	}
 	var marks []protocol.Mark
 	for i := range batch {
 		marks = writes.Merge(marks, batch[i].marks)
@@ -158,12 +163,14 @@ func (c *controller) reportBatch(ctx context.Context) {
 
 func (c *controller) finishBatch(batch []endedTask, writesSeen bool) {
 	c.slots.reported(len(batch))
-	for _, ended := range batch {
+	reports := make([]protocol.Report, len(batch))
+	for i, ended := range batch {
 		if !writesSeen && len(ended.marks) > 0 {
 			ended.report.NeedsFence = true
 		}
-		c.finish(ended.task, ended.report)
+		reports[i] = ended.task.end(ended.report)
 	}
+	c.finish(reports...)
 }
 
 // remember notes which keys a singleton controller may have in its store.

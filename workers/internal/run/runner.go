@@ -177,7 +177,7 @@ func (r *Runner) Accept(ctx context.Context, grants protocol.Grants) {
 		// A controller that is being removed still takes routing tasks. Withdrawing its offer stops only
 		// keys, so the dispatcher would grant a returned routing task again.
 		if c == nil || r.phase == stopping || (c.phase == stopping && t.Route == nil) {
-			t.end(r.opts.Leases, returned)
+			r.opts.Leases.Report(t.end(returned))
 			continue
 		}
 		r.serving.Store(true)

@@ -36,7 +36,9 @@ type slots struct {
 	waiting []*task // They are in order of arrival.
 	// running may have a key whose lease is lost. It keeps its slot, and its key, until it returns.
 	running map[protocol.Key]*task
-	ended   []endedTask
+	// ended is the open batch, and batchNumber counts the batches that were taken before it.
+	ended       []endedTask
+	batchNumber uint64
 	// unreported counts the tasks that have ended or are being flushed.
 	unreported int
 
@@ -82,7 +84,7 @@ func (s *slots) add(tasks []*task) (loops int, mustWatch bool) {
 	return loops, mustWatch
 }
 
-// next starts the oldest waiting task whose key is not running. If there is none, the runner ends.
+// next starts the oldest waiting task whose key is not running. If there is none, the loop ends.
 func (s *slots) next() *task {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -97,8 +99,8 @@ func (s *slots) next() *task {
 	return t
 }
 
-// end frees the slot of a reconcile that has returned.
-func (s *slots) end(ended endedTask, began time.Time) batchState {
+// end frees the slot of a reconcile that has returned, and adds it to the open batch.
+func (s *slots) end(ended endedTask, began time.Time) (_ batchState, batchNumber uint64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.running, ended.task.Key)
@@ -110,11 +112,18 @@ func (s *slots) end(ended endedTask, began time.Time) batchState {
 	s.typical += (took - s.typical) / 4
 	switch {
 	case len(s.ended) >= len(s.waiting):
-		return batchDue
+		return batchDue, s.batchNumber
 	case len(s.ended) == 1:
-		return batchOpened
+		return batchOpened, s.batchNumber
 	}
-	return batchGrowing
+	return batchGrowing, s.batchNumber
+}
+
+// isOpen reports whether a batch has yet to be taken.
+func (s *slots) isOpen(batchNumber uint64) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.batchNumber == batchNumber
 }
 
 // takeBatch gives the ended tasks, and says whether the slots have no key to go on with. Call
@@ -124,6 +133,7 @@ func (s *slots) takeBatch() (batch []endedTask, starved bool) {
 	defer s.mu.Unlock()
 	batch = s.ended
 	s.ended = nil
+	s.batchNumber++
 	return batch, len(s.waiting) == 0
 }
 

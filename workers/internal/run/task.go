@@ -49,8 +49,9 @@ func (t *task) begin(opts *Options, forKind protocol.Ref) (context.Context, *cli
 	return opts.Client.Begin(t.ctx, client.Task{Task: t.Task, Permit: &t.held, For: forKind, ReadAhead: t.readAhead, ArrivedAt: t.arrivedAt})
 }
 
-func (t *task) end(leases *lease.Holder, report protocol.Report) {
+// end cancels the task's context, and gives its report to send.
+func (t *task) end(report protocol.Report) protocol.Report {
 	t.cancel(writes.ErrTaskEnded)
 	report.Lease = t.Lease
-	leases.Report(report)
+	return report
 }
