@@ -53,11 +53,12 @@ type Journal struct {
 	backgroundSecrets *secrets.Handled
 
 	// requests counts the task's reads, and all that it sends to the API server.
-	requests  atomic.Int64
-	writes    writes.Log
-	secrets   secrets.Handled
-	object    ownObject
-	interests interests
+	requests      atomic.Int64
+	readAheadWait atomic.Int64
+	writes        writes.Log
+	secrets       secrets.Handled
+	object        ownObject
+	interests     interests
 
 	mu        sync.Mutex
 	missing   []protocol.Ref

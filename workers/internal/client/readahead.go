@@ -71,11 +71,16 @@ func (j *Journal) takeReadAhead(ctx context.Context, kind protocol.Kind, key pro
 	if ahead == nil || j.task.Key != key || j.requests.Load() != 1 || time.Since(j.task.ArrivedAt) > readAheadLifetime {
 		return "", false
 	}
+	began := time.Now()
 	select {
 	case <-ahead.done:
+		j.readAheadWait.Store(int64(time.Since(began)))
 	case <-ctx.Done():
 		return "", false
 	}
 	doc, ok := ahead.docs[key]
 	return doc, ok && ahead.kind.KindID == kind.KindID && ahead.kind.UID == kind.UID
 }
+
+// ReadAheadWait is how long the task waited for its object to be fetched with the others.
+func (j *Journal) ReadAheadWait() time.Duration { return time.Duration(j.readAheadWait.Load()) }

@@ -120,6 +120,8 @@ func (c *controller) reconcileWaiting(ctx context.Context) {
 		report, journal := c.reconciler.run(t)
 		ended := endedTask{task: t, report: report}
 		if journal != nil {
+			// That wait is the round trip which prefetching hides. Counted as work, it would shrink the prefetch.
+			began = began.Add(journal.ReadAheadWait())
 			ended.marks = journal.Marks()
 			c.remember(t.Key, report, journal)
 		}
