@@ -39,6 +39,7 @@ func (c *Conn) LoadHeld(ctx context.Context) (protocol.Stored, error) {
 	if err != nil {
 		return stored, err
 	}
+	stored.Keys = make([]protocol.KeyRecord, 0, consumer.CachedInfo().NumPending)
 	for left := consumer.CachedInfo().NumPending; left > 0; {
 		want := min(left, 4096)
 		batch, err := consumer.Fetch(int(want), jetstream.FetchMaxWait(heldTimeout))

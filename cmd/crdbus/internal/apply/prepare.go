@@ -54,8 +54,10 @@ func rank(kind schema.GroupKind) int {
 }
 
 func compareIDs(a, b objectID) int {
-	return cmp.Or(cmp.Compare(rank(a.kind), rank(b.kind)), cmp.Compare(a.kind.Group, b.kind.Group), cmp.Compare(a.kind.Kind, b.kind.Kind),
-		cmp.Compare(a.namespace, b.namespace), cmp.Compare(a.name, b.name))
+	if a.kind != b.kind {
+		return cmp.Or(cmp.Compare(rank(a.kind), rank(b.kind)), cmp.Compare(a.kind.Group, b.kind.Group), cmp.Compare(a.kind.Kind, b.kind.Kind))
+	}
+	return cmp.Or(cmp.Compare(a.namespace, b.namespace), cmp.Compare(a.name, b.name))
 }
 
 // prepare refuses a submission that cannot be right, before any of it is written. It returns each
