@@ -206,6 +206,16 @@ func TestObjectsMayStillBeInAnEarlierStorageVersion(t *testing.T) {
 	w.expect("only", 5, version("v1", hidden, both)+version("v2", stored, fields(size)), "no version is served", "")
 }
 
+func TestAFieldThatNoServedVersionShowsIsNotDropped(t *testing.T) {
+	const unserved = "storage: true, served: false"
+	w, both, shown := newWidgets(t), fields(sizeAndColour), version("v2", served, fields(size))
+	w.mustOffer("only", 1, v1(both))
+	w.store("one", "{colour: red}")
+	w.mustOffer("only", 2, version("v1", unserved, both)+shown)
+	w.expect("only", 3, version("v1", unserved, fields(size))+shown, "v1 .spec.colour would be dropped in any object that has it", "")
+	w.expect("only", 4, version("v1", unserved, fields("colour: {type: string}"))+shown, "", "")
+}
+
 func TestAnotherOwnersCopyIsProtected(t *testing.T) {
 	t.Parallel()
 	both, wide := fields(sizeAndColour), fields("size: {x-kubernetes-int-or-string: true}")

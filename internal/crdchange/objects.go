@@ -115,6 +115,9 @@ func judgeObjects(ctx context.Context, objects dynamic.Interface, before, after 
 // check takes each object, as v shows it, through the steps.
 func (j *objectsJudge) check(ctx context.Context, v *version, steps []step) error {
 	if !v.Served {
+		if len(j.unseenLosses(v, steps)) == 0 {
+			return nil
+		}
 		return j.checkUnserved(ctx, v)
 	}
 	lost, invalid := tally{}, tally{}
@@ -142,9 +145,9 @@ func (j *objectsJudge) check(ctx context.Context, v *version, steps []step) erro
 	return nil
 }
 
-// checkUnserved fails if objects may be stored in v, and no served version shows them as they are.
+// checkUnserved fails if objects may be stored in v, where they cannot be read.
 func (j *objectsJudge) checkUnserved(ctx context.Context, v *version) error {
-	if !v.stored || (!j.before.webhook && ListVersion(j.before.crd) != "") {
+	if !v.stored {
 		return nil
 	}
 	if name, err := AnyObject(ctx, j.objects, j.before.crd); err != nil || name == "" {
@@ -155,22 +158,37 @@ func (j *objectsJudge) checkUnserved(ctx context.Context, v *version) error {
 
 // assumeTheWorst takes every object that v allows through the steps, in place of the real ones.
 func (j *objectsJudge) assumeTheWorst(v *version, steps []step, cause error) {
-	var possible []string
-	for _, s := range steps {
-		var found []finding
-		for _, o := range possibleObjects(v, s.after) {
-			found = append(found, s.losses(o)...)
-		}
-		for _, f := range generalize(found) {
-			possible = append(possible, f.describe(s.after.Name)+" in any object that has it")
-		}
-	}
+	possible := j.unseenLosses(v, steps)
 	switch {
 	case len(possible) > 0:
 		j.cannotRuleOut(slices.Concat([]string{cause.Error()}, possible)...)
 	case v.Served || !errors.Is(cause, ErrUnreadable):
 		j.unchecked = cause
 	}
+}
+
+// unseenLosses describes what any object that v allows could lose in the steps. It leaves out what
+// the check of another version would find in the real objects.
+func (j *objectsJudge) unseenLosses(v *version, steps []step) []string {
+	var shownIn *version
+	if !v.Served && !j.before.webhook {
+		shownIn = j.before.version(ListVersion(j.before.crd))
+	}
+	var possible []string
+	for _, s := range steps {
+		var found []finding
+		for _, o := range possibleObjects(v, s.after) {
+			lost := s.losses(o)
+			if shownIn != nil {
+				lost = without(lost, s.losses(shownIn.read(o)))
+			}
+			found = append(found, lost...)
+		}
+		for _, f := range generalize(found) {
+			possible = append(possible, f.describe(s.after.Name)+" in any object that has it")
+		}
+	}
+	return possible
 }
 
 func (j *objectsJudge) cannotRuleOut(texts ...string) {
