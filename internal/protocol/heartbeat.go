@@ -1,0 +1,70 @@
+package protocol
+
+import (
+	"time"
+)
+
+// Heartbeat renews a worker's leases, and says all that a new dispatcher needs to know of it.
+type Heartbeat struct {
+	Worker   string `json:"worker"`
+	Sequence uint64 `json:"sequence"`
+	// Declaration numbers the worker's set of controllers, and rises when the set changes.
+	// Controllers is sent, with Declares set, only until the dispatcher has confirmed that number.
+	Declaration uint64       `json:"revision"`
+	Declares    bool         `json:"declares,omitempty"`
+	Controllers []Controller `json:"controllers,omitempty"`
+	// Offers lists the controllers for which the worker is ready to take keys. Each maps to the kind
+	// on whose subject the worker listens for them.
+	Offers map[string]KindID `json:"offers,omitempty"`
+	// Problems has, by controller, all that the worker has to report at present.
+	Problems map[string][]Problem `json:"problems,omitempty"`
+	// Prefetch is how many more leases than its concurrency each controller can take.
+	Prefetch map[string]int `json:"extra,omitempty"`
+	Leases   []Lease        `json:"leases,omitempty"`
+	// DisownsUnlisted is set when grants may have been lost on their way. The worker promises not
+	// to start a grant that was made before this heartbeat and that Leases does not list, so the
+	// dispatcher can give those keys to another worker at once.
+	DisownsUnlisted bool `json:"complete,omitempty"`
+	// Serving says that the worker has had work, so a singleton should stay with it.
+	Serving bool `json:"serving,omitempty"`
+	// Draining says that the worker is shutting down. It finishes its tasks, and takes no more.
+	Draining bool `json:"draining,omitempty"`
+	// Leaving marks the worker's last heartbeat. It starts no further write, so its leases can end at once.
+	Leaving bool `json:"leaving,omitempty"`
+}
+
+// Lease names a grant. A worker repeats it unchanged in its heartbeats and its report.
+type Lease struct {
+	Token      Token  `json:"token"`
+	Controller string `json:"controller"`
+	// Key may be empty, like any request that a handler adds. A routing task has none.
+	Key Key `json:"key,omitzero"`
+	// EmptyKey tells a lease on the empty key from one on a routing task. It is the key that is marked,
+	// because a worker that predates this field does not repeat it, and such workers do route.
+	EmptyKey bool `json:"emptyKey,omitempty"`
+}
+
+// LeaseOn names a controller's lease on a key, before it has a token.
+func LeaseOn(controller string, key Key) Lease {
+	return Lease{Controller: controller, Key: key, EmptyKey: key == Key{}}
+}
+
+// Routing reports whether the lease is on a routing task, and not on Key.
+func (l Lease) Routing() bool { return l.Key == Key{} && !l.EmptyKey }
+
+// HeartbeatReply renews each of the heartbeat's leases, except those in Refused and Pending.
+type HeartbeatReply struct {
+	Epoch uint64 `json:"epoch"`
+	// Declaration is the last of the worker's declarations that the dispatcher has.
+	Declaration uint64 `json:"revision"`
+	// Refused leases are lost, and the worker must cancel their tasks.
+	Refused []Token `json:"refused,omitempty"`
+	// Pending leases are neither renewed nor lost: a new leader has yet to adopt them.
+	Pending []Token `json:"pending,omitempty"`
+	// Drained lists controllers whose kind is gone and whose work is done.
+	Drained []string `json:"drained,omitempty"`
+	// Resynced says when each singleton controller that the worker serves was last resynced.
+	Resynced map[string]time.Time `json:"resynced,omitempty"`
+	// Rejected says, by controller, why it will get no work.
+	Rejected map[string]string `json:"rejected,omitempty"`
+}
