@@ -155,6 +155,9 @@ type Pulse struct {
 	Reconnects uint64 `json:"reconnects,omitempty"`
 	// Sequences maps the number of each watch to the sequence of its last event.
 	Sequences map[uint64]uint64 `json:"sequences,omitempty"`
+	// Versions maps the number of each watch to a resourceVersion. Every change up to that version
+	// has a sequence no higher than the one in Sequences.
+	Versions map[uint64]uint64 `json:"versions,omitempty"`
 }
 
 // The watcher's pulse comes every PulseInterval. After PulseSilence without one it counts as down.
@@ -169,9 +172,13 @@ type Catalog struct {
 	Kinds []Kind `json:"kinds"`
 }
 
-// Demand is every kind that some controller needs watched.
+// Demand is every kind that some controller needs watched. Every watcher follows it, whether it leads
+// or stands by. A demand that is repeated keeps its ID, even if a Since has moved.
 type Demand struct {
 	ID DemandID `json:"stamp"`
+	// Partial says that the dispatcher may not know of every controller yet. A watcher then adds
+	// these wants to those that it has, and drops none.
+	Partial bool `json:"partial,omitempty"`
 	// Fence is the dispatcher's latest, which the first list of a new watch then passes at no cost.
 	Fence Fence  `json:"fence"`
 	Wants []Want `json:"wants"`
@@ -181,4 +188,9 @@ type Demand struct {
 type Want struct {
 	Ref   Ref      `json:"ref"`
 	Paths []string `json:"paths,omitempty"`
+	// Since is the oldest resourceVersion from which the dispatcher may ask for the kind's history, or
+	// zero. A watch that starts now fills its history from there.
+	Since uint64 `json:"since,omitempty"`
+	// UID is that of the CRD to which Since applies, and empty for a kind that has none.
+	UID types.UID `json:"uid,omitempty"`
 }
