@@ -33,7 +33,7 @@ type WorkerInbox struct {
 	byKind map[protocol.KindID]*nats.Subscription
 }
 
-// OpenWorkerInbox subscribes a worker to its routing tasks and to the other roles' broadcasts.
+// OpenWorkerInbox subscribes a worker to its routing tasks, to pings, and to the other roles' broadcasts.
 func (c *Conn) OpenWorkerInbox(worker string, handlers WorkerHandlers) (*WorkerInbox, error) {
 	inbox := &WorkerInbox{
 		conn: c, worker: worker, byKind: map[protocol.KindID]*nats.Subscription{},
@@ -49,7 +49,7 @@ func (c *Conn) OpenWorkerInbox(worker string, handlers WorkerHandlers) (*WorkerI
 		c.HearPulse(pulse)
 		handlers.Pulse(pulse)
 	})
-	return inbox, errors.Join(routeErr, helloErr, kindsErr, pulseErr)
+	return inbox, errors.Join(routeErr, helloErr, kindsErr, pulseErr, c.answerPings(worker))
 }
 
 // Subscribe makes these the kinds whose keys can reach the worker. Grants of other kinds that have

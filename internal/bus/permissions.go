@@ -29,14 +29,14 @@ func RolePermissions() map[string]Permissions {
 		},
 		"dispatcher": {
 			Publish: slices.Concat(
-				[]string{AllWork, AllRouting, AllHeld, SubjectHello, SubjectDemand, SubjectCatalog, SubjectKeys, allChunks},
+				[]string{AllWork, AllRouting, allPings, AllHeld, SubjectHello, SubjectDemand, SubjectCatalog, SubjectKeys, allChunks},
 				[]string{inbox("worker"), inbox("observer"), inbox("reader")},
 				keepStream(StreamHeld), readStream(StreamHeld)),
 			Subscribe: []string{AllEvents, AllKinds, SubjectPulse, AllToDispatcher, AllInspection, allChunks, inbox("dispatcher")},
 		},
 		"worker": {
-			Publish:   []string{allToWatcher, AllToDispatcher, AllInspection, allChunks},
-			Subscribe: []string{AllWork, AllRouting, AllKinds, SubjectPulse, SubjectHello, inbox("worker")},
+			Publish:   []string{allToWatcher, AllToDispatcher, AllInspection, allChunks, allPongs},
+			Subscribe: []string{AllWork, AllRouting, allPings, AllKinds, SubjectPulse, SubjectHello, inbox("worker")},
 		},
 		"observer": {
 			Publish:   []string{AllInspection, allChunks},
