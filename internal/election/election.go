@@ -207,7 +207,7 @@ func (e *Election) keepRenewing(ctx context.Context, term *Term, done <-chan str
 		case <-done:
 			return
 		case <-time.After(time.Until(term.deadline())):
-		case <-term.noteChanged:
+		case <-term.edited:
 			e.renew(ctx, term)
 		case <-tick.C:
 			e.renew(ctx, term)
@@ -219,10 +219,12 @@ func (e *Election) renew(ctx context.Context, term *Term) {
 	ctx, cancel := context.WithDeadline(ctx, term.deadline())
 	defer cancel()
 	sent := time.Now()
-	err := e.lease.renew(ctx, sent, term.note.Load())
+	workers := term.roster.getWanted()
+	err := e.lease.renew(ctx, sent, term.note.Load(), workers)
 	switch {
 	case err == nil:
 		term.extend(sent)
+		term.roster.confirm(workers)
 		e.readiness.set(nil)
 	case errors.Is(err, errNotHolder):
 		term.end()

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strconv"
 	"time"
 
@@ -58,6 +59,9 @@ func (l *sharedLease) tryAcquire(ctx context.Context) (*Term, error) {
 
 	epoch := max(l.lastEpoch+1, uint64(max(now.UnixMilli(), 0)))
 	term := newTerm(l.name, epoch, l.lastEpoch, now)
+	term.PreviousEnds = now
+	term.Roster, term.RosterKnown = rosterOf(l.seen)
+	term.roster.stored = slices.Clone(term.Roster)
 	written, err := l.write(ctx, l.claimedFor(term))
 	if apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) {
 		// Another candidate was quicker.
@@ -102,10 +106,13 @@ func (l *sharedLease) write(ctx context.Context, lease *coordinationv1.Lease) (*
 	return l.leases.Create(ctx, lease, metav1.CreateOptions{})
 }
 
-// renew writes the time of a renewal, and the leader's note unless that is nil.
-func (l *sharedLease) renew(ctx context.Context, now time.Time, note *string) error {
+// renew writes the time of a renewal, and the leader's note and roster unless they are nil.
+func (l *sharedLease) renew(ctx context.Context, now time.Time, note *string, workers []string) error {
 	return l.updateOwn(ctx, func(lease *coordinationv1.Lease) {
 		lease.Spec.RenewTime = new(metav1.NewMicroTime(now))
+		if workers != nil {
+			setRoster(lease, workers)
+		}
 		if note != nil {
 			metav1.SetMetaDataAnnotation(&lease.ObjectMeta, noteAnnotation, *note)
 		}

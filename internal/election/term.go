@@ -16,10 +16,19 @@ type Term struct {
 	Epoch uint64
 	// Previous is the predecessor's epoch, and 0 only if no predecessor is known.
 	Previous uint64
-	Lease    types.NamespacedName
+	// PreviousEnds is when every earlier term has surely run out. It has passed already if the Lease
+	// was released or had expired.
+	PreviousEnds time.Time
+	// Roster lists the workers to which earlier leaders may have given leases. RosterKnown is false
+	// if the Lease had no such list, so that any worker may hold one.
+	Roster      []string
+	RosterKnown bool
+	Lease       types.NamespacedName
 
-	note        atomic.Pointer[string]
-	noteChanged notify.Signal
+	note   atomic.Pointer[string]
+	roster roster
+	// edited asks for a renewal at once, because the note or the roster has changed.
+	edited notify.Signal
 
 	// start is when the request that won the Lease was sent.
 	start time.Time
@@ -31,7 +40,8 @@ type Term struct {
 const ended = 0
 
 func newTerm(lease types.NamespacedName, epoch, previous uint64, start time.Time) *Term {
-	term := &Term{Epoch: epoch, Previous: previous, Lease: lease, start: start, noteChanged: notify.NewSignal()}
+	term := &Term{Epoch: epoch, Previous: previous, Lease: lease, start: start, edited: notify.NewSignal()}
+	term.roster.storedChanged = notify.NewSignal()
 	term.length.Store(int64(termValidity))
 	return term
 }
@@ -55,9 +65,24 @@ func (t *Term) Valid() bool {
 func (t *Term) Note(text string) {
 	before := t.note.Swap(&text)
 	if before == nil || *before != text {
-		t.noteChanged.Send()
+		t.edited.Send()
 	}
 }
+
+// SetRoster replaces the roster in the Lease. It does not block. Until it is first called, the Lease
+// keeps the roster that it had, or goes on having none.
+func (t *Term) SetRoster(workers []string) {
+	if t.roster.want(workers) {
+		t.edited.Send()
+	}
+}
+
+// StoredRoster lists, in order, the workers that any successor will find in its Roster. A worker
+// leaves it as soon as SetRoster omits it. The caller must not change the slice.
+func (t *Term) StoredRoster() []string { return t.roster.getStored() }
+
+// RosterStored signals to one receiver that StoredRoster has changed.
+func (t *Term) RosterStored() <-chan struct{} { return t.roster.storedChanged }
 
 // extend counts a renewal from when it was sent, not from when it was answered. A standby may have
 // seen it, and started its own count, at any time in between.
