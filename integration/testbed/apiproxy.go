@@ -1,6 +1,7 @@
 package testbed
 
 import (
+	"context"
 	"encoding/pem"
 	"io"
 	"log"
@@ -16,8 +17,8 @@ import (
 	"k8s.io/client-go/rest"
 )
 
-// APIProxy stands between clients and an API server. It records requests, and can slow watches,
-// answer in the server's place, or be cut. Clients keep their own identity.
+// APIProxy stands between clients and an API server. It records requests, and can slow or stall
+// them, answer in the server's place, or be cut. Clients keep their own identity.
 type APIProxy struct {
 	// Access leads through the proxy.
 	Access
@@ -25,12 +26,17 @@ type APIProxy struct {
 
 	forward *httputil.ReverseProxy
 	held    gate
+	stalled gate
 
-	mu        sync.Mutex
-	requests  []*Request
-	delay     time.Duration
-	delayed   string
-	intercept Interceptor
+	mu           sync.Mutex
+	requests     []*Request
+	delay        time.Duration
+	delayed      string
+	intercept    Interceptor
+	requestDelay time.Duration
+	refusals     []*Refusal
+	// watches has the function that ends each open watch.
+	watches map[*Request]context.CancelCauseFunc
 }
 
 // Request is one request that reached an APIProxy.
@@ -57,13 +63,14 @@ func NewAPIProxy(t T, access Access) *APIProxy {
 	Must(t, err)
 
 	quiet := log.New(io.Discard, "", 0) // broken connections are what the proxy is for
-	p := &APIProxy{}
+	p := &APIProxy{watches: map[*Request]context.CancelCauseFunc{}}
 	p.forward = &httputil.ReverseProxy{
 		Rewrite:        func(r *httputil.ProxyRequest) { r.SetURL(target) },
 		Transport:      transport,
 		FlushInterval:  -1,
 		ErrorLog:       quiet,
 		ModifyResponse: p.slowWatch,
+		ErrorHandler:   answerError,
 	}
 	server := httptest.NewUnstartedServer(http.HandlerFunc(p.serve))
 	server.EnableHTTP2 = true
@@ -122,7 +129,13 @@ func (p *APIProxy) Intercept(intercept Interceptor) {
 
 func (p *APIProxy) serve(w http.ResponseWriter, r *http.Request) {
 	request := &Request{Method: r.Method, Path: r.URL.Path, Query: r.URL.Query(), Open: true}
+	ctx, end := context.WithCancelCause(r.Context())
+	defer end(nil)
+	r = r.WithContext(ctx)
 	p.mu.Lock()
+	if request.Watch() {
+		p.watches[request] = end
+	}
 	p.requests = append(p.requests, request)
 	intercept := p.intercept
 	p.mu.Unlock()
@@ -130,8 +143,13 @@ func (p *APIProxy) serve(w http.ResponseWriter, r *http.Request) {
 		p.mu.Lock()
 		defer p.mu.Unlock()
 		request.Open = false
+		delete(p.watches, request)
 	}()
 
+	if err := p.admit(ctx, *request); err != nil {
+		answerError(w, r, err)
+		return
+	}
 	if intercept != nil {
 		intercept(w, r, p.forward)
 		return
@@ -145,6 +163,9 @@ func (p *APIProxy) slowWatch(response *http.Response) error {
 		return nil
 	}
 	response.Body = gatedReader{response.Body, func() error {
+		if err := p.stalled.pass(r.Context()); err != nil {
+			return err
+		}
 		p.mu.Lock()
 		delay, affected := p.delay, strings.Contains(r.URL.Path, p.delayed)
 		p.mu.Unlock()
@@ -154,5 +175,6 @@ func (p *APIProxy) slowWatch(response *http.Response) error {
 		time.Sleep(delay)
 		return p.held.pass(r.Context())
 	}}
+	response.Body = expiring(response)
 	return nil
 }
