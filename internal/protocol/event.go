@@ -85,7 +85,10 @@ type Event struct {
 	Watch uint64 `json:"watch"`
 	// Sequence rises by one within an epoch and watch. A jump means that changes may be missing.
 	Sequence uint64 `json:"sequence"`
-	Object   Object `json:"object"`
+	// Through, unless zero, is a resourceVersion up to which every change has now been published. The
+	// differences that a list finds have none, since they come in the order of their keys.
+	Through uint64 `json:"through,omitempty"`
+	Object  Object `json:"object"`
 	// Old describes the object before the change, if its labels, owner, finalizers or fields differed.
 	Old   *Object `json:"old,omitempty"`
 	Trace string  `json:"traceparent,omitempty"`

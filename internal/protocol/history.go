@@ -13,17 +13,55 @@ type KeysPage struct {
 	Next    string   `json:"next,omitempty"`
 }
 
-// ChangesRequest asks for the changes of a watch that follow a sequence.
+// HistoryRequest asks for the changes of a watch that follow both a sequence and a resourceVersion.
+//
+// To fill a gap in the events, give the last sequence and no version. To go on from a position that
+// was reached with another watch, give it as AfterVersion, on every page.
+type HistoryRequest struct {
+	Watch         WatchID `json:"watch"`
+	AfterSequence uint64  `json:"afterSequence,omitempty"`
+	AfterVersion  uint64  `json:"afterVersion,omitempty"`
+}
+
+// History answers a HistoryRequest with a page of events, in order.
+type History struct {
+	// Expired says that only a resync can tell what changed: the history does not reach back so far,
+	// the kind's resourceVersions are not numbers, or etcd was restored. The asker goes on from
+	// Sequence and Version, even if that is below its position.
+	Expired bool `json:"expired,omitempty"`
+	// DeletionsMissed says that the watch did not see the kind as it was at AfterVersion. The events
+	// name every existing object that has changed since, but may lack deletions, and former owners and labels.
+	DeletionsMissed bool    `json:"deletionsMissed,omitempty"`
+	Events          []Event `json:"events,omitempty"`
+	// Sequence is the AfterSequence of the next request. Every change up to Version, unless that is
+	// zero, has a sequence no higher.
+	Sequence uint64 `json:"sequence"`
+	Version  uint64 `json:"version,omitempty"`
+	// More says that the watch has come further than Sequence.
+	More bool `json:"more,omitempty"`
+}
+
+// ChangesRequest asks for the same changes as a HistoryRequest, with their bodies.
 type ChangesRequest struct {
 	Watch WatchID `json:"watch"`
-	After uint64  `json:"after"`
+	// After is a sequence.
+	After        uint64 `json:"after"`
+	AfterVersion uint64 `json:"afterVersion,omitempty"`
 }
 
 // Changes is the first part of the reply to a ChangesRequest. Two bodies follow it for each change,
 // the old and the new. The old is empty for a creation, and the new for a deletion.
+//
+// Bodies are kept for less long than events. A change that has lost them is given as the creation of
+// the object as it is now. A deletion, or an old state that was routed differently, is then given as an
+// outline: the object's identity, labels, owner, finalizers and claimed fields, and nothing else.
 type Changes struct {
-	// Expired says that the watcher no longer has the changes.
-	Expired bool `json:"expired,omitempty"`
+	// Expired, DeletionsMissed and Version are as in History.
+	Expired         bool   `json:"expired,omitempty"`
+	DeletionsMissed bool   `json:"deletionsMissed,omitempty"`
+	Version         uint64 `json:"version,omitempty"`
+	// Outlines has the index of each change whose old body is an outline.
+	Outlines []int `json:"outlines,omitempty"`
 	// Through is the sequence up to which the reply has every change.
 	Through uint64 `json:"through"`
 	// Traces has the trace context of each change.

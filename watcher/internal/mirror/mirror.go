@@ -59,6 +59,8 @@ type Options struct {
 	Store  *store.Store
 	// Fence is shared by all the mirrors of a process.
 	Fence *LatestFence
+	// Since, unless zero, is the resourceVersion to which the store's history should reach back.
+	Since uint64
 	// MaxBytes bounds the JSON that the store keeps.
 	MaxBytes int64
 	// Report receives the kind's condition, one call at a time, and may get the same one again.

@@ -68,8 +68,8 @@ type Store struct {
 	changed notify.Broadcast
 	// totals repeats some of the fields below, for callers that must not wait for the lock.
 	totals struct {
-		sequence       atomic.Uint64
-		objects, bytes atomic.Int64
+		sequence, version atomic.Uint64
+		objects, bytes    atomic.Int64
 	}
 
 	mu        sync.RWMutex
@@ -111,6 +111,7 @@ func (s *Store) update(change func()) {
 	}
 	change()
 	s.totals.sequence.Store(s.sequence)
+	s.totals.version.Store(s.version)
 	s.totals.objects.Store(int64(s.objects.len()))
 	s.totals.bytes.Store(s.objects.bytes)
 }
@@ -247,6 +248,13 @@ func (s *Store) Tidy() (finished bool) {
 
 // Sequence is the number of the last event. It never waits for the lock.
 func (s *Store) Sequence() uint64 { return s.totals.sequence.Load() }
+
+// Progress gives the number of the last event, and a resourceVersion up to which every change has a
+// number no higher. The version is zero if there is none. Progress never waits for the lock.
+func (s *Store) Progress() (sequence, version uint64) {
+	version = s.totals.version.Load() // It is written last, so it must be read first.
+	return s.totals.sequence.Load(), version
+}
 
 // Len counts the objects. It never waits for the lock.
 func (s *Store) Len() int64 { return s.totals.objects.Load() }
