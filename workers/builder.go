@@ -194,6 +194,7 @@ func (b *Builder) Complete(reconciler reconcile.Reconciler) error {
 		spec.Sources = append(spec.Sources, sources[i].Source)
 	}
 	spec.Digest = digest.Of(b.build, b.revision, b.scope.Name(), string(protocol.Encode(spec)))
+	spec.DeclaredAt = time.Now()
 	return b.runner.Add(run.Definition{Spec: spec, Sources: sources, Reconciler: reconciler, Timeout: b.timeout})
 }
 

@@ -50,6 +50,9 @@ type Controller struct {
 	Name string `json:"name"`
 	// Digest differs between any two builds or declarations.
 	Digest string `json:"digest"`
+	// DeclaredAt is when the worker declared the controller, by its own clock. Builds are ordered by
+	// their earliest, so that every dispatcher agrees on which is the newest.
+	DeclaredAt time.Time `json:"declaredAt,omitzero"`
 	// Sources starts with the For kind.
 	Sources []Source `json:"sources"`
 	Claim   *Claim   `json:"claim,omitempty"`

@@ -34,14 +34,16 @@ type KeyRecord struct {
 	TimerAt    time.Time     `json:"timerAt,omitzero"`
 	BackoffCap time.Duration `json:"backoffCap,omitempty"`
 	Attempts   int           `json:"attempts,omitempty"`
-	Error      string        `json:"error,omitempty"`
-	UID        types.UID     `json:"uid,omitempty"`
-	Generation int64         `json:"generation,omitempty"`
-	Gone       bool          `json:"gone,omitempty"`
-	Claimed    Claimed       `json:"claimed,omitzero"`
-	Since      time.Time     `json:"since,omitzero"`
-	Worker     string        `json:"worker,omitempty"`
-	Trace      string        `json:"traceparent,omitempty"`
+	// Deaths counts the key's runs in a row during which the worker died.
+	Deaths     int       `json:"deaths,omitempty"`
+	Error      string    `json:"error,omitempty"`
+	UID        types.UID `json:"uid,omitempty"`
+	Generation int64     `json:"generation,omitempty"`
+	Gone       bool      `json:"gone,omitempty"`
+	Claimed    Claimed   `json:"claimed,omitzero"`
+	Since      time.Time `json:"since,omitzero"`
+	Worker     string    `json:"worker,omitempty"`
+	Trace      string    `json:"traceparent,omitempty"`
 }
 
 // ControllerState says whether a controller gets work.

@@ -37,6 +37,7 @@ const (
 	Blocked  Outcome = "blocked"  // It failed on a missing kind, and is tried again when that arrives.
 	Terminal Outcome = "terminal" // It failed, and is not tried again until something wakes it.
 	Returned Outcome = "returned" // It never started, and goes back in line.
+	Died     Outcome = "died"     // Its worker died, maybe of it. The dispatcher says so in the worker's place.
 )
 
 // Reports ends tasks. A worker repeats it until it is acknowledged.

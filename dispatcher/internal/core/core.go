@@ -47,6 +47,8 @@ type Core struct {
 	// blockedBy names, for a lease, the other claimants whose keys wait for it to end.
 	blockedBy map[protocol.Token][]string
 
+	suspects suspects
+
 	outbox outbox
 }
 
@@ -87,6 +89,7 @@ func (c *Core) Ready() Actions {
 	if !c.now.Before(c.nextSweep) {
 		c.nextSweep = c.now.Add(sweepInterval)
 		c.sweepWorkers()
+		c.sweepSuspects()
 		c.sweepControllers()
 	}
 	for ctl := range c.controllers.takeActive() {

@@ -17,6 +17,7 @@ func (c *Core) dispatch(ctl *controller) {
 	}
 	takenOver := c.completeTakeover(ctl)
 	if takenOver {
+		c.removeIdleBuilds(ctl)
 		c.placeSingletons(ctl)
 	}
 	repairsDue := ctl.sources.TakeRepairs(c.now)
@@ -62,8 +63,19 @@ func (c *Core) place(ctl *controller, turn queue.Turn) {
 		c.blockedBy[rival.Token] = append(c.blockedBy[rival.Token], ctl.name)
 		return
 	}
+	suspect := ctl.queue.Suspect(turn.Key)
+	if suspect {
+		r = c.freestReplicaWhere(ctl, audience, c.suspects.admits)
+		if r == nil || (!r.build.Open() && !turn.Deleting) {
+			c.suspects.setAside(ctl, turn.Key)
+			return
+		}
+	}
 	attempts, wait := ctl.queue.Start(turn.Key)
 	l := c.grant(r, protocol.LeaseOn(ctl.name, turn.Key))
+	if suspect {
+		c.suspects.running = append(c.suspects.running, l)
+	}
 	l.EventsSeen = c.feeds.EventsSeen()
 	delivery := c.outbox.deliveryTo(r.worker, r.worker.Offers[ctl.name], c.catalog.Position())
 	delivery.add(l, protocol.Task{Attempts: attempts, Deleting: turn.Deleting, Fence: c.fences.ForGrant(ctl.name, turn.Key, c.now)})
@@ -95,9 +107,13 @@ func (c *Core) rivalLease(ctl *controller, key protocol.Key) *leases.Lease {
 }
 
 // freestReplica gives the best replica of an audience that has room for a key, or nil.
-func (c *Core) freestReplica(ctl *controller, audience sources.Audience) (best *replica) {
+func (c *Core) freestReplica(ctl *controller, audience sources.Audience) *replica {
+	return c.freestReplicaWhere(ctl, audience, func(*leases.Worker) bool { return true })
+}
+
+func (c *Core) freestReplicaWhere(ctl *controller, audience sources.Audience, suits func(*leases.Worker) bool) (best *replica) {
 	for _, r := range ctl.replicas {
-		if ctl.sources.Includes(audience, r.build) && r.worker.HasRoom(ctl.name, r.build.Concurrency) && c.mayWork(r) && (best == nil || r.freerThan(best)) {
+		if suits(r.worker) && ctl.sources.Includes(audience, r.build) && r.worker.HasRoom(ctl.name, r.build.Concurrency) && c.mayWork(r) && (best == nil || r.freerThan(best)) {
 			best = r
 		}
 	}

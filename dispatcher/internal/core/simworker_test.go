@@ -60,6 +60,7 @@ func (w *world) addWorker(id string, spec protocol.Controller) *simWorker {
 func (w *world) declare(worker *simWorker, spec protocol.Controller) {
 	spec.Lease, spec.MinBackoff, spec.MaxBackoff = lease, time.Second, time.Minute
 	spec.Digest += fmt.Sprint(spec.Sources, spec.Claim, spec.Namespaces)
+	spec.DeclaredAt = w.now.Add(time.Duration(len(w.workers))) // Workers that start in one step are still in order.
 	worker.spec = spec
 	worker.declaration++
 	w.heartbeat(worker, false)

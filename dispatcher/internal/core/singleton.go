@@ -8,9 +8,9 @@ import (
 )
 
 // placeSingletons finds a worker for each of a controller's singleton groups that has lost its own.
-// All the controllers of a group run in that one worker.
+// All the controllers of a group run in that one worker, which is of the newest build that has one.
 func (c *Core) placeSingletons(ctl *controller) {
-	for _, build := range ctl.sources.Builds() {
+	for _, build := range slices.Backward(ctl.sources.Builds()) {
 		if build.Singleton == "" || c.singletonStays(build) {
 			continue
 		}

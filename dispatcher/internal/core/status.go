@@ -52,15 +52,18 @@ func (c *Core) describe(ctl *controller) protocol.ControllerStatus {
 	for i := range status.Failures {
 		c.addWorker(&status.Failures[i])
 	}
+	status.Problems = append(status.Problems, c.rolloutProblems(ctl)...)
+	status.Problems = append(status.Problems, c.suspectProblems(ctl)...)
 	status.AddProblems(c.problemsOf(ctl))
 	return status
 }
 
 // problemsOf has an element for each of the controller's live workers, those of the newest build first.
+// It leaves out the workers of a build that has given way.
 func (c *Core) problemsOf(ctl *controller) (byWorker [][]protocol.Problem) {
 	for _, build := range slices.Backward(ctl.sources.Builds()) {
 		for _, r := range ctl.replicas {
-			if r.build == build && r.worker.Alive(build.Lease, c.now) {
+			if r.build == build && !ctl.sources.Superseded(build) && r.worker.Alive(build.Lease, c.now) {
 				byWorker = append(byWorker, r.worker.Problems[ctl.name])
 			}
 		}

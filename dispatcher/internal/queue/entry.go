@@ -56,6 +56,8 @@ type entry struct {
 	missing          []protocol.Ref
 	// backoffCap, unless zero, bounds the back-off. It stands until a run succeeds without one.
 	backoffCap time.Duration
+	// deaths counts the runs in a row during which the worker died.
+	deaths int
 
 	// These say where the indexes have the entry.
 	state protocol.KeyState
@@ -101,11 +103,12 @@ func (e *entry) failing() bool { return e.lastError != "" && (e.attempts > 0 || 
 func (e *entry) identify(uid types.UID, generation int64, gone bool, now time.Time) {
 	replaced := e.uid != "" && e.uid != uid
 	edited := e.uid != "" && e.generation != generation
-	if (replaced || edited) && !e.retryAt.IsZero() {
+	killerGone := e.kills() && gone && !e.gone
+	if (replaced || edited || killerGone) && !e.retryAt.IsZero() {
 		e.retryAt = now
 	}
 	if replaced {
-		e.attempts, e.lastError, e.terminal = 0, "", false
+		e.attempts, e.deaths, e.lastError, e.terminal = 0, 0, "", false
 		e.run.superseded = e.running
 	}
 	if replaced || (gone && !e.gone) {

@@ -70,6 +70,8 @@ func (q *Queue) Wake(wake protocol.Wake, now time.Time) {
 	switch {
 	case wake.After > 0:
 		e.timerAt = earliest(e.timerAt, now.Add(wake.After))
+	case e.kills() && !e.retryAt.IsZero():
+		// Another run would probably cost another worker. Only an edit or a deletion ends this back-off.
 	case !wake.Resync:
 		q.markDirty(e, urgent, wake.Trace, now)
 	case e.retryAt.IsZero() && !ran:
@@ -119,7 +121,7 @@ func (q *Queue) StopWaiting(key protocol.Key) {
 // Drop forgets a key that is not running, along with any run that it is owed.
 func (q *Queue) Drop(key protocol.Key) {
 	if e := q.entries[key]; e != nil && !e.running {
-		e.dirty, e.retryAt, e.attempts = false, time.Time{}, 0
+		e.dirty, e.retryAt, e.attempts, e.deaths = false, time.Time{}, 0, 0
 		q.stopWaiting(e)
 		q.settle(e)
 	}

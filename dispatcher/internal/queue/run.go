@@ -92,7 +92,12 @@ func (q *Queue) Finish(report *protocol.Report, policy Policy, now time.Time) (c
 	} else {
 		e.attempts = 0
 	}
-	if report.After > 0 || report.Outcome == protocol.Failed || report.Outcome == protocol.Requeued {
+	if report.Outcome == protocol.Died {
+		e.countDeath(now)
+	} else {
+		e.deaths = 0
+	}
+	if report.After > 0 || report.Outcome == protocol.Failed || report.Outcome == protocol.Requeued || report.Outcome == protocol.Died {
 		q.tally.Retries++
 	}
 	// The run that follows a back-off or a kind's arrival belongs to the same trace.

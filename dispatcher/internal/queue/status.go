@@ -58,7 +58,7 @@ func (q *Queue) record(e *entry) protocol.KeyRecord {
 	record := protocol.KeyRecord{
 		Controller: q.controller, Key: e.key, State: e.state, Missing: e.missing, RetryAt: e.retryAt, TimerAt: e.timerAt,
 		Attempts: e.attempts, Error: e.lastError, UID: e.uid, Generation: e.generation, Gone: e.gone, Since: e.since,
-		BackoffCap: e.backoffCap,
+		BackoffCap: e.backoffCap, Deaths: e.deaths,
 	}
 	if q.gated(e) {
 		record.State, record.WaitsFor = protocol.KeyGated, q.gate.waitsFor

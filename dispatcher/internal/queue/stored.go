@@ -95,7 +95,7 @@ func (q *Queue) Restore(record *protocol.KeyRecord, now time.Time) {
 		e.noteClaimed(record.Claimed)
 	}
 	e.backoffCap = cmp.Or(e.backoffCap, record.BackoffCap)
-	e.attempts = max(e.attempts, record.Attempts)
+	e.attempts, e.deaths = max(e.attempts, record.Attempts), max(e.deaths, record.Deaths)
 	e.timerAt = earliest(e.timerAt, record.TimerAt)
 	if e.running && record.State == protocol.KeyQueued && record.Attempts == 0 && record.TimerAt.IsZero() {
 		q.markDirty(e, routine, "", now) // It was woken durably, and maybe after this run began.

@@ -31,7 +31,7 @@ type Candidate struct {
 	Gone    bool
 }
 
-// Audience gives the builds that may have a key now. They are the first of these that there are:
+// Audience gives the builds that may have a key now. It is the newest of the first of these that there are:
 //
 //  1. The builds that claim the object as it is.
 //  2. The builds that claim the value which it last had for this controller. They have work to undo.
@@ -58,16 +58,23 @@ func (s *Set) Audience(candidate Candidate, allHeard bool) (_ Audience, wanted b
 	return s.buildsWhere(key, func(b *Build) bool { return anyBuild || b.wants(key) })
 }
 
-// buildsWhere gives the builds that match, among those that cover the key and are not refused.
+// buildsWhere gives the builds that match, among those that cover the key and are not refused. It leaves
+// out those that a newer one of them has superseded.
 func (s *Set) buildsWhere(key protocol.Key, matches func(*Build) bool) (_ Audience, found bool) {
 	letters, count := make([]byte, 0, 8), 0
 	for _, b := range s.builds {
-		if b.claim.refusal == "" && b.rules.Covers(key.Namespace) && matches(b) {
-			letters = append(letters, included)
-			count++
-		} else {
+		if b.claim.refusal != "" || !b.rules.Covers(key.Namespace) || !matches(b) {
 			letters = append(letters, excluded)
+			continue
 		}
+		if b.Supersedes() {
+			for older := range letters {
+				letters[older] = excluded
+			}
+			count = 0
+		}
+		letters = append(letters, included)
+		count++
 	}
 	if count == len(s.builds) {
 		return Everyone, count > 0

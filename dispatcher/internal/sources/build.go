@@ -16,6 +16,8 @@ type Build struct {
 	routes []*route
 
 	gate gate
+	// opened says that the gate has been other than closed. From then on, older builds give way to this one.
+	opened bool
 	// waitsFor lists the missing kinds among those that the build requires.
 	waitsFor []protocol.Ref
 
@@ -79,6 +81,7 @@ func (s *Set) AddBuild(spec protocol.Controller, claimedSince time.Time) *Build 
 		b.backdateClaim(older.Claim, older.claim.since)
 	}
 	s.builds = append(s.builds, b)
+	s.orderBuilds()
 	s.Learn(spec.Finalizers)
 	s.feeds.wantsStale = true
 	return b
@@ -109,6 +112,7 @@ func (s *Set) Restore(record *protocol.ControllerRecord) (added bool) {
 	for _, b := range s.builds {
 		b.backdateClaim(record.Claim, record.ClaimedSince)
 	}
+	s.Backdate(&record.Controller)
 	learned := s.Learn(record.Finalizers)
 	return added || learned
 }
@@ -142,6 +146,7 @@ func (s *Set) refreshBuild(b *Build) (resync bool) {
 	default:
 		b.gate = open
 	}
+	b.opened = b.opened || b.gate != closed
 	return resync
 }
 
