@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sync"
 	"testing"
 	"time"
 
@@ -15,6 +16,8 @@ import (
 	"github.com/crdbus/crdbus/integration/process"
 	"github.com/crdbus/crdbus/integration/testbed"
 	"github.com/crdbus/crdbus/integration/testbed/bulk"
+	"github.com/crdbus/crdbus/internal/install"
+	"github.com/crdbus/crdbus/internal/kube"
 	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers"
 )
@@ -32,11 +35,21 @@ type fixture struct {
 	journal   string
 }
 
+// installation puts crdbus's own CRDs in the shared cluster, which the command status needs.
+var installation struct {
+	sync.Once
+	err error
+}
+
 // newFixture starts with count widgets, which numbered names.
 func newFixture(t *testing.T, count int) *fixture {
 	t.Helper()
 	t.Parallel()
 	cluster := testbed.Shared(t)
+	installation.Do(func() {
+		_, installation.err = install.Run(t.Context(), install.Options{Config: cluster.Config, Namespace: kube.DefaultNamespace})
+	})
+	testbed.Must(t, installation.err)
 	return newFixtureOn(t, cluster, testbed.NewPipeline(t, cluster), count)
 }
 
@@ -82,6 +95,16 @@ func (f *fixture) remove(name string) {
 func (f *fixture) release() {
 	f.t.Helper()
 	testbed.Must(f.t, os.WriteFile(releaseFile(f.journal), nil, 0o600))
+}
+
+// crdbus runs a command, such as status or why, against the pipeline, and gives what it printed.
+func (f *fixture) crdbus(args ...string) string {
+	f.t.Helper()
+	output, err := testbed.Command(testbed.Crdbus(f.t), f.Env(), args...).CombinedOutput()
+	if err != nil {
+		f.t.Fatalf("crdbus %q: %v\n%s", args, err, output)
+	}
+	return string(output)
 }
 
 func (f *fixture) complete(o operator) operator {

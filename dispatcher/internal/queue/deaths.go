@@ -31,11 +31,22 @@ func (q *Queue) Suspect(key protocol.Key) bool {
 // countDeath follows the back-off of a run whose worker died.
 func (e *entry) countDeath(now time.Time) {
 	e.deaths++
-	if e.kills() {
+	if !e.kills() {
+		return
+	}
+	e.lastError = fmt.Sprintf("it kills its worker: %d have died while running it", e.deaths)
+	if !e.run.edited {
 		e.dirty, e.timerAt = false, time.Time{}
 		e.retryAt = now.Add(retry.Doubling(minKillerBackoff, maxKillerBackoff, e.deaths-killerDeaths+1))
-		e.lastError = fmt.Sprintf("it kills its worker: %d have died while running it", e.deaths)
 	}
+}
+
+// keptBack reports whether a wake-up must leave a key in its back-off, because another run would
+// probably cost another worker. Only an edit or a deletion is worth that risk. If the kind has no
+// generation, any change to the object may be an edit.
+func (e *entry) keptBack(wake protocol.Wake) bool {
+	mayBeEdit := wake.UID != "" && wake.Generation == 0 && !wake.Resync
+	return e.kills() && !e.retryAt.IsZero() && !e.run.edited && !mayBeEdit
 }
 
 // Killers lists, in order, the keys that have been found to kill their workers.

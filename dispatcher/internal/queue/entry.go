@@ -74,6 +74,8 @@ type run struct {
 	priority priority
 	// superseded says that the object was replaced by another of the same name during the run.
 	superseded bool
+	// edited says that the object has been edited or deleted since the last run started.
+	edited bool
 }
 
 func (e *entry) currentState() protocol.KeyState {
@@ -103,10 +105,10 @@ func (e *entry) failing() bool { return e.lastError != "" && (e.attempts > 0 || 
 func (e *entry) identify(uid types.UID, generation int64, gone bool, now time.Time) {
 	replaced := e.uid != "" && e.uid != uid
 	edited := e.uid != "" && e.generation != generation
-	killerGone := e.kills() && gone && !e.gone
-	if (replaced || edited || killerGone) && !e.retryAt.IsZero() {
+	if (replaced || edited) && !e.retryAt.IsZero() {
 		e.retryAt = now
 	}
+	e.run.edited = e.run.edited || edited || (gone && !e.gone)
 	if replaced {
 		e.attempts, e.deaths, e.lastError, e.terminal = 0, 0, "", false
 		e.run.superseded = e.running

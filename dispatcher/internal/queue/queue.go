@@ -70,8 +70,7 @@ func (q *Queue) Wake(wake protocol.Wake, now time.Time) {
 	switch {
 	case wake.After > 0:
 		e.timerAt = earliest(e.timerAt, now.Add(wake.After))
-	case e.kills() && !e.retryAt.IsZero():
-		// Another run would probably cost another worker. Only an edit or a deletion ends this back-off.
+	case e.keptBack(wake):
 	case !wake.Resync:
 		q.markDirty(e, urgent, wake.Trace, now)
 	case e.retryAt.IsZero() && !ran:

@@ -213,17 +213,17 @@ func TestAudience(t *testing.T) {
 		allHeard  bool
 		want      string
 	}{
-		"claimed by both":               {candidate("red", ""), false, "old new"},
+		"claimed by both":               {candidate("red", ""), false, "new"},
 		"claimed by one, and finalized": {candidate("blue", "red"), false, "new"},
 		"moved from one's claim":        {candidate("moved", "blue"), false, "new"},
-		"moved from both claims":        {candidate("moved", "red"), false, "old new"},
+		"moved from both claims":        {candidate("moved", "red"), false, "new"},
 		"moved from no live claim":      {candidate("moved", "pink"), true, "dropped"},
-		"only finalized":                {candidate("finalized", ""), true, "old new"},
+		"only finalized":                {candidate("finalized", ""), true, "new"},
 		"only finalized, in roll call":  {candidate("finalized", ""), false, ""},
 		"nobody's":                      {candidate("moved", ""), true, "dropped"},
 		"nobody's, in roll call":        {candidate("moved", ""), false, ""},
-		"gone, with no known value":     {sources.Candidate{Key: protocol.Key{Name: "gone"}, Gone: true}, true, "old new"},
-		"nameless":                      {candidate("", ""), false, "old new"},
+		"gone, with no known value":     {sources.Candidate{Key: protocol.Key{Name: "gone"}, Gone: true}, true, "new"},
+		"nameless":                      {candidate("", ""), false, "new"},
 	} {
 		if got := audience(test.candidate, test.allHeard); got != test.want {
 			t.Errorf("%s: goes to %q, want %q", name, got, test.want)
