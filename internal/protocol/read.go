@@ -9,17 +9,6 @@ import (
 // MaxWatcherWait bounds how long the watcher holds a request while it catches up.
 const MaxWatcherWait = 3 * time.Second
 
-// Mark says how to recognise some acknowledged writes to one resource, so that the watcher can
-// tell when it has seen them.
-type Mark struct {
-	Group    string `json:"group,omitempty"`
-	Resource string `json:"resource"`
-	// Version is the highest resourceVersion written.
-	Version uint64 `json:"version,omitempty"`
-	// Gone lists the objects that the writes removed.
-	Gone []types.UID `json:"gone,omitempty"`
-}
-
 // Filter selects objects. Its zero value selects all.
 type Filter struct {
 	Namespaces []string `json:"namespaces,omitempty"`
@@ -50,8 +39,10 @@ type Read struct {
 	IndexValue string `json:"indexValue,omitempty"`
 	// IndexBytes, unless zero, bounds the size of the objects not yet indexed. At least one is given.
 	IndexBytes int `json:"indexBytes,omitempty"`
-	// The answer must include the writes in Mark, and every write made before Fence was issued.
+	// The answer must include the writes in Mark, every change up to Floor, and every write made before
+	// Fence was issued.
 	Mark  Mark   `json:"mark,omitzero"`
+	Floor Floor  `json:"floor,omitzero"`
 	Fence Fence  `json:"fence,omitzero"`
 	Trace string `json:"traceparent,omitempty"`
 }
@@ -61,8 +52,10 @@ func (r *Read) IsGet() bool { return len(r.Keys) > 0 }
 
 // Answer is the first part of the reply to a Read. The objects follow it as bodies.
 type Answer struct {
-	// Refused says that the watcher's copy may be stale, so the API server must answer.
+	// Refused says that the watcher's copy may be stale, so it gives no answer.
 	Refused bool `json:"refused,omitempty"`
+	// Delay comes with a refusal that the watcher is at work to end, so that it is worth asking again.
+	Delay Delay `json:"delay,omitempty"`
 	// Version is the resourceVersion up to which the answer has every change.
 	Version uint64 `json:"version,omitempty"`
 	// Next is the After of the following page, if there is one.
@@ -78,6 +71,16 @@ type Answer struct {
 	// Watch names the watch to which index values must be posted.
 	Watch WatchID `json:"watch,omitzero"`
 }
+
+// Delay is why a read has to wait.
+type Delay string
+
+// The delays of a read. Each is also the Reason of the Problem that status shows for it.
+const (
+	DelayListing    Delay = "KindListing"    // The watcher is listing the kind.
+	DelayCatchingUp Delay = "KindCatchingUp" // It is making sure that it has the read's floor or fence.
+	DelayNoWatcher  Delay = "WatcherAway"    // It does not answer, or cannot reach the API server. The reader finds this out.
+)
 
 // IndexValues posts what a worker's index function gave for some objects.
 type IndexValues struct {

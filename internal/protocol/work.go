@@ -2,6 +2,8 @@ package protocol
 
 import (
 	"time"
+
+	"k8s.io/apimachinery/pkg/runtime/schema"
 )
 
 // Grants leases tasks to a worker.
@@ -10,7 +12,9 @@ type Grants struct {
 	Heartbeat uint64 `json:"beat"`
 	// Catalog is the position that the worker's kind records must have reached.
 	Catalog Position `json:"catalog"`
-	Tasks   []Task   `json:"tasks"`
+	// Floors cover the changes that woke the tasks, and the marks of their keys' earlier runs.
+	Floors Floors `json:"floors,omitempty"`
+	Tasks  []Task `json:"tasks"`
 }
 
 // Task is a key to reconcile or, with Route set, events to turn into keys.
@@ -21,9 +25,11 @@ type Task struct {
 	// Deleting says that the key's object is gone, or has a deletionTimestamp.
 	Deleting bool `json:"deleting,omitempty"`
 	// Fence goes with each of the task's reads, so that they see writes which left no mark.
-	Fence Fence        `json:"fence,omitzero"`
-	Route *RoutingTask `json:"route,omitempty"`
-	Trace string       `json:"traceparent,omitempty"`
+	// ResourceFences do the same where it is known what was written.
+	Fence          Fence           `json:"fence,omitzero"`
+	ResourceFences []ResourceFence `json:"fences,omitempty"`
+	Route          *RoutingTask    `json:"route,omitempty"`
+	Trace          string          `json:"traceparent,omitempty"`
 }
 
 // Outcome is how a task ended.
@@ -57,7 +63,11 @@ type Report struct {
 	After time.Duration `json:"after,omitempty"`
 	// BackoffCap is the longest back-off of the key from now on. A task that is Done without one lifts it.
 	BackoffCap time.Duration `json:"backoffCap,omitempty"`
-	// NeedsFence says that the watcher may not have seen all of the task's writes.
+	// Floors cover the task's marks, and maybe those of tasks that the worker reports after it.
+	Floors Floors `json:"floors,omitempty"`
+	// Unmarked lists the resources to which the task may have made writes that no floor covers.
+	Unmarked []schema.GroupResource `json:"unmarked,omitempty"`
+	// NeedsFence says that nobody knows what the task wrote, because its worker never reported it.
 	NeedsFence bool `json:"unsure,omitempty"`
 	// Missing lists the kinds that the task tried to use and that do not exist.
 	Missing []Ref `json:"missing,omitempty"`

@@ -78,7 +78,7 @@ func (c *Core) place(ctl *controller, turn queue.Turn) {
 	}
 	l.EventsSeen = c.feeds.EventsSeen()
 	delivery := c.outbox.deliveryTo(r.worker, r.worker.Offers[ctl.name], c.catalog.Position())
-	delivery.add(l, protocol.Task{Attempts: attempts, Deleting: turn.Deleting, Fence: c.fences.ForGrant(ctl.name, turn.Key, c.now)})
+	c.addTask(delivery, l, protocol.Task{Attempts: attempts, Deleting: turn.Deleting})
 	delivery.Waits = append(delivery.Waits, wait)
 }
 
@@ -177,6 +177,6 @@ func (q requester) GrantRouting(build *sources.Build, route protocol.RoutingTask
 	}
 	l := c.grant(chosen, protocol.Lease{Controller: q.ctl.name})
 	delivery := c.outbox.deliveryTo(chosen.worker, protocol.KindID{}, c.catalog.Position())
-	delivery.add(l, protocol.Task{Route: &route, Trace: trace})
+	c.addTask(delivery, l, protocol.Task{Route: &route, Trace: trace})
 	return l.Token, true
 }

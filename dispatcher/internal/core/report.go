@@ -32,7 +32,7 @@ func (c *Core) Wake(wakes protocol.Wakes) protocol.Verdict {
 }
 
 // Reports ends tasks, and says whether to acknowledge them. A report that comes twice, or after its
-// lease has ended, changes nothing but the key's fence.
+// lease has ended, changes nothing but floors and fences.
 func (c *Core) Reports(reports protocol.Reports) bool {
 	w := c.leases.Worker(reports.Worker)
 	if w == nil || (w.Declaration == 0 && c.takeover.predecessor == crashed) {
@@ -48,8 +48,8 @@ func (c *Core) Reports(reports protocol.Reports) bool {
 		report := &reports.Reports[i]
 		if l := w.Lease(report.Token); l != nil {
 			c.conclude(l, report)
-		} else if ctl := c.controllers.byName[report.Controller]; ctl != nil && report.NeedsFence && !report.Routing() {
-			c.requireFence(ctl, report.Key)
+		} else if ctl := c.controllers.byName[report.Controller]; ctl != nil && !report.Routing() {
+			c.noteWrites(ctl, report)
 		}
 	}
 	return true
@@ -68,6 +68,7 @@ func (c *Core) conclude(l *leases.Lease, report *protocol.Report) {
 		c.concludeRun(ctl, l, report)
 		return
 	}
+	c.fences.Floors(ctl.name).RaiseAll(report.Floors)
 	resync := ctl.sources.Routed(report, ctl.queue, c.now)
 	if resync {
 		c.resync(ctl, "")
@@ -76,9 +77,7 @@ func (c *Core) conclude(l *leases.Lease, report *protocol.Report) {
 
 func (c *Core) concludeRun(ctl *controller, l *leases.Lease, report *protocol.Report) {
 	c.unblock(l)
-	if report.NeedsFence {
-		c.requireFence(ctl, l.Key)
-	}
+	c.noteWrites(ctl, report)
 	c.learn(ctl, report.Finalizers)
 	newest := ctl.sources.Newest()
 	if report.Outcome == protocol.Returned || newest == nil {

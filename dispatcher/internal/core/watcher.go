@@ -52,6 +52,7 @@ func (c *Core) Event(event protocol.Event) {
 	}
 	for _, name := range c.feeds.Listeners(event.WatchID()) {
 		ctl := c.controllers.byName[name]
+		c.noteEvent(ctl, &event)
 		ctl.sources.Event(&event, ctl.queue, c.now)
 		c.controllers.activate(ctl)
 	}

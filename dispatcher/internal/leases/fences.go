@@ -1,7 +1,10 @@
 package leases
 
 import (
+	"slices"
 	"time"
+
+	"k8s.io/apimachinery/pkg/runtime/schema"
 
 	"github.com/crdbus/crdbus/internal/protocol"
 )
@@ -9,7 +12,7 @@ import (
 // maxKeyFences bounds the keys of one controller that have a fence of their own. Past it, all share one.
 const maxKeyFences = 4096
 
-// Fences says which fence each key's grants carry. Passing a fence costs the watcher a request to the
+// Fences says which fences and floors each key's grants carry. Passing a fence costs the watcher a request to the
 // API server, so as few are issued as will do: a fence that is required is issued only when a grant
 // first carries it, and every key that requires one until then shares it.
 type Fences struct {
@@ -19,9 +22,33 @@ type Fences struct {
 }
 
 type controllerFences struct {
+	// keyFences concerns the reads of every resource.
+	keyFences
+	byResource []*resourceFences
+	floors     protocol.Floors
+}
+
+type resourceFences struct {
+	resource schema.GroupResource
+	keyFences
+}
+
+type keyFences struct {
 	allKeys protocol.Fence
 	byKey   map[protocol.Key]protocol.Fence
 }
+
+func (k *keyFences) require(key protocol.Key, fence protocol.Fence) {
+	if k.byKey == nil {
+		k.byKey = map[protocol.Key]protocol.Fence{}
+	}
+	k.byKey[key] = fence
+	if len(k.byKey) > maxKeyFences {
+		*k = keyFences{allKeys: fence}
+	}
+}
+
+func (k *keyFences) of(key protocol.Key) protocol.Fence { return k.allKeys.Later(k.byKey[key]) }
 
 // NewFences starts the term with the given epoch.
 func NewFences(epoch uint64) *Fences {
@@ -33,12 +60,22 @@ func (f *Fences) Issued() protocol.Fence { return f.issued }
 
 // Require makes all later runs of a key see every write that has been made until now.
 func (f *Fences) Require(controller string, key protocol.Key) {
-	fences := f.of(controller)
-	fences.byKey[key] = f.next()
-	if len(fences.byKey) > maxKeyFences {
-		fences.allKeys, fences.byKey = f.next(), map[protocol.Key]protocol.Fence{}
-	}
+	f.of(controller).require(key, f.next())
 }
+
+// RequireFor is Require for the writes to one resource. The key's reads of others are not held up.
+func (f *Fences) RequireFor(controller string, key protocol.Key, resource schema.GroupResource) {
+	fences := f.of(controller)
+	i := slices.IndexFunc(fences.byResource, func(r *resourceFences) bool { return r.resource == resource })
+	if i < 0 {
+		i = len(fences.byResource)
+		fences.byResource = append(fences.byResource, &resourceFences{resource: resource})
+	}
+	fences.byResource[i].require(key, f.next())
+}
+
+// Floors are those of all of a controller's grants. The caller raises them.
+func (f *Fences) Floors(controller string) *protocol.Floors { return &f.of(controller).floors }
 
 // RequireForAll makes all later runs of a controller see every write that was made until a time in the past.
 func (f *Fences) RequireForAll(controller string, until, now time.Time) {
@@ -49,17 +86,22 @@ func (f *Fences) RequireForAll(controller string, until, now time.Time) {
 	fences.allKeys = fences.allKeys.Later(f.issued)
 }
 
-// ForGrant gives the fence that a key's grant must carry, or zero if it needs none.
-func (f *Fences) ForGrant(controller string, key protocol.Key, now time.Time) protocol.Fence {
-	fences := f.controllers[controller]
-	if fences == nil {
-		return protocol.Fence{}
+// ForGrant gives the fences that a key's grant must carry. The first concerns every resource, and is
+// zero if the key needs none.
+func (f *Fences) ForGrant(controller string, key protocol.Key, now time.Time) (all protocol.Fence, some []protocol.ResourceFence) {
+	fences := f.of(controller)
+	all = fences.of(key)
+	latest := all
+	for _, r := range fences.byResource {
+		if fence := r.of(key); fence.Compare(all) > 0 {
+			some = append(some, protocol.ResourceFence{Resource: r.resource, Fence: fence})
+			latest = latest.Later(fence)
+		}
 	}
-	fence := fences.allKeys.Later(fences.byKey[key])
-	if fence == f.next() {
+	if latest == f.next() {
 		f.issue(now)
 	}
-	return fence
+	return all, some
 }
 
 // Forget drops what a retired controller required.
@@ -73,7 +115,7 @@ func (f *Fences) issue(now time.Time) { f.issued, f.issuedAt = f.next(), now }
 
 func (f *Fences) of(controller string) *controllerFences {
 	if f.controllers[controller] == nil {
-		f.controllers[controller] = &controllerFences{byKey: map[protocol.Key]protocol.Fence{}}
+		f.controllers[controller] = &controllerFences{}
 	}
 	return f.controllers[controller]
 }

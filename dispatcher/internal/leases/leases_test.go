@@ -127,7 +127,10 @@ func TestAHandedLeaseGetsAWholeLength(t *testing.T) {
 
 func TestKeysShareAFenceUntilItIsIssued(t *testing.T) {
 	fences := leases.NewFences(2)
-	count := func(name string) uint64 { return fences.ForGrant("sites", protocol.Key{Name: name}, at(0)).Count }
+	count := func(name string) uint64 {
+		fence, _ := fences.ForGrant("sites", protocol.Key{Name: name}, at(0))
+		return fence.Count
+	}
 	require := func(name string) { fences.Require("sites", protocol.Key{Name: name}) }
 	require("a")
 	require("b")
@@ -153,7 +156,7 @@ func TestControllersShareAFenceThatWasIssuedLateEnough(t *testing.T) {
 	fences.RequireForAll("second", at(0), at(2))
 	fences.RequireForAll("third", at(1), at(2))
 	for controller, want := range map[string]uint64{"first": 1, "second": 1, "third": 2} {
-		if got := fences.ForGrant(controller, protocol.Key{}, at(2)); got.Count != want {
+		if got, _ := fences.ForGrant(controller, protocol.Key{}, at(2)); got.Count != want {
 			t.Errorf("%s has fence %d, want %d", controller, got.Count, want)
 		}
 	}
