@@ -39,8 +39,7 @@ type Lease struct {
 	Controller string `json:"controller"`
 	// Key may be empty, like any request that a handler adds. A routing task has none.
 	Key Key `json:"key,omitzero"`
-	// EmptyKey tells a lease on the empty key from one on a routing task. It is the key that is marked,
-	// because a worker that predates this field does not repeat it, and such workers do route.
+	// EmptyKey tells a lease on the empty key from one on a routing task.
 	EmptyKey bool `json:"emptyKey,omitempty"`
 }
 
@@ -51,6 +50,18 @@ func LeaseOn(controller string, key Key) Lease {
 
 // Routing reports whether the lease is on a routing task, and not on Key.
 func (l Lease) Routing() bool { return l.Key == Key{} && !l.EmptyKey }
+
+// HeldLease is a lease as its worker lists it, from the grant until the report is acknowledged.
+type HeldLease struct {
+	Lease
+	// Length is the controller's lease length, and Age the time since the grant arrived.
+	Length time.Duration `json:"length,omitempty"`
+	Age    time.Duration `json:"age,omitempty"`
+	// Cancelled says that the task may never write again, but has yet to return. Its key must wait for that.
+	Cancelled bool `json:"cancelled,omitempty"`
+	// Hung says that the task's context ended a while ago, and that the task goes on regardless.
+	Hung bool `json:"hung,omitempty"`
+}
 
 // HeartbeatReply renews each of the heartbeat's leases, except those in Refused and Pending.
 type HeartbeatReply struct {
