@@ -3,6 +3,7 @@ package watcher
 import (
 	"context"
 	"log/slog"
+	"sync/atomic"
 	"time"
 
 	"github.com/crdbus/crdbus/internal/notify"
@@ -19,30 +20,58 @@ const (
 	discoveryInterval = 15 * time.Second
 )
 
-// followDiscovery polls for built-in and aggregated kinds, which cannot be watched for, until ctx
-// ends. A signal on sooner brings the next round forward. It signals answered after each success.
-func followDiscovery(ctx context.Context, api *apiserver.Client, kinds *lifecycle, log *slog.Logger, sooner, answered notify.Signal) {
+// discoveryPoller polls for built-in and aggregated kinds, which cannot be watched for.
+type discoveryPoller struct {
+	api   *apiserver.Client
+	kinds *lifecycle
+	log   *slog.Logger
+	// sooner brings the next round forward.
+	sooner notify.Signal
+
+	answered notify.Broadcast
+	// lastBegan is when the last round that succeeded began, and nil before the first.
+	lastBegan atomic.Pointer[time.Time]
+}
+
+// run polls until ctx ends.
+func (p *discoveryPoller) run(ctx context.Context) {
 	var throttle telemetry.Throttle
 	for {
-		lists, failed, err := api.Discover(ctx)
-		if err == nil {
-			found := catalog.NewDiscovery(lists, failed)
-			kinds.change(ctx, func(c *catalog.Catalog, now time.Time) catalog.Actions { return c.SetDiscovery(found, now) })
-			answered.Send()
-		} else {
-			sooner.Send()
+		if err := p.poll(ctx); err != nil {
+			p.sooner.Send()
 			if ctx.Err() == nil && throttle.Allow("") {
-				log.Warn("cannot discover the API server's kinds; retrying", "error", err)
+				p.log.Warn("cannot discover the API server's kinds; retrying", "error", err)
 			}
 		}
 		if !retry.Sleep(ctx, discoveryPause) {
 			return
 		}
 		select {
-		case <-sooner:
+		case <-p.sooner:
 		case <-time.After(discoveryInterval):
 		case <-ctx.Done():
 			return
 		}
 	}
+}
+
+func (p *discoveryPoller) poll(ctx context.Context) error {
+	began := time.Now()
+	lists, failed, err := p.api.Discover(ctx)
+	if err != nil {
+		return err
+	}
+	found := catalog.NewDiscovery(began, lists, failed)
+	p.kinds.change(ctx, func(c *catalog.Catalog, now time.Time) catalog.Actions { return c.SetDiscovery(found, now) })
+	p.lastBegan.Store(&began)
+	p.answered.Notify()
+	return nil
+}
+
+// await waits until the catalog has what a round found that began after a time.
+func (p *discoveryPoller) await(ctx context.Context, after time.Time) bool {
+	return p.answered.Await(ctx, func() bool {
+		began := p.lastBegan.Load()
+		return began != nil && began.After(after)
+	})
 }

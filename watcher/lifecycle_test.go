@@ -100,30 +100,55 @@ func inBubble(t *testing.T, test func(*testing.T, *lifecycle, *notingFeed)) {
 		})
 		t.Cleanup(objects.Wait)
 		test(t, newLifecycle(lifecycleOptions{
-			epoch: 1, feed: feed, watches: objects, reconnects: func() uint64 { return 0 },
+			publisher: newPublisher(feed, objects, func() uint64 { return 0 }), watches: objects,
 			rediscover: notify.NewSignal(), log: slog.New(slog.DiscardHandler),
 		}), feed)
 	})
 }
 
-func TestNothingIsPublishedOrAnsweredBeforeTheCatalogIsFilled(t *testing.T) {
+func lead(kinds *lifecycle) {
+	kinds.opts.publisher.beginTerm(1)
+	kinds.confirm()
+}
+
+func TestAStandbyWatchesAndPublishesNothing(t *testing.T) {
 	inBubble(t, func(t *testing.T, kinds *lifecycle, feed *notingFeed) {
+		kinds.setDemand(t.Context(), thingsWanted)
 		kinds.change(t.Context(), install)
-		kinds.SetDemand(t.Context(), thingsWanted)
-		if early := kinds.Catalog(); len(early.Kinds) != 0 {
-			t.Errorf("answered %+v", early)
+		feed.want(t)
+
+		lead(kinds)
+		if got := kinds.opts.publisher.Catalog(); len(got.Kinds) != 1 || got.Kinds[0].Watch != 1 || got.Sequences[1] != 1 {
+			t.Errorf("the term starts with %+v", got)
 		}
-		kinds.beginPublishing()
 		kinds.storeAll()
-		kinds.publishPulse()
-		feed.want(t, "repeat Established", "store Established", "pulse: revision 2, demand 0, map[]")
+		feed.want(t, "repeat Established", "store Established")
+
+		kinds.opts.publisher.endTerm()
+		kinds.change(t.Context(), uninstall)
+		feed.want(t)
+	})
+}
+
+func TestAProvisionalCatalogsChangesShowOnlyInPulses(t *testing.T) {
+	inBubble(t, func(t *testing.T, kinds *lifecycle, feed *notingFeed) {
+		publisher := kinds.opts.publisher
+		publisher.beginTerm(1)
+		kinds.change(t.Context(), install)
+		feed.want(t, "pulse: revision 2, demand 0, map[]")
+		before := publisher.Catalog()
+		kinds.confirm()
+		feed.want(t, "repeat Established")
+		if after := publisher.Catalog(); !before.Provisional || after.Provisional || after.Catalog.Compare(before.Catalog) <= 0 {
+			t.Errorf("confirming turned %+v into %+v", before, after)
+		}
 	})
 }
 
 func TestAKindsObjectsComeBeforeItIsEstablishedAndGoBeforeItIsAbsent(t *testing.T) {
 	inBubble(t, func(t *testing.T, kinds *lifecycle, feed *notingFeed) {
-		kinds.beginPublishing()
-		kinds.SetDemand(t.Context(), thingsWanted)
+		lead(kinds)
+		kinds.setDemand(t.Context(), thingsWanted)
 		feed.want(t, "kind Absent")
 		kinds.change(t.Context(), install)
 		synctest.Wait()
@@ -131,34 +156,37 @@ func TestAKindsObjectsComeBeforeItIsEstablishedAndGoBeforeItIsAbsent(t *testing.
 		if pending := slices.Index(feed.lines, "kind Pending"); pending >= 0 {
 			feed.lines = slices.Delete(feed.lines, pending, pending+1)
 		}
-		feed.want(t, "added a", "kind Established")
+		feed.want(t, "added a", "kind Established", "pulse: revision 4, demand 1, map[1:1]")
 		kinds.change(t.Context(), uninstall)
-		kinds.publishPulse()
-		feed.want(t, "deleted a", "kind Absent", "pulse: revision 4, demand 1, map[1:2]")
+		kinds.opts.publisher.publishPulse()
+		feed.want(t, "deleted a", "kind Absent", "pulse: revision 5, demand 1, map[1:2]")
 	})
 }
 
-func TestPulsesGoOnWhileAChangeWaitsForAStore(t *testing.T) {
+func TestPulsesAndTheCatalogGoOnWhileAChangeWaitsForAStore(t *testing.T) {
 	inBubble(t, func(t *testing.T, kinds *lifecycle, feed *notingFeed) {
 		kinds.change(t.Context(), install)
-		kinds.beginPublishing()
-		kinds.SetDemand(t.Context(), thingsWanted)
-		feed.want(t, "repeat Established", "kind Established")
+		lead(kinds)
+		kinds.setDemand(t.Context(), thingsWanted)
+		feed.want(t, "repeat Established", "kind Established", "pulse: revision 4, demand 1, map[1:0]")
 
 		release := make(chan struct{})
 		feed.afterEvent = func() { <-release }
 		go kinds.change(t.Context(), uninstall)
 		feed.want(t, "deleted a")
-		kinds.publishPulse()
-		feed.want(t, "pulse: revision 3, demand 1, map[1:0]")
+		kinds.opts.publisher.publishPulse()
+		feed.want(t, "pulse: revision 4, demand 1, map[1:0]")
+		if got := kinds.opts.publisher.Catalog(); len(got.Kinds) != 1 {
+			t.Errorf("meanwhile the catalog is %+v", got)
+		}
 		close(release)
 		feed.want(t, "kind Absent")
 	})
 }
 
-func TestATermThatIsEndingChangesNoRecord(t *testing.T) {
+func TestAWatcherThatIsStoppingChangesNoRecord(t *testing.T) {
 	inBubble(t, func(t *testing.T, kinds *lifecycle, feed *notingFeed) {
-		kinds.beginPublishing()
+		lead(kinds)
 		ended, cancel := context.WithCancel(t.Context())
 		cancel()
 		kinds.change(ended, install)

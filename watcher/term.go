@@ -2,7 +2,6 @@ package watcher
 
 import (
 	"context"
-	"log/slog"
 	"sync"
 	"time"
 
@@ -10,104 +9,117 @@ import (
 	"github.com/crdbus/crdbus/internal/election"
 	"github.com/crdbus/crdbus/internal/notify"
 	"github.com/crdbus/crdbus/internal/protocol"
-	"github.com/crdbus/crdbus/internal/retry"
-	"github.com/crdbus/crdbus/watcher/internal/watches"
 )
 
-const (
-	// firstStreamPatience is how long the first leader's events wait for their stream to be created.
-	firstStreamPatience = time.Second
-	// laterStreamPatience is the same for every later leader. It is short because the stream nearly
-	// always exists by then, and edits are waiting to be reconciled.
-	laterStreamPatience = 150 * time.Millisecond
-	// tidyInterval is how often unwanted watches are stopped, and aged history is dropped.
-	tidyInterval = 500 * time.Millisecond
-)
+// streamPatience is how long the very first leader's events wait for their stream to be created.
+const streamPatience = time.Second
 
-// Lead is one term of Run, for a caller that holds the election itself and then calls Close.
-func (w *Watcher) Lead(ctx context.Context, term *election.Term) error {
-	conn, log := w.role.Conn, w.role.Log
-	feed := conn.WatcherFeed(term.Valid)
-	objects := watches.New(watches.Options{
-		Epoch: term.Epoch, MaxKindBytes: w.maxKindBytes, Source: w.api.Source, Publisher: feed.ObjectPublisher,
-	})
-	rediscover := notify.NewSignal()
-	kinds := newLifecycle(lifecycleOptions{
-		epoch: term.Epoch, feed: feed, watches: objects, reconnects: conn.Reconnects, rediscover: rediscover, log: log,
-	})
-
+// lead publishes and answers under a term's epoch, until ctx ends.
+func (r *replica) lead(ctx context.Context, term *election.Term) error {
+	began := time.Now()
+	defer r.term.Store(nil)
+	defer r.publisher.endTerm()
 	ctx, cancel := context.WithCancel(ctx)
 	var running sync.WaitGroup
-	defer objects.Wait() // This comes last, because the other goroutines can start watches.
 	defer running.Wait()
 	defer cancel()
 
-	crdsTried, discovered := notify.NewSignal(), notify.NewSignal()
-	eventsFound, kindsFound := notify.NewSignal(), notify.NewSignal()
-	running.Go(func() { followCRDs(ctx, w.api.CRDSource(), w.maxKindBytes, kinds, log, crdsTried) })
-	running.Go(func() { followDiscovery(ctx, w.api, kinds, log, rediscover, discovered) })
-	running.Go(func() { conn.KeepStream(ctx, bus.StreamEvents, w.replicas, eventsFound.Send) })
-	running.Go(func() { conn.KeepStream(ctx, bus.StreamKinds, w.replicas, kindsFound.Send) })
-
-	awaitEventStream(ctx, term, eventsFound)
-	// A catalog that lacked either source would show existing kinds as Absent.
-	if !crdsTried.Await(ctx) || !discovered.Await(ctx) {
+	eventsFound, kindsOutdated := notify.NewSignal(), notify.NewSignal()
+	running.Go(func() { r.conn.KeepStream(ctx, bus.StreamEvents, r.streamReplicas, eventsFound.Send) })
+	running.Go(func() { r.conn.KeepStream(ctx, bus.StreamKinds, r.streamReplicas, kindsOutdated.Send) })
+	first := term.Previous == 0
+	if first {
+		awaitEventStream(ctx, eventsFound)
+	}
+	select {
+	case <-r.filled:
+	case <-ctx.Done():
 		return nil
 	}
-	stopServing, err := conn.ServeWatcher(ctx, term.Valid, kinds, objects)
+
+	r.term.Store(term)
+	r.publisher.beginTerm(term.Epoch)
+	if first {
+		r.kinds.confirm() // There is no earlier leader to lag behind.
+	}
+	stopServing, err := r.conn.ServeWatcher(ctx, term.Epoch, r.maySend, r.publisher, r.objects)
 	if err != nil {
 		return err
 	}
 	defer stopServing()
-	stopObserving, err := observe(objects)
-	if err != nil {
-		return err
-	}
-	defer stopObserving()
+	running.Go(func() { sendPulses(ctx, r.conn, r.publisher) })
 
-	kinds.beginPublishing()
-	running.Go(func() { keepKindsStored(ctx, conn, kinds, log, kindsFound) })
-	running.Go(func() {
-		for retry.Sleep(ctx, tidyInterval) {
-			kinds.tick(ctx)
-			objects.Tidy()
-		}
-	})
-	sendPulses(ctx, conn, kinds)
-	return nil
+	if !first && !r.confirmCatalog(ctx, began, eventsFound) {
+		return nil
+	}
+	return r.keepKindsStored(ctx, term, kindsOutdated)
+}
+
+// confirmCatalog waits until the catalog is as new as the cluster was when the term began, and so no
+// older than the last leader's. It reports false if ctx ended first. Work goes on meanwhile.
+func (r *replica) confirmCatalog(ctx context.Context, began time.Time, eventsFound notify.Signal) bool {
+	r.discovery.sooner.Send()
+	if !r.crds.catchUp(ctx) || !r.discovery.await(ctx, began) {
+		return false
+	}
+	awaitEventStream(ctx, eventsFound)
+	r.kinds.confirm()
+	r.publisher.publishPulse()
+	return true
 }
 
 // awaitEventStream gives JetStream a moment, so that the first events are stored. Work does not
 // depend on the stream, so the term goes on without it.
-func awaitEventStream(ctx context.Context, term *election.Term, found notify.Signal) {
-	patience := laterStreamPatience
-	if term.Previous == 0 {
-		patience = firstStreamPatience
-	}
-	ctx, cancel := context.WithTimeout(ctx, patience)
+func awaitEventStream(ctx context.Context, found notify.Signal) {
+	ctx, cancel := context.WithTimeout(ctx, streamPatience)
 	defer cancel()
 	found.Await(ctx)
 }
 
-// keepKindsStored rewrites the stream of kind records when the term first finds it, and whenever
-// it has been replaced.
-func keepKindsStored(ctx context.Context, conn *bus.Conn, kinds *lifecycle, log *slog.Logger, found notify.Signal) {
-	for found.Await(ctx) {
-		err := conn.RewriteKinds(ctx, kinds.storeAll)
-		if err != nil && ctx.Err() == nil {
-			log.Warn("outdated kind records stay in their stream", "error", err)
+// keepKindsStored rewrites the stream of kind records on each signal until ctx ends. It also does so
+// when a deposed watcher has written to the stream, and when records may have been lost.
+func (r *replica) keepKindsStored(ctx context.Context, term *election.Term, outdated notify.Signal) error {
+	stop, err := r.conn.FollowKindRecords(func(record protocol.KindEvent) {
+		if record.Epoch < term.Epoch {
+			outdated.Send()
+		}
+	})
+	if err != nil {
+		return err
+	}
+	defer stop()
+	losses := r.losses()
+	storeAll := func() (sent bool) {
+		r.kinds.storeAll()
+		return r.losses() == losses
+	}
+	ticker := time.NewTicker(protocol.PulseInterval)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-outdated:
+		case <-ticker.C:
+			if r.losses() == losses || !r.conn.Connected() || !term.Valid() {
+				continue
+			}
+		case <-ctx.Done():
+			return nil
+		}
+		losses = r.losses()
+		if err := r.conn.RewriteKinds(ctx, storeAll); err != nil && ctx.Err() == nil {
+			r.log.Warn("outdated kind records stay in their stream", "error", err)
 		}
 	}
 }
 
 // sendPulses pulses until ctx ends. It also does so right after a reconnect, so that the other
 // roles learn at once that they may have missed something.
-func sendPulses(ctx context.Context, conn *bus.Conn, kinds *lifecycle) {
+func sendPulses(ctx context.Context, conn *bus.Conn, publisher *publisher) {
 	ticker := time.NewTicker(protocol.PulseInterval)
 	defer ticker.Stop()
 	for {
 		busChanged := conn.Changed()
-		kinds.publishPulse()
+		publisher.publishPulse()
 		select {
 		case <-ticker.C:
 		case <-busChanged:

@@ -5,19 +5,25 @@
 //   - A kind's events are numbered in order. When some may be missing, the numbers jump.
 //   - A read is refused, never stale, if the store lacks a write that the reader knows of.
 //   - A failed request never makes a kind Absent, and one failing kind holds up no other.
-//   - There is one watch for each needed kind, however many workers there are.
+//   - There is one watch for each needed kind and replica, however many workers there are.
 //   - The data of a Secret is never requested, stored or published.
-//   - A watcher whose term has ended answers nothing, and each term starts from consistent lists.
+//   - A standby watches all that the leader does, so a term starts with no list. The stores outlast
+//     terms, and the connection to the bus.
+//   - A watcher whose term has ended answers nothing. One that does not know it yet is ignored by
+//     everyone who has heard of its successor.
 package watcher
 
 import (
 	"cmp"
 	"context"
+	"errors"
 	"log/slog"
+	"sync/atomic"
 
 	"github.com/nats-io/nats.go"
 	"k8s.io/client-go/rest"
 
+	"github.com/crdbus/crdbus/internal/election"
 	"github.com/crdbus/crdbus/internal/role"
 	"github.com/crdbus/crdbus/watcher/internal/apiserver"
 )
@@ -41,10 +47,12 @@ type Options struct {
 
 // Watcher is one replica: the active one, or a standby.
 type Watcher struct {
-	role         *role.Role
-	api          *apiserver.Client
-	replicas     int
-	maxKindBytes int64
+	role           *role.Role
+	api            *apiserver.Client
+	streamReplicas int
+	maxKindBytes   int64
+	// replica is nil unless Run or Lead is running.
+	replica atomic.Pointer[replica]
 }
 
 // New checks the options and starts connecting to the bus.
@@ -61,14 +69,41 @@ func New(opts Options) (*Watcher, error) {
 		r.Conn.Close()
 		return nil, err
 	}
-	return &Watcher{role: r, api: api, replicas: max(opts.Replicas, 1), maxKindBytes: maxKindBytes}, nil
+	return &Watcher{role: r, api: api, streamReplicas: max(opts.Replicas, 1), maxKindBytes: maxKindBytes}, nil
 }
 
-// Run stands by and leads in turn until ctx ends. It fails only on bad settings.
-func (w *Watcher) Run(ctx context.Context) error { return w.role.Run(ctx, w.Lead) }
+// Run stands by and leads in turn until ctx ends. It fails only on bad settings, or if NATS closes
+// the connection for good.
+func (w *Watcher) Run(ctx context.Context) error {
+	return w.withReplica(ctx, func(ctx context.Context, r *replica) error { return w.role.Run(ctx, r.lead) })
+}
 
-// Ready fails while the bus or the API server is out of reach.
-func (w *Watcher) Ready(ctx context.Context) error { return w.role.Ready(ctx) }
+// Lead is one term of Run, for a caller that holds the election itself and then calls Close. The
+// watches last only as long as the term.
+func (w *Watcher) Lead(ctx context.Context, term *election.Term) error {
+	return w.withReplica(ctx, func(ctx context.Context, r *replica) error { return r.lead(ctx, term) })
+}
+
+// Ready fails while the bus or the API server is out of reach. On a standby it also fails until the
+// needed kinds have been listed, so that a rolling update hands over to a replica that has them.
+func (w *Watcher) Ready(ctx context.Context) error {
+	if err := w.role.Ready(ctx); err != nil {
+		return err
+	}
+	return w.warm()
+}
+
+// warm fails while this replica is a standby that could not take over at once.
+func (w *Watcher) warm() error {
+	r := w.replica.Load()
+	switch {
+	case r == nil:
+		return errors.New("the watcher is not running")
+	case r.leading():
+		return nil
+	}
+	return r.warm()
+}
 
 // Close ends the connection to the bus.
 func (w *Watcher) Close() { w.role.Conn.Close() }

@@ -6,7 +6,9 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -19,6 +21,9 @@ import (
 	"github.com/crdbus/crdbus/internal/telemetry"
 )
 
+// writeTimeout bounds one write to the socket. It outlasts a pause of this process in the middle of one.
+const writeTimeout = 10 * time.Second
+
 // Options says how to reach the bus.
 type Options struct {
 	// URL defaults to NATS_URL.
@@ -29,8 +34,8 @@ type Options struct {
 	Logger *slog.Logger
 }
 
-// Conn is a connection that reconnects for ever. What is published while it is down is lost, never
-// delivered late.
+// Conn is a connection that reconnects for ever, unless NATS ends it with an error that the client
+// takes for final: see UntilClosed. What is published while it is down is lost, never delivered late.
 type Conn struct {
 	nats     *nats.Conn
 	role     string
@@ -41,13 +46,17 @@ type Conn struct {
 	toWatcher, toDispatcher interrupter
 
 	changed notify.Broadcast
+	// closed is closed when the client will not reconnect again.
+	closed chan struct{}
 	// longReplies has a goroutine for each reply whose chunks are still being fetched.
 	longReplies tasks
 
 	mu      sync.Mutex
 	lastErr error
 	// These are from the last pulse. When either rises, requests to the watcher may have been lost.
-	watcherEpoch, watcherReconnects uint64
+	// The epoch can be read without the lock.
+	watcherEpoch      atomic.Uint64
+	watcherReconnects uint64
 }
 
 // InboxPrefix is the root of a role's reply subjects.
@@ -67,12 +76,12 @@ func Connect(opts Options) (*Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &Conn{role: opts.Role, log: opts.Logger, dropped: dropped}
+	c := &Conn{role: opts.Role, log: opts.Logger, dropped: dropped, closed: make(chan struct{})}
 	if c.log == nil {
 		c.log = slog.Default()
 	}
-	settings := append(c.settings(opts.Role), credentialsFromEnv()...)
-	if c.nats, err = nats.Connect(url, append(settings, opts.NATS...)...); err != nil {
+	settings := slices.Concat(c.settings(opts.Role), credentialsFromEnv(), opts.NATS, []nats.Option{c.noticeClosing})
+	if c.nats, err = nats.Connect(url, settings...); err != nil {
 		return nil, fmt.Errorf("connect to NATS: %w; check NATS_URL and the NATS_* credentials", err)
 	}
 	return c, nil
@@ -95,8 +104,11 @@ func (c *Conn) settings(role string) []nats.Option {
 		nats.ReconnectWait(200 * time.Millisecond),
 		nats.ReconnectJitter(100*time.Millisecond, 100*time.Millisecond),
 		nats.ReconnectBufSize(-1),
+		// The client counts unanswered pings, not time, so a pause of this process costs only one.
 		nats.PingInterval(2 * time.Second),
-		nats.FlusherTimeout(5 * time.Second),
+		nats.FlusherTimeout(writeTimeout),
+		// A write that fails loses messages, and only a reconnect makes the roles look for those.
+		nats.ReconnectOnFlusherError(),
 		nats.ConnectHandler(up),
 		nats.ReconnectHandler(up),
 		nats.DisconnectErrHandler(broken),
@@ -231,6 +243,19 @@ func (c *Conn) publish(subject, reply string, data []byte) {
 // Subscribe calls handle for each well-formed message, one at a time.
 func Subscribe[M any](c *Conn, subject string, handle func(M, *nats.Msg)) (*nats.Subscription, error) {
 	return c.nats.Subscribe(subject, func(msg *nats.Msg) { Handle(c, msg, func(m M) { handle(m, msg) }) })
+}
+
+// listen is Subscribe for a handler that must have returned by the time that stop does.
+func listen[M any](c *Conn, subject string, handle func(M)) (stop func(), _ error) {
+	var calls tasks
+	subscription, err := Subscribe(c, subject, func(message M, _ *nats.Msg) { calls.run(func() { handle(message) }) })
+	if err != nil {
+		return nil, err
+	}
+	return func() {
+		_ = subscription.Unsubscribe() // This fails only if the connection is closed.
+		calls.closeAndWait()
+	}, nil
 }
 
 // Handle decodes msg for handle, or drops it.

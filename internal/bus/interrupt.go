@@ -51,9 +51,10 @@ func (c *Conn) HearHello() { c.toDispatcher.interrupt() }
 func (c *Conn) HearPulse(pulse protocol.Pulse) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	epoch := pulse.Catalog.Epoch
-	if epoch > c.watcherEpoch || (epoch == c.watcherEpoch && pulse.Reconnects > c.watcherReconnects) {
+	epoch, known := pulse.Catalog.Epoch, c.watcherEpoch.Load()
+	if epoch > known || (epoch == known && pulse.Reconnects > c.watcherReconnects) {
+		c.watcherEpoch.Store(epoch) // A request that is interrupted and repeated must go to the new watcher.
+		c.watcherReconnects = pulse.Reconnects
 		c.toWatcher.interrupt()
-		c.watcherEpoch, c.watcherReconnects = epoch, pulse.Reconnects
 	}
 }

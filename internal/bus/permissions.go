@@ -25,11 +25,11 @@ func RolePermissions() map[string]Permissions {
 			Publish: slices.Concat(
 				[]string{AllEvents, AllKinds, SubjectPulse, inbox("dispatcher"), inbox("worker")},
 				keepStream(StreamEvents), keepStream(StreamKinds)),
-			Subscribe: []string{allToWatcher, SubjectDemand, allChunks, inbox("watcher")},
+			Subscribe: []string{allToWatcher, SubjectDemand, AllKinds, allChunks, inbox("watcher")},
 		},
 		"dispatcher": {
 			Publish: slices.Concat(
-				[]string{AllWork, AllRouting, allPings, AllHeld, SubjectHello, SubjectDemand, SubjectCatalog, SubjectKeys, allChunks},
+				[]string{AllWork, AllRouting, allPings, AllHeld, SubjectHello, SubjectDemand, SubjectCatalog, SubjectKeys, SubjectHistory, allChunks},
 				[]string{inbox("worker"), inbox("observer"), inbox("reader")},
 				keepStream(StreamHeld), readStream(StreamHeld)),
 			Subscribe: []string{AllEvents, AllKinds, SubjectPulse, AllToDispatcher, AllInspection, allChunks, inbox("dispatcher")},

@@ -64,6 +64,9 @@ func (c *Conn) collect(ctx context.Context, subject string, request []byte, time
 		if err != nil {
 			return nil, err
 		}
+		if msg.Header.Get(supersededHeader) != "" {
+			return nil, protocol.ErrInterrupted
+		}
 		if data == nil {
 			data = msg.Data
 		} else {

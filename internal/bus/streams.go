@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // The streams. All are file-backed.
@@ -93,18 +95,24 @@ func (c *Conn) KeepStream(ctx context.Context, name string, replicas int, found 
 }
 
 // RewriteKinds calls publish, which must send every kind's record, and then removes the records
-// that were stored before. It calls publish even if JetStream does not answer.
-func (c *Conn) RewriteKinds(ctx context.Context, publish func()) error {
+// that were stored before, if publish reports that it sent them. It calls publish even if JetStream
+// does not answer.
+func (c *Conn) RewriteKinds(ctx context.Context, publish func() (sent bool)) error {
 	js, err := jetstream.New(c.nats)
 	if err != nil {
 		return err
 	}
 	stream, err := js.Stream(ctx, StreamKinds)
-	publish()
-	if err != nil || stream.CachedInfo().State.Msgs == 0 {
+	sent := publish()
+	if err != nil || !sent || stream.CachedInfo().State.Msgs == 0 {
 		return err
 	}
 	return stream.Purge(ctx, jetstream.WithPurgeSequence(stream.CachedInfo().State.LastSeq+1))
+}
+
+// FollowKindRecords calls handle with each kind record that any watcher stores, until stop is called.
+func (c *Conn) FollowKindRecords(handle func(protocol.KindEvent)) (stop func(), _ error) {
+	return listen(c, AllKinds, handle)
 }
 
 // FollowFeed calls handle with each stored event that matches a filter, from since until ctx ends.

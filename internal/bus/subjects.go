@@ -18,10 +18,10 @@ const (
 	SubjectCatalog = "crdbus.watcher.catalog"
 	SubjectRead    = "crdbus.watcher.read"
 	SubjectKeys    = "crdbus.watcher.keys"
+	SubjectHistory = "crdbus.watcher.history"
 	SubjectChanges = "crdbus.watcher.changes"
 	SubjectFlush   = "crdbus.watcher.flush"
 	SubjectIndex   = "crdbus.watcher.index"
-	SubjectDemand  = "crdbus.demand"
 )
 
 // Subjects that the leading dispatcher serves.
@@ -36,8 +36,9 @@ const (
 
 // Broadcasts, and wildcards over the subjects that carry a name.
 const (
-	SubjectPulse = "crdbus.pulse"
-	SubjectHello = "crdbus.hello"
+	SubjectDemand = "crdbus.demand"
+	SubjectPulse  = "crdbus.pulse"
+	SubjectHello  = "crdbus.hello"
 
 	AllEvents       = eventsPrefix + ">"
 	AllKinds        = kindsPrefix + ">"

@@ -10,26 +10,31 @@ import (
 // watcherTimeout leaves the watcher time to answer after its own longest wait.
 const watcherTimeout = protocol.MaxWatcherWait + time.Second
 
-// Watcher asks whichever watcher leads.
+// Watcher asks the watcher with the highest epoch that HearPulse has been given.
 func (c *Conn) Watcher() protocol.Watcher { return watcherClient{c} }
 
 type watcherClient struct{ conn *Conn }
 
+func (w watcherClient) addressee() addressee { return addressee{Epoch: w.conn.watcherEpoch.Load()} }
+
 func (w watcherClient) Catalog(ctx context.Context) (protocol.Catalog, error) {
-	catalog, err := Request[protocol.Catalog](ctx, w.conn, SubjectCatalog, protocol.None{}, protocol.PulseSilence)
-	// A watcher that is still starting answers with an empty catalog, whose pulse means nothing.
-	if err == nil && len(catalog.Kinds) > 0 {
+	catalog, err := Request[protocol.Catalog](ctx, w.conn, SubjectCatalog, w.addressee(), protocol.PulseSilence)
+	if err == nil {
 		w.conn.HearPulse(catalog.Pulse)
 	}
 	return catalog, err
 }
 
 func (w watcherClient) Read(ctx context.Context, read protocol.Read) (protocol.Answer, []string, error) {
-	return requestBodies[protocol.Answer](ctx, w.conn, SubjectRead, read, watcherTimeout)
+	return requestBodies[protocol.Answer](ctx, w.conn, SubjectRead, addressedRead{read, w.addressee()}, watcherTimeout)
 }
 
 func (w watcherClient) Keys(ctx context.Context, request protocol.KeysRequest) (protocol.KeysPage, error) {
 	return Request[protocol.KeysPage](ctx, w.conn, SubjectKeys, request, watcherTimeout)
+}
+
+func (w watcherClient) History(ctx context.Context, request protocol.HistoryRequest) (protocol.History, error) {
+	return Request[protocol.History](ctx, w.conn, SubjectHistory, request, watcherTimeout)
 }
 
 func (w watcherClient) Changes(ctx context.Context, request protocol.ChangesRequest) (protocol.Changes, []string, error) {
@@ -37,7 +42,7 @@ func (w watcherClient) Changes(ctx context.Context, request protocol.ChangesRequ
 }
 
 func (w watcherClient) Flush(ctx context.Context, flush protocol.Flush) (protocol.Flushed, error) {
-	return Request[protocol.Flushed](ctx, w.conn, SubjectFlush, flush, watcherTimeout)
+	return Request[protocol.Flushed](ctx, w.conn, SubjectFlush, addressedFlush{flush, w.addressee()}, watcherTimeout)
 }
 
 func (w watcherClient) PostIndex(ctx context.Context, values protocol.IndexValues) error {

@@ -9,14 +9,18 @@ import (
 	"github.com/crdbus/crdbus/internal/protocol"
 )
 
-// ServeWatcher answers the requests to the watcher until stop is called, which interrupts those
-// that are under way and waits for them.
+// FollowDemand calls handle with each Demand of the dispatcher, until stop is called. Standbys use it too.
+func (c *Conn) FollowDemand(handle func(protocol.Demand)) (stop func(), _ error) {
+	return listen(c, SubjectDemand, handle)
+}
+
+// ServeWatcher answers the requests to the watcher for the term with an epoch, until stop is called,
+// which interrupts those that are under way and waits for them.
 //
-// leading is asked after each answer has been worked out, and the answer is dropped unless it
-// holds. Whatever an answer confirms was therefore true before the next leader began to list.
-func (c *Conn) ServeWatcher(ctx context.Context, leading func() bool, catalog protocol.CatalogServer, objects protocol.ObjectServer) (stop func(), _ error) {
+// leading is asked after each answer has been worked out, and the answer is dropped unless it holds.
+func (c *Conn) ServeWatcher(ctx context.Context, epoch uint64, leading func() bool, catalog protocol.CatalogServer, objects protocol.ObjectServer) (stop func(), _ error) {
 	ctx, cancel := context.WithCancel(ctx)
-	s := &watcherServer{conn: c, leading: leading, catalog: catalog, objects: objects}
+	s := &watcherServer{conn: c, epoch: epoch, leading: leading, catalog: catalog, objects: objects}
 	stop = func() {
 		for _, subscription := range s.subscriptions {
 			_ = subscription.Unsubscribe() // This fails only if the connection is closed.
@@ -25,13 +29,13 @@ func (c *Conn) ServeWatcher(ctx context.Context, leading func() bool, catalog pr
 		s.requests.closeAndWait()
 	}
 	err := errors.Join(
-		listen(ctx, s, SubjectDemand, s.demand),
-		listen(ctx, s, SubjectCatalog, s.listKinds),
-		listen(ctx, s, SubjectRead, s.read),
-		listen(ctx, s, SubjectFlush, s.flush),
-		listen(ctx, s, SubjectIndex, s.postIndex),
-		listen(ctx, s, SubjectKeys, s.keys),
-		listen(ctx, s, SubjectChanges, s.changes),
+		serveSubject(ctx, s, SubjectCatalog, s.listKinds),
+		serveSubject(ctx, s, SubjectRead, s.read),
+		serveSubject(ctx, s, SubjectFlush, s.flush),
+		serveSubject(ctx, s, SubjectIndex, s.postIndex),
+		serveSubject(ctx, s, SubjectKeys, s.keys),
+		serveSubject(ctx, s, SubjectHistory, s.history),
+		serveSubject(ctx, s, SubjectChanges, s.changes),
 	)
 	if err != nil {
 		stop()
@@ -44,6 +48,7 @@ func (c *Conn) ServeWatcher(ctx context.Context, leading func() bool, catalog pr
 // for one message at a time, so it gives whatever may wait or take long to a goroutine.
 type watcherServer struct {
 	conn    *Conn
+	epoch   uint64
 	leading func() bool
 	catalog protocol.CatalogServer
 	objects protocol.ObjectServer
@@ -52,7 +57,7 @@ type watcherServer struct {
 	requests      tasks
 }
 
-func listen[M any](ctx context.Context, s *watcherServer, subject string, handle func(context.Context, M, *nats.Msg)) error {
+func serveSubject[M any](ctx context.Context, s *watcherServer, subject string, handle func(context.Context, M, *nats.Msg)) error {
 	subscription, err := Subscribe(s.conn, subject, func(message M, msg *nats.Msg) {
 		s.requests.run(func() { handle(ctx, message, msg) })
 	})
@@ -69,24 +74,26 @@ func respondIfLeading[Reply any](s *watcherServer, msg *nats.Msg, reply Reply, b
 	}
 }
 
-func (s *watcherServer) demand(ctx context.Context, demand protocol.Demand, _ *nats.Msg) {
-	s.catalog.SetDemand(ctx, demand)
+func (s *watcherServer) listKinds(_ context.Context, to addressee, msg *nats.Msg) {
+	if s.takes(to) {
+		respondIfLeading(s, msg, s.catalog.Catalog())
+	}
 }
 
-func (s *watcherServer) listKinds(_ context.Context, _ protocol.None, msg *nats.Msg) {
-	respondIfLeading(s, msg, s.catalog.Catalog())
-}
-
-func (s *watcherServer) read(ctx context.Context, read protocol.Read, msg *nats.Msg) {
+func (s *watcherServer) read(ctx context.Context, request addressedRead, msg *nats.Msg) {
+	if !s.takes(request.addressee) {
+		return
+	}
+	read := &request.Read
 	// Most reads are Gets that need no wait, and a goroutine would cost more than their answer.
 	if read.IsGet() {
-		if answer, bodies := s.objects.TryGet(&read); !answer.Refused {
+		if answer, bodies := s.objects.TryGet(read); !answer.Refused {
 			respondIfLeading(s, msg, answer, bodies...)
 			return
 		}
 	}
 	s.requests.start(func() {
-		answer, bodies, err := s.objects.Read(ctx, &read)
+		answer, bodies, err := s.objects.Read(ctx, read)
 		if err != nil {
 			s.conn.Drop(err)
 		}
@@ -94,20 +101,36 @@ func (s *watcherServer) read(ctx context.Context, read protocol.Read, msg *nats.
 	})
 }
 
-func (s *watcherServer) flush(ctx context.Context, flush protocol.Flush, msg *nats.Msg) {
-	s.requests.start(func() { respondIfLeading(s, msg, s.objects.Flush(ctx, flush)) })
+func (s *watcherServer) flush(ctx context.Context, request addressedFlush, msg *nats.Msg) {
+	if s.takes(request.addressee) {
+		s.requests.start(func() { respondIfLeading(s, msg, s.objects.Flush(ctx, request.Flush)) })
+	}
 }
 
 func (s *watcherServer) postIndex(_ context.Context, values protocol.IndexValues, msg *nats.Msg) {
-	s.objects.PostIndex(values)
-	respondIfLeading(s, msg, protocol.None{})
+	if s.owns(values.Watch, msg) {
+		s.objects.PostIndex(values)
+		respondIfLeading(s, msg, protocol.None{})
+	}
 }
 
 func (s *watcherServer) keys(_ context.Context, request protocol.KeysRequest, msg *nats.Msg) {
-	s.requests.start(func() { respondIfLeading(s, msg, s.objects.Keys(request)) })
+	if s.owns(request.Watch, msg) {
+		s.requests.start(func() { respondIfLeading(s, msg, s.objects.Keys(request)) })
+	}
 }
 
-func (s *watcherServer) changes(_ context.Context, request protocol.ChangesRequest, msg *nats.Msg) {
-	changes, bodies := s.objects.Changes(request)
-	respondIfLeading(s, msg, changes, bodies...)
+func (s *watcherServer) history(ctx context.Context, request protocol.HistoryRequest, msg *nats.Msg) {
+	if s.owns(request.Watch, msg) {
+		s.requests.start(func() { respondIfLeading(s, msg, s.objects.History(ctx, request)) })
+	}
+}
+
+func (s *watcherServer) changes(ctx context.Context, request protocol.ChangesRequest, msg *nats.Msg) {
+	if s.owns(request.Watch, msg) {
+		s.requests.start(func() {
+			changes, bodies := s.objects.Changes(ctx, request)
+			respondIfLeading(s, msg, changes, bodies...)
+		})
+	}
 }

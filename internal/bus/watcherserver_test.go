@@ -17,6 +17,8 @@ import (
 	"github.com/crdbus/crdbus/internal/protocol"
 )
 
+const epoch = 7
+
 // listServer answers Lists with a function. It has none of the other methods.
 type listServer struct {
 	protocol.ObjectServer
@@ -47,7 +49,7 @@ func serveLists(t *testing.T, leading func() bool, list func(context.Context) []
 	must(err)
 	t.Cleanup(conn.Close)
 	must(conn.Verify(t.Context()))
-	stop, err = conn.ServeWatcher(t.Context(), leading, nil, listServer{list: list})
+	stop, err = conn.ServeWatcher(t.Context(), epoch, leading, nil, listServer{list: list})
 	must(err)
 	t.Cleanup(stop)
 	return conn, stop

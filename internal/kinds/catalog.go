@@ -1,13 +1,16 @@
 // Package kinds keeps the watcher's kind records, for the watcher and for those who follow it.
 //
 // Every role resolves a reference by the same rule. A kind is Absent only when the catalog is known
-// to be complete for its group and version; otherwise it is Unknown.
+// to be complete for its group and version; otherwise it is Unknown. A new leader that lags behind
+// the last does not take a copy back in time.
 package kinds
 
 import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/crdbus/crdbus/internal/protocol"
 )
@@ -17,6 +20,13 @@ type Catalog struct {
 	groups map[string][]protocol.Kind
 	// position is how far the records have come, and newest is the highest position heard of.
 	position, newest protocol.Position
+	// removed has the UID of the CRD with which each kind was last removed.
+	removed map[protocol.KindID]types.UID
+}
+
+// Empty makes a catalog that knows that there are no kinds, at the first revision.
+func Empty() Catalog {
+	return Catalog{groups: map[string][]protocol.Kind{}, position: protocol.Position{Count: 1}}
 }
 
 // Position is the epoch and revision that the catalog has reached.
@@ -37,9 +47,13 @@ func (c *Catalog) Replace(snapshot protocol.Catalog) bool {
 	if snapshot.Catalog.Compare(c.position) <= 0 {
 		return false
 	}
+	records := snapshot.Kinds
+	if snapshot.Provisional {
+		records = c.withoutSetbacks(records)
+	}
 	c.position = snapshot.Catalog
 	c.groups = map[string][]protocol.Kind{}
-	for _, kind := range snapshot.Kinds {
+	for _, kind := range records {
 		c.groups[kind.Group] = append(c.groups[kind.Group], kind)
 	}
 	return true
@@ -53,7 +67,9 @@ func (c *Catalog) Apply(event protocol.KindEvent) bool {
 	}
 	c.position.Count++
 	group := slices.DeleteFunc(c.groups[event.Group], func(k protocol.Kind) bool { return k.KindID == event.KindID })
-	if !event.Removed {
+	if event.Removed {
+		c.noteRemoval(event.Kind)
+	} else {
 		group = append(group, event.Kind)
 	}
 	c.groups[event.Group] = group

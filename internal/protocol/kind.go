@@ -170,6 +170,9 @@ const (
 type Catalog struct {
 	Pulse
 	Kinds []Kind `json:"kinds"`
+	// Provisional says that the watcher is a new leader, and may lag behind the last. Until it has
+	// checked with the API server it sends no KindEvent, so each change makes a copy fetch the catalog.
+	Provisional bool `json:"provisional,omitempty"`
 }
 
 // Demand is every kind that some controller needs watched. Every watcher follows it, whether it leads
@@ -183,6 +186,9 @@ type Demand struct {
 	Fence Fence  `json:"fence"`
 	Wants []Want `json:"wants"`
 }
+
+// DemandInterval is how often the dispatcher repeats its Demand, for watchers that start later.
+const DemandInterval = time.Second
 
 // Want asks for a watch whose events carry the fields at Paths.
 type Want struct {

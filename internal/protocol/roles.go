@@ -20,11 +20,13 @@ var (
 )
 
 // Watcher is what the other roles ask of the leading watcher. Each call asks once, and gives up
-// by itself when no answer comes. Bodies are objects' JSON, as the API server sent it.
+// by itself when no answer comes. Bodies are objects' JSON, as the API server sent it. A request that
+// names a watch of an earlier term fails with ErrInterrupted.
 type Watcher interface {
 	Catalog(context.Context) (Catalog, error)
 	Read(context.Context, Read) (_ Answer, bodies []string, _ error)
 	Keys(context.Context, KeysRequest) (KeysPage, error)
+	History(context.Context, HistoryRequest) (History, error)
 	Changes(context.Context, ChangesRequest) (_ Changes, bodies []string, _ error)
 	Flush(context.Context, Flush) (Flushed, error)
 	PostIndex(context.Context, IndexValues) error

@@ -4,10 +4,7 @@ import "context"
 
 // CatalogServer is the part of a watcher that keeps the kind records.
 type CatalogServer interface {
-	// Catalog is empty while the watcher is still starting.
 	Catalog() Catalog
-	// SetDemand starts and stops watches. Those that it starts end with the context at the latest.
-	SetDemand(context.Context, Demand)
 }
 
 // ObjectServer is the part of a watcher that holds the objects. It must be safe for concurrent use.
@@ -19,7 +16,9 @@ type ObjectServer interface {
 	// Flush waits at most MaxWatcherWait.
 	Flush(context.Context, Flush) Flushed
 	Keys(KeysRequest) KeysPage
-	Changes(ChangesRequest) (_ Changes, bodies []string)
+	// History and Changes wait at most MaxWatcherWait.
+	History(context.Context, HistoryRequest) History
+	Changes(context.Context, ChangesRequest) (_ Changes, bodies []string)
 	PostIndex(IndexValues)
 }
 

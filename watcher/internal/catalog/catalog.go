@@ -40,6 +40,8 @@ type Start struct {
 	Paths []string
 	// JustInstalled says that the kind was not served a moment ago, so all its objects are new.
 	JustInstalled bool
+	// Since, unless zero, is the resourceVersion to which the watch's history should reach back.
+	Since uint64
 }
 
 // Stop ends a watch.
@@ -55,29 +57,28 @@ type SetPaths struct {
 	Paths []string
 }
 
-// Catalog holds the kind records of one term. It is not safe for concurrent use.
+// Catalog holds the kind records. It outlasts terms, so its events carry no epoch. It is not safe for concurrent use.
 type Catalog struct {
 	cluster cluster
 	watches watches
 
 	demand protocol.DemandID
 	// wants holds the demand by API group.
-	wants map[string][]protocol.Want
+	wants wantsByGroup
 
 	records kinds.Catalog
 	// missing holds the last event's content for each kind that is wanted and has no record.
 	missing map[protocol.KindID]protocol.Kind
 }
 
-// New makes an empty catalog, whose events carry epoch.
-func New(epoch uint64) *Catalog {
-	c := &Catalog{
+// New makes an empty catalog.
+func New() *Catalog {
+	return &Catalog{
+		records: kinds.Empty(),
 		cluster: newCluster(),
 		watches: watches{byKind: map[protocol.KindID]*watch{}},
 		missing: map[protocol.KindID]protocol.Kind{},
 	}
-	c.records.Replace(protocol.Catalog{Pulse: protocol.Pulse{Catalog: protocol.Position{Epoch: epoch, Count: 1}}})
-	return c
 }
 
 // SetCRD takes a CRD that was added or modified.
@@ -88,7 +89,7 @@ func (c *Catalog) SetCRD(crd *apiextensionsv1.CustomResourceDefinition, now time
 
 // DeleteCRD takes a CRD that was deleted.
 func (c *Catalog) DeleteCRD(crd *apiextensionsv1.CustomResourceDefinition, now time.Time) Actions {
-	c.cluster.deleteCRD(crd)
+	c.cluster.deleteCRD(crd, now)
 	return c.refresh(now, crd.Spec.Group)
 }
 
@@ -101,7 +102,7 @@ func (c *Catalog) ReportCRDWatch(condition protocol.Condition, now time.Time) Ac
 
 // SetDiscovery replaces what discovery last found.
 func (c *Catalog) SetDiscovery(discovery Discovery, now time.Time) Actions {
-	c.cluster.discovery = discovery
+	c.cluster.setDiscovery(discovery)
 	groups := c.cluster.groups().Union(sets.KeySet(c.wants))
 	for _, kind := range c.records.All() {
 		groups.Insert(kind.Group)
@@ -109,19 +110,22 @@ func (c *Catalog) SetDiscovery(discovery Discovery, now time.Time) Actions {
 	return c.refresh(now, sets.List(groups)...)
 }
 
-// SetDemand replaces the wanted kinds, unless a demand at least as new has been taken already.
+// SetDemand replaces the wanted kinds, or adds to them if the demand is partial. It ignores a demand
+// that is older than the last.
 func (c *Catalog) SetDemand(demand protocol.Demand, now time.Time) Actions {
-	if demand.ID.Compare(c.demand) <= 0 {
+	if demand.ID.Compare(c.demand) < 0 {
 		return Actions{}
 	}
-	groups := sets.KeySet(c.wants)
+	before := c.wants
 	c.demand = demand.ID
-	c.wants = map[string][]protocol.Want{}
-	for _, want := range demand.Wants {
-		c.wants[want.Ref.Group] = append(c.wants[want.Ref.Group], want)
-		groups.Insert(want.Ref.Group)
+	c.wants = wantsByGroup{}
+	if demand.Partial {
+		for _, wants := range before {
+			c.wants.add(wants)
+		}
 	}
-	return c.refresh(now, sets.List(groups)...)
+	c.wants.add(demand.Wants)
+	return c.refresh(now, c.wants.groupsThatDiffer(before)...)
 }
 
 // ReportWatch takes the condition that a watch has found. It ignores a watch that has been stopped.
@@ -145,8 +149,17 @@ func (c *Catalog) Tick(now time.Time) Actions {
 	return c.refresh(now, sets.List(groups)...)
 }
 
-// Position is the epoch and revision of the last change.
-func (c *Catalog) Position() protocol.Position { return c.records.Position() }
+// Listing names the resources whose watches have neither finished their first lists nor failed.
+func (c *Catalog) Listing() []string {
+	var resources []string
+	for kind, w := range c.watches.byKind {
+		if w.state() == starting || w.condition.Reason == protocol.ReasonListing {
+			resources = append(resources, kind.GroupResource().String())
+		}
+	}
+	slices.Sort(resources)
+	return resources
+}
 
 // Demand names the demand that the watches follow.
 func (c *Catalog) Demand() protocol.DemandID { return c.demand }
@@ -162,5 +175,5 @@ func (c *Catalog) Missing() []protocol.Kind { return slices.Collect(maps.Values(
 
 // Event makes an event that repeats a record and has no revision.
 func (c *Catalog) Event(kind protocol.Kind) protocol.KindEvent {
-	return protocol.KindEvent{Type: protocol.Lifecycle, Kind: kind, Epoch: c.Position().Epoch}
+	return protocol.KindEvent{Type: protocol.Lifecycle, Kind: kind}
 }

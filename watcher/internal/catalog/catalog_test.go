@@ -49,13 +49,13 @@ func notServed(c *crd)      { c.Spec.Versions[0].Served = false }
 
 // discoveredThings is what discovery says of things that support some verbs.
 func discoveredThings(verbs ...string) Discovery {
-	return NewDiscovery([]*metav1.APIResourceList{{GroupVersion: group + "/v1", APIResources: []metav1.APIResource{
+	return NewDiscovery(time.Time{}, []*metav1.APIResourceList{{GroupVersion: group + "/v1", APIResources: []metav1.APIResource{
 		{Name: "things", Kind: "Thing", Verbs: verbs}, {Name: "things/status", Kind: "Thing"},
 	}}}, nil)
 }
 
 func failedDiscovery() Discovery {
-	return NewDiscovery(nil, map[schema.GroupVersion]error{{Group: group, Version: "v1"}: errors.New("refused")})
+	return NewDiscovery(time.Time{}, nil, map[schema.GroupVersion]error{{Group: group, Version: "v1"}: errors.New("refused")})
 }
 
 // fixture is a catalog, and the copy that another role builds from its events.
@@ -67,8 +67,8 @@ type fixture struct {
 }
 
 func newFixture(t *testing.T) *fixture {
-	f := &fixture{Catalog: New(7), t: t, now: time.Date(2026, 1, 1, 0, 0, 0, 0, time.UTC)}
-	f.follower.Replace(protocol.Catalog{Pulse: protocol.Pulse{Catalog: f.Position()}})
+	f := &fixture{Catalog: New(), t: t, now: time.Date(2026, 1, 1, 0, 0, 0, 0, time.UTC)}
+	f.follower = kinds.Empty()
 	return f
 }
 
@@ -93,7 +93,7 @@ func (f *fixture) follow(actions Actions) {
 			f.t.Errorf("revision %d does not follow %+v", event.Revision, f.follower.Position())
 		}
 	}
-	if got, want := f.follower.Lookup(thingRef), f.records.Lookup(thingRef); !reflect.DeepEqual(got, want) || f.follower.Position() != f.Position() {
+	if got, want := f.follower.Lookup(thingRef), f.records.Lookup(thingRef); !reflect.DeepEqual(got, want) || f.follower.Position() != f.records.Position() {
 		f.t.Errorf("the follower has %+v, want %+v", got, want)
 	}
 }
@@ -195,6 +195,51 @@ func TestAWatchOutlivesAShortGapInTheDemand(t *testing.T) {
 	f.expect(f.Tick(f.now.Add(watchLinger+time.Millisecond)), "stop 1", "things Established")
 }
 
+func TestAPartialDemandOnlyAdds(t *testing.T) {
+	f := servingFixture(t)
+	f.follow(f.demand(protocol.Want{Ref: thingRef, Paths: []string{"a"}}))
+	partial := protocol.Demand{ID: protocol.DemandID{Epoch: 2, Count: 1}, Partial: true}
+	f.expect(f.SetDemand(partial, f.now))
+	f.expect(f.Tick(f.now.Add(time.Hour)))
+	partial.Wants = []protocol.Want{{Ref: thingRef, Paths: []string{"b"}}}
+	f.expect(f.SetDemand(partial, f.now), "paths 1 a,b", "things Established watch 1 a,b")
+
+	f.expect(f.SetDemand(protocol.Demand{ID: partial.ID}, f.now))
+	f.expect(f.Tick(f.now.Add(time.Hour)), "stop 1", "things Established")
+}
+
+func TestAWatchStartsFromTheOldestOfTheLatestPositionsInItsOwnCRD(t *testing.T) {
+	f := newFixture(t)
+	demand := protocol.Demand{ID: protocol.DemandID{Epoch: 1, Count: 1}}
+	for _, since := range []uint64{20, 30} {
+		demand.Wants = []protocol.Want{
+			{Ref: protocol.Ref{Group: group, Version: "v1", Resource: "things"}, Since: 40, UID: "first"},
+			{Ref: thingRef, Since: since, UID: "first"},
+			{Ref: protocol.Ref{Group: group, Kind: "Thing"}, Since: 10, UID: "another"},
+			{Ref: protocol.Ref{Group: group, Resource: "things"}, UID: "first"},
+		}
+		f.SetDemand(demand, f.now)
+	}
+	if starts := f.SetCRD(thingCRD(), f.now).Start; len(starts) != 1 || starts[0].Since != 30 {
+		t.Errorf("got %+v", starts)
+	}
+}
+
+func TestAKindCountsAsListingUntilItsWatchServesOrFails(t *testing.T) {
+	f := newFixture(t)
+	f.SetCRD(thingCRD(), f.now)
+	f.demand(protocol.Want{Ref: thingRef})
+	for _, step := range []struct {
+		report  protocol.Condition
+		listing bool
+	}{{protocol.Condition{}, true}, {kinds.Listing(), true}, {unreachable, false}, {kinds.Established(), false}} {
+		f.ReportWatch(things, 1, step.report, f.now)
+		if got := f.Listing(); slices.Contains(got, "things."+group) != step.listing {
+			t.Errorf("after %+v: got %q", step.report, got)
+		}
+	}
+}
+
 func TestAFailingWatchSetsTheConditionAndOnlyNewsIsPublished(t *testing.T) {
 	f := servingFixture(t)
 	f.now = f.now.Add(time.Minute)
@@ -236,6 +281,17 @@ func TestDiscoveryDoesNotBringBackADeletedCRDsKind(t *testing.T) {
 	f := servingFixture(t)
 	f.follow(f.DeleteCRD(thingCRD(), f.now))
 	f.expect(f.SetDiscovery(discoveredThings("list", "watch"), f.now))
+}
+
+func TestAnAggregatedAPICanTakeADeletedCRDsPlace(t *testing.T) {
+	f := servingFixture(t)
+	f.follow(f.DeleteCRD(thingCRD(), f.now))
+	found := discoveredThings("list", "watch")
+	found.began = f.now.Add(discoveryLag)
+	f.expect(f.SetDiscovery(found, f.now.Add(time.Minute)))
+	found.began = f.now.Add(discoveryLag + time.Second)
+	f.expect(f.SetDiscovery(found, f.now.Add(time.Minute)), "start 2", "things Pending Listing")
+	f.expect(f.ReportWatch(things, 2, kinds.Established(), f.now), "things Established watch 2")
 }
 
 func TestADiscoveredKindIsUnknownAndNotAbsentWhileDiscoveryFails(t *testing.T) {

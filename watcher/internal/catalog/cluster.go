@@ -4,6 +4,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	"k8s.io/apiextensions-apiserver/pkg/apihelpers"
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
@@ -21,31 +22,39 @@ type cluster struct {
 	crds map[string]map[string]*apiextensionsv1.CustomResourceDefinition
 	// crdFailure is zero unless the CRDs cannot be watched.
 	crdFailure protocol.Condition
-	// custom has every resource that has had a CRD. What discovery says of those is ignored,
-	// because it goes on listing a kind for a while after its CRD is deleted.
-	custom    sets.Set[schema.GroupResource]
+	// deleted says when each resource lost its CRD, until discovery can be trusted to know of that.
+	deleted   map[schema.GroupResource]time.Time
 	discovery Discovery
 }
 
+// discoveryLag is how long discovery may go on listing a kind after its CRD is deleted. What it lists
+// later than that is served by an aggregated API.
+const discoveryLag = 5 * time.Second
+
 func newCluster() cluster {
-	return cluster{crds: map[string]map[string]*apiextensionsv1.CustomResourceDefinition{}, custom: sets.New[schema.GroupResource]()}
+	return cluster{crds: map[string]map[string]*apiextensionsv1.CustomResourceDefinition{}, deleted: map[schema.GroupResource]time.Time{}}
 }
 
 func (c *cluster) setCRD(crd *apiextensionsv1.CustomResourceDefinition) {
 	group := crd.Spec.Group
-	c.custom.Insert(schema.GroupResource{Group: group, Resource: crd.Spec.Names.Plural})
 	if c.crds[group] == nil {
 		c.crds[group] = map[string]*apiextensionsv1.CustomResourceDefinition{}
 	}
 	c.crds[group][crd.Name] = crd
 }
 
-func (c *cluster) deleteCRD(crd *apiextensionsv1.CustomResourceDefinition) {
+func (c *cluster) deleteCRD(crd *apiextensionsv1.CustomResourceDefinition, now time.Time) {
 	group := crd.Spec.Group
+	c.deleted[schema.GroupResource{Group: group, Resource: crd.Spec.Names.Plural}] = now
 	delete(c.crds[group], crd.Name)
 	if len(c.crds[group]) == 0 {
 		delete(c.crds, group)
 	}
+}
+
+func (c *cluster) setDiscovery(discovery Discovery) {
+	c.discovery = discovery
+	maps.DeleteFunc(c.deleted, func(_ schema.GroupResource, at time.Time) bool { return discovery.began.Sub(at) > discoveryLag })
 }
 
 func (c *cluster) reportCRDWatch(condition protocol.Condition) {
@@ -79,7 +88,7 @@ func (c *cluster) records(group string) groupRecords {
 		records = append(records, recordsOfCRD(c.crds[group][name])...)
 	}
 	for _, kind := range c.discovery.groups[group] {
-		if !c.custom.Has(kind.GroupResource()) {
+		if _, deleted := c.deleted[kind.GroupResource()]; !deleted && c.crdUID(kind.KindID) == "" {
 			records = append(records, kind)
 		}
 	}

@@ -3,6 +3,7 @@ package catalog
 import (
 	"slices"
 	"strings"
+	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -15,13 +16,14 @@ import (
 // Discovery is the result of one round of discovery, which is how the catalog learns of built-in
 // and aggregated kinds. Its zero value has found nothing.
 type Discovery struct {
+	began       time.Time
 	groups      map[string][]protocol.Kind
 	unwatchable sets.Set[protocol.KindID]
 }
 
-// NewDiscovery reads the resources that were found, and the group versions that did not answer.
-func NewDiscovery(lists []*metav1.APIResourceList, failed map[schema.GroupVersion]error) Discovery {
-	d := Discovery{groups: map[string][]protocol.Kind{}, unwatchable: sets.New[protocol.KindID]()}
+// NewDiscovery reads the resources that a round found, and the group versions that did not answer.
+func NewDiscovery(began time.Time, lists []*metav1.APIResourceList, failed map[schema.GroupVersion]error) Discovery {
+	d := Discovery{began: began, groups: map[string][]protocol.Kind{}, unwatchable: sets.New[protocol.KindID]()}
 	for _, list := range lists {
 		d.add(list)
 	}

@@ -28,8 +28,8 @@ type groupChange struct {
 	now time.Time
 	// before has the records as they were published, and after has them as they should be.
 	before, after groupRecords
-	// wanted has the usable kinds that the demand names, each with the paths that its events carry.
-	wanted  map[protocol.KindID][]string
+	// wanted has the usable kinds that the demand names.
+	wanted  map[protocol.KindID]need
 	actions *Actions
 }
 
@@ -48,20 +48,6 @@ func (c *Catalog) refresh(now time.Time, groups ...string) (actions Actions) {
 		c.updateMissing(change, group)
 	}
 	return actions
-}
-
-// resolve finds the usable kinds that wants name. Each has the paths of all who want it, sorted.
-func resolve(wants []protocol.Want, records groupRecords) map[protocol.KindID][]string {
-	wanted := map[protocol.KindID][]string{}
-	for _, want := range wants {
-		if kind, found := kinds.Find(records, want.Ref); found && kind.State.Usable() {
-			wanted[kind.KindID] = append(wanted[kind.KindID], want.Paths...)
-		}
-	}
-	for id, paths := range wanted {
-		wanted[id] = sets.List(sets.New(paths...))
-	}
-	return wanted
 }
 
 // addWatchState amends a record, which so far says what the cluster does, by what its watch found.
@@ -136,7 +122,7 @@ func (c *Catalog) updateRecords(change *groupChange) {
 
 // commit gives an event the next revision, and applies it to the records.
 func (c *Catalog) commit(change *groupChange, event protocol.KindEvent) {
-	event.Revision = c.Position().Count + 1
+	event.Revision = c.records.Position().Count + 1
 	c.records.Apply(event)
 	change.actions.Events = append(change.actions.Events, event)
 }

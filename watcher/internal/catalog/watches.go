@@ -9,8 +9,8 @@ import (
 	"github.com/crdbus/crdbus/internal/protocol"
 )
 
-// watchLinger is how long a watch outlives the demand for it. A new dispatcher's first demand may
-// lack the kinds of workers that it has not yet heard from.
+// watchLinger is how long a watch outlives the demand for it, so that a controller which is removed
+// and soon added again costs no list.
 const watchLinger = 5 * time.Second
 
 // watchState follows the watch's last report.
@@ -83,7 +83,7 @@ func (ws *watches) adjust(change *groupChange, cluster *cluster) {
 
 // review stops a running watch, or tells it what has changed.
 func (ws *watches) review(change *groupChange, cluster *cluster, id protocol.KindID, w *watch) {
-	paths, wanted := change.wanted[id]
+	need, wanted := change.wanted[id]
 	w.setWanted(wanted, change.now)
 	record, _ := change.after.get(id)
 	if !record.State.Usable() || record.UID != w.uid || w.isAbandoned(change.now) {
@@ -92,9 +92,9 @@ func (ws *watches) review(change *groupChange, cluster *cluster, id protocol.Kin
 		change.actions.Stop = append(change.actions.Stop, Stop{Watch: w.number, KindGone: kindGone})
 		return
 	}
-	if wanted && !slices.Equal(w.paths, paths) {
-		w.paths = paths
-		change.actions.SetPaths = append(change.actions.SetPaths, SetPaths{Watch: w.number, Paths: paths})
+	if wanted && !slices.Equal(w.paths, need.paths) {
+		w.paths = need.paths
+		change.actions.SetPaths = append(change.actions.SetPaths, SetPaths{Watch: w.number, Paths: need.paths})
 	}
 	if record.Generation != w.generation {
 		w.generation = record.Generation
@@ -104,11 +104,12 @@ func (ws *watches) review(change *groupChange, cluster *cluster, id protocol.Kin
 
 func (ws *watches) start(change *groupChange, record protocol.Kind) {
 	ws.lastNumber++
-	w := &watch{number: ws.lastNumber, uid: record.UID, generation: record.Generation, paths: change.wanted[record.KindID]}
+	need := change.wanted[record.KindID]
+	w := &watch{number: ws.lastNumber, uid: record.UID, generation: record.Generation, paths: need.paths}
 	ws.byKind[record.KindID] = w
 	old, _ := change.before.get(record.KindID)
 	change.actions.Start = append(change.actions.Start, Start{
-		Watch: w.number, Kind: record, Paths: w.paths,
+		Watch: w.number, Kind: record, Paths: w.paths, Since: need.since,
 		JustInstalled: old.UID != record.UID || old.Reason == protocol.ReasonNotEstablished,
 	})
 }

@@ -9,7 +9,6 @@ import (
 
 	"github.com/crdbus/crdbus/internal/document"
 	"github.com/crdbus/crdbus/internal/protocol"
-	"github.com/crdbus/crdbus/watcher/internal/store"
 )
 
 var _ protocol.ObjectServer = (*Set)(nil)
@@ -30,7 +29,7 @@ func (s *Set) Read(ctx context.Context, read *protocol.Read) (protocol.Answer, [
 		return protocol.Answer{Refused: true}, nil, err
 	}
 	answer, bodies := w.mirror.Read(ctx, read, matcher)
-	answer.Watch = w.id
+	answer.Watch = protocol.WatchID{Epoch: s.epoch.Load(), Count: w.number}
 	return answer, bodies, nil
 }
 
@@ -66,31 +65,45 @@ func (s *Set) Flush(ctx context.Context, flush protocol.Flush) protocol.Flushed 
 
 // Keys describes a page of a watch's objects.
 func (s *Set) Keys(request protocol.KeysRequest) protocol.KeysPage {
-	if objects := s.storeOf(request.Watch); objects != nil {
-		return objects.Keys(request.After)
+	if w := s.identified(request.Watch); w != nil {
+		return w.store.Keys(request.After)
 	}
 	return protocol.KeysPage{Refused: true}
 }
 
-// Changes gives the bodies of a watch's recent changes.
-func (s *Set) Changes(request protocol.ChangesRequest) (protocol.Changes, []string) {
-	if objects := s.storeOf(request.Watch); objects != nil {
-		return objects.Changes(request.After)
+// History gives a page of a watch's past events, those from before this epoch included.
+func (s *Set) History(ctx context.Context, request protocol.HistoryRequest) protocol.History {
+	w := s.identified(request.Watch)
+	if w == nil {
+		return protocol.History{Expired: true}
+	}
+	history := w.mirror.History(ctx, request)
+	for i := range history.Events {
+		history.Events[i].Epoch = request.Watch.Epoch
+		history.Events[i].Watch = w.number
+	}
+	return history
+}
+
+// Changes gives the bodies of a watch's past changes.
+func (s *Set) Changes(ctx context.Context, request protocol.ChangesRequest) (protocol.Changes, []string) {
+	if w := s.identified(request.Watch); w != nil {
+		return w.mirror.Changes(ctx, request)
 	}
 	return protocol.Changes{Expired: true}, nil
 }
 
 // PostIndex takes the index values that a worker computed.
 func (s *Set) PostIndex(values protocol.IndexValues) {
-	if objects := s.storeOf(values.Watch); objects != nil {
-		objects.PostIndex(values.Index, values.Entries)
+	if w := s.identified(values.Watch); w != nil {
+		w.store.PostIndex(values.Index, values.Entries)
 	}
 }
 
-// storeOf returns nil for a watch that has been forgotten, or that belongs to another epoch.
-func (s *Set) storeOf(id protocol.WatchID) *store.Store {
-	if w := s.numbered(id.Count); w != nil && w.id == id {
-		return w.store
+// identified returns nil for a watch that has been forgotten, or that belongs to another epoch.
+func (s *Set) identified(id protocol.WatchID) *watch {
+	if id.Epoch != s.epoch.Load() {
+		return nil
 	}
-	return nil
+	return s.numbered(id.Count)
 }

@@ -12,6 +12,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
@@ -24,8 +25,6 @@ import (
 
 // Options describes a Set.
 type Options struct {
-	// Epoch is the first part of every WatchID.
-	Epoch uint64
 	// MaxKindBytes bounds the JSON that is kept of one kind.
 	MaxKindBytes int64
 	// Source gives a kind's objects on the API server.
@@ -39,6 +38,8 @@ type Set struct {
 	opts    Options
 	fence   mirror.LatestFence
 	mirrors sync.WaitGroup
+	// epoch is the first part of every WatchID. While it is zero, no event is published.
+	epoch atomic.Uint64
 
 	// mu guards only the two maps. Nothing waits for a store while holding it.
 	mu sync.RWMutex
@@ -51,7 +52,7 @@ type Set struct {
 
 // watch is one run of a mirror with its store. Its fields never change.
 type watch struct {
-	id     protocol.WatchID
+	number uint64
 	kind   protocol.KindID
 	uid    types.UID
 	store  *store.Store
@@ -64,33 +65,42 @@ func New(opts Options) *Set {
 	return &Set{opts: opts, running: map[schema.GroupResource][]*watch{}, byNumber: map[uint64]*watch{}}
 }
 
+// SetEpoch publishes events and answers requests under an epoch from now on. With zero, which is how a
+// Set starts, the watches only fill their stores and histories. They keep their numbers either way.
+func (s *Set) SetEpoch(epoch uint64) { s.epoch.Store(epoch) }
+
 // Spec describes a watch.
 type Spec struct {
 	Number uint64
 	Kind   protocol.KindID
 	// UID is that of the kind's CRD, and empty if it has none.
 	UID types.UID
-	// These two are passed to the store, and Report to the mirror.
+	// These two are passed to the store.
 	Paths             []string
 	AnnounceFirstList bool
-	Report            func(protocol.Condition)
+	// These two are passed to the mirror.
+	Since  uint64
+	Report func(protocol.Condition)
 }
 
 // Start runs a watch until it is stopped or ctx ends. The kind must have no other running watch.
 func (s *Set) Start(ctx context.Context, spec Spec) {
 	ctx, cancel := context.WithCancel(ctx)
-	w := &watch{id: protocol.WatchID{Epoch: s.opts.Epoch, Count: spec.Number}, kind: spec.Kind, uid: spec.UID, cancel: cancel}
+	w := &watch{number: spec.Number, kind: spec.Kind, uid: spec.UID, cancel: cancel}
 	publish := s.opts.Publisher(spec.Kind)
 	w.store = store.New(store.Options{
 		Kind: spec.Kind, Custom: spec.UID != "", AnnounceFirstList: spec.AnnounceFirstList, Paths: spec.Paths,
 		Announce: func(event protocol.Event, _ document.Document) string {
-			event.Epoch = w.id.Epoch
-			event.Watch = w.id.Count
+			event.Epoch = s.epoch.Load()
+			if event.Epoch == 0 {
+				return ""
+			}
+			event.Watch = w.number
 			return publish(event)
 		},
 	})
 	w.mirror = mirror.New(mirror.Options{
-		Source: s.opts.Source(spec.Kind), Store: w.store, Fence: &s.fence, MaxBytes: s.opts.MaxKindBytes, Report: spec.Report,
+		Source: s.opts.Source(spec.Kind), Store: w.store, Fence: &s.fence, Since: spec.Since, MaxBytes: s.opts.MaxKindBytes, Report: spec.Report,
 	})
 
 	// Flush does not wait for a watch that it cannot find, so the watch is entered before it lists.
@@ -137,21 +147,23 @@ func (s *Set) Tidy() {
 	for _, w := range all {
 		if w.store.Tidy() {
 			s.mu.Lock()
-			delete(s.byNumber, w.id.Count)
+			delete(s.byNumber, w.number)
 			s.mu.Unlock()
 		}
 	}
 }
 
-// Sequences gives the number of each watch's last event, stopped watches included.
-func (s *Set) Sequences() map[uint64]uint64 {
+// Progress gives, for each watch, the number of its last event and the resourceVersion that it has
+// reached. It includes stopped watches, and waits for no store.
+func (s *Set) Progress() (sequences, versions map[uint64]uint64) {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
-	sequences := make(map[uint64]uint64, len(s.byNumber))
+	sequences = make(map[uint64]uint64, len(s.byNumber))
+	versions = make(map[uint64]uint64, len(s.byNumber))
 	for number, w := range s.byNumber {
-		sequences[number] = w.store.Sequence()
+		sequences[number], versions[number] = w.store.Progress()
 	}
-	return sequences
+	return sequences, versions
 }
 
 // Size is how much is stored of one kind.

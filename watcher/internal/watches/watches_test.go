@@ -41,11 +41,12 @@ func inBubble(t *testing.T, test func(*testing.T, *fixture)) {
 			return ""
 		}
 		f.Set = New(Options{
-			Epoch: epoch, MaxKindBytes: 1 << 20,
-			Source:    func(kind protocol.KindID) mirror.Source { return f.servers[kind] },
-			Publisher: func(protocol.KindID) func(protocol.Event) string { return publish },
+			MaxKindBytes: 1 << 20,
+			Source:       func(kind protocol.KindID) mirror.Source { return f.servers[kind] },
+			Publisher:    func(protocol.KindID) func(protocol.Event) string { return publish },
 		})
 		t.Cleanup(f.Wait)
+		f.SetEpoch(epoch)
 		for i, kind := range []protocol.KindID{thingsV1, thingsV2} {
 			f.servers[kind].Put("a", kind.Version)
 			f.Start(t.Context(), Spec{Number: uint64(i + 1), Kind: kind, UID: "crd", Report: func(protocol.Condition) {}})
@@ -53,6 +54,11 @@ func inBubble(t *testing.T, test func(*testing.T, *fixture)) {
 		synctest.Wait()
 		test(t, f)
 	})
+}
+
+func (f *fixture) sequences() map[uint64]uint64 {
+	sequences, _ := f.Progress()
+	return sequences
 }
 
 func getA(kind protocol.KindID) *protocol.Read {
@@ -82,7 +88,7 @@ func TestAReadIsAnsweredOnlyByTheWatchOfItsVersionAndCRD(t *testing.T) {
 func TestRequestsForAnotherEpochsWatchGetNothing(t *testing.T) {
 	inBubble(t, func(t *testing.T, f *fixture) {
 		for id, known := range map[protocol.WatchID]bool{watchID(1): true, watchID(3): false, {Epoch: epoch - 1, Count: 1}: false} {
-			changes, _ := f.Changes(protocol.ChangesRequest{Watch: id})
+			changes, _ := f.Changes(t.Context(), protocol.ChangesRequest{Watch: id})
 			if page := f.Keys(protocol.KeysRequest{Watch: id}); page.Refused == known || changes.Expired == known {
 				t.Errorf("%+v gave %+v and %+v", id, page, changes)
 			}
@@ -118,9 +124,9 @@ func TestAStoppedWatchKeepsItsLastChangesForAWhile(t *testing.T) {
 		}
 		f.Tidy()
 		answer, _ := f.TryGet(getA(thingsV1))
-		_, bodies := f.Changes(protocol.ChangesRequest{Watch: watchID(1)})
-		if !answer.Refused || len(bodies) != 2 || !maps.Equal(f.Sequences(), map[uint64]uint64{1: 1, 2: 0}) {
-			t.Errorf("got %+v, the bodies %q and the sequences %v", answer, bodies, f.Sequences())
+		_, bodies := f.Changes(t.Context(), protocol.ChangesRequest{Watch: watchID(1)})
+		if !answer.Refused || len(bodies) != 2 || !maps.Equal(f.sequences(), map[uint64]uint64{1: 1, 2: 0}) {
+			t.Errorf("got %+v, the bodies %q and the sequences %v", answer, bodies, f.sequences())
 		}
 		if sizes := f.Sizes(); len(sizes) != 1 || sizes[0].Kind != thingsV2 || sizes[0].Objects != 1 {
 			t.Errorf("got %+v", sizes)
@@ -129,7 +135,7 @@ func TestAStoppedWatchKeepsItsLastChangesForAWhile(t *testing.T) {
 		f.servers[thingsV1].Counts()
 		time.Sleep(time.Hour)
 		f.Tidy()
-		if numbers := slices.Collect(maps.Keys(f.Sequences())); !slices.Equal(numbers, []uint64{2}) {
+		if numbers := slices.Collect(maps.Keys(f.sequences())); !slices.Equal(numbers, []uint64{2}) {
 			t.Errorf("an hour later the watches are %v", numbers)
 		}
 		if requests := f.servers[thingsV1].Counts(); requests != (mirrortest.Counts{}) {
@@ -149,7 +155,7 @@ func TestABusyStoreHoldsUpNoOtherKindAndNoPulse(t *testing.T) {
 		f.Tidy()
 		busy, _ := f.TryGet(getA(thingsV1))
 		other, _ := f.TryGet(getA(thingsV2))
-		if !busy.Refused || other.Refused || len(f.Sequences()) != 2 {
+		if !busy.Refused || other.Refused || len(f.sequences()) != 2 {
 			t.Errorf("the busy kind gave %+v, and the other %+v", busy, other)
 		}
 	})
