@@ -15,12 +15,17 @@ import (
 )
 
 // Run works until ctx ends, drains, and returns nil. It waits for an API server or bus that is out
-// of reach, and fails only on bad settings. It can be called once.
+// of reach, and fails only on bad settings, or if NATS closes the connection for good. It can be
+// called once.
 func (w *Worker) Run(ctx context.Context) error {
 	if w.started.Swap(true) {
 		return errors.New("this worker has been run already; make another with workers.New")
 	}
 	defer w.conn.Close()
+	return w.conn.UntilClosed(ctx, w.run)
+}
+
+func (w *Worker) run(ctx context.Context) error {
 	defer w.recorders.stop()
 	stopTracing := telemetry.Start(ctx, filepath.Base(os.Args[0]))
 	defer stopTracing(context.WithoutCancel(ctx))

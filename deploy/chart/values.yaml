@@ -23,9 +23,12 @@ rbac:
   allKinds: false
 
 watcher:
+  # Each replica watches and holds every kind that is in use, so that a standby takes over at once.
   replicas: 2
   # A kind whose objects take more than this is reported as too large, and the others go on.
   maxKindBytes: 512Mi
+  # For each replica. Request twice the sum of crdbus_watcher_stored_bytes: a standby that is evicted
+  # for using more than it requested must list everything again.
   resources:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 2Gi}

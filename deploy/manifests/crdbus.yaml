@@ -772,7 +772,7 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 spec:
   clusterIP: None
-  # A node becomes ready only after it has found the others.
+  # A node looks for the others before it becomes ready.
   publishNotReadyAddresses: true
   selector:
     app.kubernetes.io/name: crdbus
@@ -1245,6 +1245,8 @@ spec:
   replicas: 3
   serviceName: crdbus-nats-nodes
   podManagementPolicy: Parallel
+  # A node is ready whatever the state of JetStream, so this gives it time to catch up in a rolling update.
+  minReadySeconds: 10
   selector:
     matchLabels:
       app.kubernetes.io/name: crdbus

@@ -16,7 +16,15 @@ import (
 	"github.com/nats-io/nats.go"
 )
 
-const startTimeout = time.Minute
+const (
+	startTimeout = time.Minute
+	// writeDeadline is how long a client may read nothing before it is cut off. A client that has only
+	// paused must keep its connection, since the other roles take a closed one for a sign of death.
+	writeDeadline = 20 * time.Second
+)
+
+// errStoreInUse is a mistake in the settings, unlike the other failures to open a store.
+var errStoreInUse = errors.New("in use by another process")
 
 // Options configures a Broker. The zero value gives a private, throw-away bus.
 type Options struct {
@@ -33,7 +41,8 @@ type Options struct {
 type Broker struct {
 	server  *server.Server
 	options Options
-	store   *store
+	// store is nil if the server has no JetStream.
+	store *store
 }
 
 // Start returns once the server accepts connections.
@@ -48,23 +57,25 @@ func Start(options Options) (*Broker, error) {
 }
 
 func start(config *server.Options, options Options) (*Broker, error) {
-	store, err := openStore(options.StoreDir)
-	if err != nil {
-		return nil, fmt.Errorf("open the bus's store: %w", err)
+	b := &Broker{options: options}
+	var err error
+	if config.JetStream {
+		if b.store, err = openStore(options.StoreDir); err != nil {
+			return nil, fmt.Errorf("open the bus's store: %w", err)
+		}
+		config.StoreDir = b.store.dir
 	}
-	config.StoreDir = store.dir
-	natsServer, err := server.NewServer(config)
-	if err != nil {
-		store.close()
+	config.WriteDeadline = writeDeadline
+	if b.server, err = server.NewServer(config); err != nil {
+		b.store.close()
 		return nil, fmt.Errorf("configure the embedded NATS server: %w", err)
 	}
 
-	b := &Broker{server: natsServer, options: options, store: store}
 	log := &serverLog{logger: cmp.Or(options.Logger, slog.Default()).With("component", "nats")}
-	natsServer.SetLogger(log, false, false)
+	b.server.SetLogger(log, false, false)
 	// Start recovers the streams and binds the port before it returns, and reports failure only to the log.
-	natsServer.Start()
-	if err = log.fatal(); err == nil && !natsServer.ReadyForConnections(startTimeout) {
+	b.server.Start()
+	if err = log.fatal(); err == nil && !b.server.ReadyForConnections(startTimeout) {
 		err = errors.New("it did not become ready")
 	}
 	if err != nil {
@@ -135,12 +146,15 @@ func openStore(dir string) (s *store, err error) {
 	}
 	if err := lockExclusively(s.lock); err != nil {
 		s.close()
-		return nil, fmt.Errorf("%s is in use by another process (%w): give each its own store directory", s.dir, err)
+		return nil, fmt.Errorf("%s is %w (%w): give each its own store directory", s.dir, errStoreInUse, err)
 	}
 	return s, nil
 }
 
 func (s *store) close() {
+	if s == nil {
+		return
+	}
 	_ = s.lock.Close()
 	if s.temporary {
 		_ = os.RemoveAll(s.dir)

@@ -10,7 +10,6 @@ import (
 	"net"
 	"net/url"
 	"strconv"
-	"sync/atomic"
 	"time"
 
 	"github.com/nats-io/nats-server/v2/server"
@@ -30,6 +29,9 @@ const (
 // handshakeSeconds allows for a node that is short of CPU while every client reconnects.
 const handshakeSeconds = 5
 
+// joinPatience is how long a node that has started is given to find the others and catch up.
+const joinPatience = 3 * time.Second
+
 // NodeOptions configures one server of a closed bus.
 type NodeOptions struct {
 	// Name must be unique in the cluster, and stay with the store.
@@ -47,14 +49,34 @@ type NodeOptions struct {
 // Node is a NATS server that admits each role with its own permissions, and nobody else.
 type Node struct {
 	*Broker
-	caughtUp atomic.Bool
-	gauges   metric.Registration
+	startedAt time.Time
+	gauges    metric.Registration
 }
 
-// StartNode returns once the node accepts connections.
+// StartNode returns once the node accepts connections. Work needs no disk, so a node whose JetStream
+// cannot start runs without it, until it is started again.
 func StartNode(options NodeOptions) (*Node, error) {
+	started, err := startServer(options, true)
+	if err != nil && !errors.Is(err, errStoreInUse) {
+		storeErr := err
+		if started, err = startServer(options, false); err == nil {
+			cmp.Or(options.Logger, slog.Default()).Error("this node carries work but stores nothing; mend its disk and restart it", "error", storeErr)
+		}
+	}
+	if err != nil {
+		return nil, err
+	}
+	n := &Node{Broker: started, startedAt: time.Now()}
+	if err := n.observe(); err != nil {
+		n.Close()
+		return nil, err
+	}
+	return n, nil
+}
+
+func startServer(options NodeOptions, jetStream bool) (*Broker, error) {
 	config := &server.Options{
-		ServerName: options.Name, JetStream: true, NoSigs: true,
+		ServerName: options.Name, JetStream: jetStream, NoSigs: true, Cluster: server.ClusterOpts{Name: bus.ClusterName},
 		TLSConfig: options.ClientTLS, TLSMap: true, TLSTimeout: handshakeSeconds,
 		LameDuckGracePeriod: lameDuckGrace, LameDuckDuration: lameDuckDuration,
 		PingInterval: 10 * time.Second,
@@ -72,16 +94,7 @@ func StartNode(options NodeOptions) (*Node, error) {
 	if err := joinCluster(config, options); err != nil {
 		return nil, err
 	}
-	started, err := start(config, Options{StoreDir: options.StoreDir, Logger: options.Logger})
-	if err != nil {
-		return nil, err
-	}
-	n := &Node{Broker: started}
-	if err := n.observe(); err != nil {
-		n.Close()
-		return nil, err
-	}
-	return n, nil
+	return start(config, Options{StoreDir: options.StoreDir, Logger: options.Logger})
 }
 
 func joinCluster(config *server.Options, options NodeOptions) (err error) {
@@ -89,7 +102,7 @@ func joinCluster(config *server.Options, options NodeOptions) (err error) {
 		return nil
 	}
 	config.Cluster = server.ClusterOpts{
-		Name: "crdbus", TLSConfig: options.RouteTLS, TLSTimeout: handshakeSeconds,
+		Name: bus.ClusterName, TLSConfig: options.RouteTLS, TLSTimeout: handshakeSeconds,
 		// The nodes' own addresses are not in the certificate, and not reachable through a tunnel.
 		NoAdvertise:  true,
 		PingInterval: 2 * time.Second, MaxPingsOut: 3,
@@ -116,17 +129,25 @@ func splitAddress(address string) (host string, port int, err error) {
 	return host, cmp.Or(int(number), server.RANDOM_PORT), nil
 }
 
-// Ready fails until the node has caught up with its streams, which paces a rolling update. After
-// that it ignores JetStream: a node without a quorum still carries work.
+// Ready gives a new node a moment to find the others, so that its clients are not cut off from
+// theirs. After that it ignores JetStream: a node with no quorum or no disk still carries work.
 func (n *Node) Ready(context.Context) error {
 	if !n.server.Running() {
 		return errors.New("the NATS server has stopped")
 	}
-	if !n.caughtUp.Load() {
-		if health := n.server.Healthz(&server.HealthzOptions{}); health.Error != "" {
-			return errors.New(health.Error)
-		}
-		n.caughtUp.Store(true)
+	if time.Since(n.startedAt) < joinPatience {
+		return n.storing()
+	}
+	return nil
+}
+
+// storing fails unless the node's JetStream is healthy and has caught up with its streams.
+func (n *Node) storing() error {
+	if !n.server.JetStreamEnabled() {
+		return errors.New("JetStream is off, because its disk has failed")
+	}
+	if health := n.server.Healthz(&server.HealthzOptions{}); health.Error != "" {
+		return errors.New(health.Error)
 	}
 	return nil
 }
@@ -160,7 +181,7 @@ func (n *Node) observe() (err error) {
 	n.gauges, err = meter.RegisterCallback(func(_ context.Context, o metric.Observer) error {
 		o.ObserveInt64(clients, int64(n.server.NumClients()))
 		var healthy int64
-		if n.server.Healthz(&server.HealthzOptions{}).Error == "" {
+		if n.storing() == nil {
 			healthy = 1
 		}
 		o.ObserveInt64(storing, healthy)

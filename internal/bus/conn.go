@@ -59,6 +59,9 @@ type Conn struct {
 	watcherReconnects uint64
 }
 
+// ClusterName is what crdbus's own NATS nodes call their cluster, even a node that stands alone.
+const ClusterName = "crdbus"
+
 // InboxPrefix is the root of a role's reply subjects.
 func InboxPrefix(role string) string { return "_INBOX." + role }
 
@@ -187,10 +190,11 @@ func (c *Conn) Verify(ctx context.Context) error {
 var streamOfRole = map[string]string{"watcher": StreamEvents, "dispatcher": StreamHeld}
 
 // verifyJetStream fails only if JetStream is surely out of the role's reach. A server without JetStream of
-// its own, such as a leaf node, may still lead to one that has it.
+// its own, such as a leaf node, may still lead to one that has it. One of crdbus's own nodes lacks it only
+// while its disk fails, and work must go on then.
 func (c *Conn) verifyJetStream(ctx context.Context) error {
 	stream, needed := streamOfRole[c.role]
-	if local, _ := c.nats.ConnectedServerJetStream(); local || !needed {
+	if local, _ := c.nats.ConnectedServerJetStream(); local || !needed || c.nats.ConnectedClusterName() == ClusterName {
 		return nil
 	}
 	js, err := jetstream.New(c.nats, jetstream.WithDefaultTimeout(time.Second))

@@ -131,8 +131,10 @@ func (c *Conn) FollowFeed(ctx context.Context, filters []string, since time.Time
 	if err != nil {
 		return fmt.Errorf("read %s: %w", StreamEvents, err)
 	}
-	<-ctx.Done()
-	consuming.Stop()
-	<-consuming.Closed()
-	return nil
+	return c.UntilClosed(ctx, func(ctx context.Context) error {
+		<-ctx.Done()
+		consuming.Stop()
+		<-consuming.Closed()
+		return nil
+	})
 }

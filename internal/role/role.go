@@ -1,7 +1,8 @@
 // Package role runs what the watcher and the dispatcher have in common.
 //
 // A role stands for election only while it has the bus, and steps down when it loses the bus, so
-// that a replica that can do the work takes over. Only bad settings end it.
+// that a replica that can do the work takes over. Only bad settings end it, or a connection that NATS
+// has closed for good.
 package role
 
 import (
@@ -76,7 +77,7 @@ func (r *Role) Run(ctx context.Context, lead func(context.Context, *election.Ter
 	defer r.Conn.Close()
 	shutdown := telemetry.Start(ctx, "crdbus-"+r.name)
 	defer shutdown(context.WithoutCancel(ctx))
-	err := r.verifyAndStand(ctx, lead)
+	err := r.Conn.UntilClosed(ctx, func(ctx context.Context) error { return r.verifyAndStand(ctx, lead) })
 	if errors.Is(err, ctx.Err()) {
 		return nil // Being stopped is not a failure.
 	}

@@ -22,7 +22,7 @@ metadata:
   labels: {{- include "crdbus.labels" $this | nindent 4 }}
 spec:
   clusterIP: None
-  # A node becomes ready only after it has found the others.
+  # A node looks for the others before it becomes ready.
   publishNotReadyAddresses: true
   selector: {{- include "crdbus.selector" $this | nindent 4 }}
   ports:
@@ -35,6 +35,8 @@ spec:
   replicas: {{ $nats.replicas }}
   serviceName: crdbus-nats-nodes
   podManagementPolicy: Parallel
+  # A node is ready whatever the state of JetStream, so this gives it time to catch up in a rolling update.
+  minReadySeconds: 10
   selector:
     matchLabels: {{- include "crdbus.selector" $this | nindent 6 }}
   template:

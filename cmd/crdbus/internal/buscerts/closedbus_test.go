@@ -1,13 +1,13 @@
 package buscerts_test
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
 	"fmt"
 	"log/slog"
-	"net"
 	"strings"
 	"testing"
 	"time"
@@ -54,7 +54,7 @@ func startNode(t *testing.T, set buscerts.Set, options broker.NodeOptions) (*bro
 	var err error
 	options.ClientTLS, options.RouteTLS, err = set.ServerTLS()
 	noError(t, err)
-	options.StoreDir, options.Listen, options.Logger = t.TempDir(), "127.0.0.1:0", slog.New(slog.DiscardHandler)
+	options.StoreDir, options.Listen, options.Logger = cmp.Or(options.StoreDir, t.TempDir()), "127.0.0.1:0", slog.New(slog.DiscardHandler)
 	node, err := broker.StartNode(options)
 	noError(t, err)
 	ctx, cancel := context.WithCancel(t.Context())
@@ -206,7 +206,10 @@ func TestPermissionsAllowEveryUseOfTheStreams(t *testing.T) {
 
 	kind := protocol.KindID{Version: "v1", Resource: "pods"}
 	for range 2 {
-		noError(t, watcher.RewriteKinds(ctx, func() { bus.Publish(watcher, bus.KindSubject(kind), protocol.None{}) }))
+		noError(t, watcher.RewriteKinds(ctx, func() bool {
+			bus.Publish(watcher, bus.KindSubject(kind), protocol.None{})
+			return true
+		}))
 	}
 	bus.Publish(watcher, bus.EventSubject(kind, protocol.Lifecycle), protocol.None{})
 
@@ -239,13 +242,7 @@ func ensureStream(t *testing.T, conn *bus.Conn, name string, replicas int) {
 func TestAClusterKeepsItsStreamsWhenANodeLeavesAndAdmitsNoClientAsANode(t *testing.T) {
 	t.Parallel()
 	set := newCertificates(t)
-	routes := make([]string, 3)
-	for i := range routes {
-		listener, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
-		noError(t, err)
-		routes[i] = listener.Addr().String()
-		noError(t, listener.Close())
-	}
+	routes := freeRoutes(t, 3)
 	var urls []string
 	var nodes []*broker.Node
 	var stops []func()
