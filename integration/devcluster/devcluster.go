@@ -2,7 +2,7 @@
 //
 // A cluster listens on loopback unless told otherwise, keeps its files in one directory, never
 // reads or writes the user's kubeconfig, and dies with this process. Importing this package does
-// not link Kubernetes.
+// not link Kubernetes' server code.
 package devcluster
 
 import (

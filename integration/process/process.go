@@ -77,23 +77,24 @@ func (p *Process) Wait(ctx context.Context) error {
 
 // Kill sends SIGKILL and waits for the child to end.
 func (p *Process) Kill() {
-	p.signal(syscall.SIGKILL)
+	p.Signal(syscall.SIGKILL)
 	<-p.done
 }
 
 // Terminate sends SIGTERM and waits as Wait does.
 func (p *Process) Terminate(ctx context.Context) error {
-	p.signal(syscall.SIGTERM)
+	p.Signal(syscall.SIGTERM)
 	return p.Wait(ctx)
 }
 
 // Pause freezes the child with SIGSTOP.
-func (p *Process) Pause() { p.signal(syscall.SIGSTOP) }
+func (p *Process) Pause() { p.Signal(syscall.SIGSTOP) }
 
 // Resume undoes Pause.
-func (p *Process) Resume() { p.signal(syscall.SIGCONT) }
+func (p *Process) Resume() { p.Signal(syscall.SIGCONT) }
 
-func (p *Process) signal(signal syscall.Signal) {
+// Signal sends a signal to the child, unless it has ended.
+func (p *Process) Signal(signal syscall.Signal) {
 	_ = p.cmd.Process.Signal(signal) // fails only if the child has ended
 }
 

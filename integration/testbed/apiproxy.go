@@ -5,6 +5,7 @@ import (
 	"encoding/pem"
 	"io"
 	"log"
+	"math/rand/v2"
 	"net/http"
 	"net/http/httptest"
 	"net/http/httputil"
@@ -54,18 +55,23 @@ func (r Request) Watch() bool { return r.Query.Get("watch") == "true" || r.Query
 // Interceptor answers a request itself, or passes it to the API server through next.
 type Interceptor func(w http.ResponseWriter, r *http.Request, next http.Handler)
 
-// NewAPIProxy starts a proxy for access.
-func NewAPIProxy(t T, access Access) *APIProxy {
+// NewAPIProxy starts a proxy for access. Given the URLs of further API servers of the same cluster,
+// it sends each request to a random server.
+func NewAPIProxy(t T, access Access, furtherServers ...string) *APIProxy {
 	t.Helper()
-	target, err := url.Parse(access.Config.Host)
-	Must(t, err)
+	var targets []*url.URL
+	for _, server := range append([]string{access.Config.Host}, furtherServers...) {
+		target, err := url.Parse(server)
+		Must(t, err)
+		targets = append(targets, target)
+	}
 	transport, err := rest.TransportFor(rest.AnonymousClientConfig(access.Config))
 	Must(t, err)
 
 	quiet := log.New(io.Discard, "", 0) // broken connections are what the proxy is for
 	p := &APIProxy{watches: map[*Request]context.CancelCauseFunc{}}
 	p.forward = &httputil.ReverseProxy{
-		Rewrite:        func(r *httputil.ProxyRequest) { r.SetURL(target) },
+		Rewrite:        func(r *httputil.ProxyRequest) { r.SetURL(targets[rand.N(len(targets))]) },
 		Transport:      transport,
 		FlushInterval:  -1,
 		ErrorLog:       quiet,

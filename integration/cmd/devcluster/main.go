@@ -4,7 +4,7 @@
 // garbage-collector, namespace, service-account and role-aggregation controllers. It has no nodes.
 //
 // Everything it writes is under --dir, including the kubeconfig. Arguments after "--" go to
-// kube-apiserver.
+// kube-apiserver. With --second, it is only a second API server for the cluster that runs in --dir.
 //
 // It is left out of race builds, so that "go test -race ./..." does not compile Kubernetes again.
 package main
@@ -18,6 +18,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 	"k8s.io/kubernetes/cmd/kube-apiserver/app"
 )
@@ -28,6 +29,7 @@ type settings struct {
 	port        int
 	certNames   []string
 	parent      int
+	second      bool
 }
 
 func main() {
@@ -38,6 +40,7 @@ func main() {
 	flags.IntVar(&s.port, "port", 6443, "port of the API server")
 	flags.StringSliceVar(&s.certNames, "cert-name", nil, "further host name or IP address for the serving certificate")
 	flags.IntVar(&s.parent, "parent", 0, "exit once the process with this id is no longer the parent")
+	flags.BoolVar(&s.second, "second", false, "be only a second API server, on the etcd and with the credentials of the cluster that runs in --dir")
 	_ = flags.Parse(os.Args[1:]) // exits on an error
 
 	if err := run(s, flags.Args()); err != nil {
@@ -56,6 +59,9 @@ func run(s settings, apiServerFlags []string) (err error) {
 	if s.dir, err = filepath.Abs(s.dir); err != nil {
 		return err
 	}
+	if s.second {
+		return s.apiServer("unix://"+s.path(secondSocket), apiServerFlags).Execute()
+	}
 	if err := os.MkdirAll(s.dir, 0o700); err != nil {
 		return err
 	}
@@ -67,9 +73,13 @@ func run(s settings, apiServerFlags []string) (err error) {
 		return fmt.Errorf("start etcd: %w", err)
 	}
 	defer etcd.Close()
+	stopSecond, err := serveSecond(s, etcd.Server)
+	if err != nil {
+		return fmt.Errorf("serve etcd to a second API server: %w", err)
+	}
+	defer stopSecond()
 
-	apiServer := app.NewAPIServerCommand()
-	apiServer.SetArgs(append(s.apiServerFlags(endpoint), apiServerFlags...))
+	apiServer := s.apiServer(endpoint, apiServerFlags)
 	ctx := apiServer.Context() // ends on SIGTERM
 	stopped := make(chan error, 2)
 	go func() { stopped <- apiServer.Execute() }()
@@ -82,6 +92,12 @@ func run(s settings, apiServerFlags []string) (err error) {
 		}
 	}()
 	return <-stopped
+}
+
+func (s settings) apiServer(etcdEndpoint string, furtherFlags []string) *cobra.Command {
+	command := app.NewAPIServerCommand()
+	command.SetArgs(append(s.apiServerFlags(etcdEndpoint), furtherFlags...))
+	return command
 }
 
 func (s settings) apiServerFlags(etcdEndpoint string) []string {
