@@ -81,7 +81,7 @@ func (f *crdFollower) awaitFirstList(ctx context.Context) bool {
 // that the CRDs cannot be watched. It must follow awaitFirstList.
 func (f *crdFollower) catchUp(ctx context.Context) bool {
 	for f.condition.Load().State == protocol.Established {
-		versions, err := f.source.VersionList(ctx, maxCheckedCRDs)
+		versions, err := f.source.VersionList(ctx, maxCheckedCRDs, "")
 		if err == nil && f.store.AwaitVersionList(ctx, crdPatience, versions) {
 			break
 		}

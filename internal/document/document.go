@@ -85,13 +85,22 @@ var pathStep = regexp.MustCompile(`(?:\\\.|[^.])+`)
 // Field returns the scalar at a dotted path as text, or "" if there is none.
 func (d Document) Field(path string) string { return d.scalar(gjsonPath(path)) }
 
+// steps splits a dotted path into the names of members.
+func steps(path string) []string {
+	names := pathStep.FindAllString(path, -1)
+	for i, name := range names {
+		names[i] = strings.ReplaceAll(name, `\.`, ".")
+	}
+	return names
+}
+
 // gjsonPath escapes the characters in a dotted path that gjson would read as wildcards or queries.
 func gjsonPath(path string) string {
-	steps := pathStep.FindAllString(path, -1)
-	for i, step := range steps {
-		steps[i] = gjson.Escape(strings.ReplaceAll(step, `\.`, "."))
+	names := steps(path)
+	for i, name := range names {
+		names[i] = gjson.Escape(name)
 	}
-	return strings.Join(steps, ".")
+	return strings.Join(names, ".")
 }
 
 func (d Document) scalar(gjsonPath string) string {

@@ -4,6 +4,8 @@ package protocol
 type KeysRequest struct {
 	Watch WatchID `json:"watch"`
 	After string  `json:"after,omitempty"`
+	// Keys, if set, asks for just those of these objects that exist, as one page.
+	Keys []Key `json:"keys,omitempty"`
 }
 
 // KeysPage answers a KeysRequest.

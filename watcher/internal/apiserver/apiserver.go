@@ -4,7 +4,8 @@
 //     the watcher's work.
 //   - The data of a Secret is never requested, and no metadata that could quote it is returned.
 //   - A list that was cut short is an error, never a shorter list.
-//   - Every request has a time limit, and no list or watch is retried here.
+//   - A page is bounded in bytes as well as in objects, if the server pages at all.
+//   - Every request has a time limit, and no request that failed is retried here.
 package apiserver
 
 import (

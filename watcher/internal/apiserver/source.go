@@ -2,6 +2,7 @@ package apiserver
 
 import (
 	"bufio"
+	"bytes"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -19,10 +20,7 @@ import (
 	"github.com/crdbus/crdbus/internal/document"
 	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/watcher/internal/mirror"
-	"github.com/crdbus/crdbus/watcher/internal/store"
 )
-
-const pageSize = 500
 
 // The forms in which objects are requested, as values of the Accept header.
 const (
@@ -40,29 +38,34 @@ const crdFields = `{"metadata":metadata.{name,uid,resourceVersion,generation,del
 // Source lists and watches one kind. Of a Secret it gives only metadata.
 func (c *Client) Source(kind protocol.KindID) mirror.Source {
 	if kind.IsSecret() {
-		return source{client: c, kind: kind, listAs: metadataList, watchAs: metadataEvents, keep: secretMetadata}
+		return &source{client: c, kind: kind, listAs: metadataList, watchAs: metadataEvents, keep: secretMetadata}
 	}
-	keep := func(raw string) document.Document { return document.Document(strings.Clone(raw)) }
-	return source{client: c, kind: kind, listAs: whole, watchAs: whole, keep: keep}
+	keep := func(raw string) document.Document { return document.Document(raw) }
+	return &source{client: c, kind: kind, listAs: whole, watchAs: whole, keep: keep}
 }
 
 // CRDSource lists and watches the CRDs without their schemas, which are nearly all of their size.
 func (c *Client) CRDSource() mirror.Source {
 	keep := func(raw string) document.Document { return document.Document(gjson.Get(raw, crdFields).Raw) }
-	return source{client: c, kind: crdKind, listAs: whole, watchAs: whole, keep: keep}
+	return &source{client: c, kind: crdKind, listAs: whole, watchAs: whole, keep: keep}
 }
 
 type source struct {
 	client          *Client
 	kind            protocol.KindID
 	listAs, watchAs string
-	// keep gives what is stored of an object. It copies, so that the response can be freed.
+	// keep gives what is stored of an object. The result may share the memory of raw.
 	keep func(raw string) document.Document
+
+	// Only List uses these. pageSize suits the objects last seen, and is zero before the first page.
+	pageSize int
+	// buffer serves all the pages of a list.
+	buffer bytes.Buffer
 }
 
 // request turns off client-go's retries, which would obey a Retry-After of one second. That second
 // would be most of the time that a new kind takes to start.
-func (s source) request(accept string) *rest.Request {
+func (s *source) request(accept string) *rest.Request {
 	root := "/apis"
 	if s.kind.Group == "" {
 		root = "/api"
@@ -70,79 +73,10 @@ func (s source) request(accept string) *rest.Request {
 	return s.client.rest.Get().AbsPath(root, s.kind.Group, s.kind.Version, s.kind.Resource).SetHeader("Accept", accept).MaxRetries(0)
 }
 
-func (s source) List(ctx context.Context, next string) (mirror.Page, error) {
-	raw, err := s.readPage(ctx, s.listAs, pageSize, next)
-	if err != nil {
-		return mirror.Page{}, err
-	}
-	page := mirror.Page{Objects: make([]document.Document, len(raw.items)), Version: raw.version, Next: raw.next}
-	for i, item := range raw.items {
-		page.Objects[i] = s.keep(item.Raw)
-	}
-	return page, nil
-}
-
-func (s source) VersionList(ctx context.Context, limit int) (store.VersionList, error) {
-	raw, err := s.readPage(ctx, metadataList, limit, "")
-	if err != nil {
-		return store.VersionList{}, err
-	}
-	versions := store.VersionList{Version: raw.version, Objects: make(map[string]string, len(raw.items)), Complete: raw.next == ""}
-	for _, item := range raw.items {
-		object := document.Document(item.Raw).Summary()
-		versions.Objects[object.String()] = object.ResourceVersion
-	}
-	return versions, nil
-}
-
-// rawPage is one page of a list. Its items share the memory of the whole response.
-type rawPage struct {
-	items   []gjson.Result
-	version uint64
-	next    string
-}
-
-func (s source) readPage(ctx context.Context, accept string, limit int, next string) (rawPage, error) {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	request := s.request(accept).Param("limit", strconv.Itoa(limit))
-	if next != "" {
-		request.Param("continue", next)
-	}
-	body, err := request.Stream(ctx)
-	if err != nil {
-		return rawPage{}, cannot("list", err)
-	}
-	defer func() { _ = body.Close() }()
-	data, err := io.ReadAll(io.LimitReader(body, s.client.maxBytes+1))
-	if err != nil {
-		return rawPage{}, cannot("list", err)
-	}
-	if int64(len(data)) > s.client.maxBytes {
-		return rawPage{}, mirror.ErrTooLarge
-	}
-	// A server that fails while it streams a list has already answered 200.
-	if !gjson.ValidBytes(data) {
-		return rawPage{}, cannot("list", io.ErrUnexpectedEOF)
-	}
-	var page rawPage
-	gjson.ParseBytes(data).ForEach(func(name, value gjson.Result) bool {
-		switch name.Str {
-		case "items":
-			page.items = value.Array()
-		case "metadata":
-			page.version = protocol.ParseVersion(value.Get("resourceVersion").Str)
-			page.next = value.Get("continue").Str
-		}
-		return true
-	})
-	return page, nil
-}
-
-func (s source) Watch(ctx context.Context, after uint64, length time.Duration) (mirror.Stream, error) {
+func (s *source) Watch(ctx context.Context, after string, length time.Duration) (mirror.Stream, error) {
 	ctx, cancel := context.WithTimeout(ctx, length+requestTimeout)
 	body, err := s.request(s.watchAs).Param("watch", "true").Param("allowWatchBookmarks", "true").
-		Param("resourceVersion", strconv.FormatUint(after, 10)).
+		Param("resourceVersion", after).
 		Param("timeoutSeconds", strconv.Itoa(int(length.Seconds()))).Stream(ctx)
 	if err != nil {
 		cancel()
@@ -166,7 +100,7 @@ func (s *stream) Next() (watch.EventType, document.Document, error) {
 		return "", "", io.EOF
 	}
 	eventType := watch.EventType(gjson.Get(line, "type").Str)
-	object := gjson.Get(line, "object").Raw
+	object := strings.Clone(gjson.Get(line, "object").Raw)
 	switch eventType {
 	case watch.Error:
 		return "", "", cannot("watch", statusError(object))

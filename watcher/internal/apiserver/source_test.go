@@ -14,11 +14,14 @@ import (
 
 	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/watcher/internal/mirror"
+	"github.com/crdbus/crdbus/watcher/internal/store"
 )
 
-const maxPageBytes = 1000
+const maxKindBytes = 1000
 
 var things = protocol.KindID{Group: "g", Version: "v1", Resource: "things"}
+
+var firstPage = mirror.PageRequest{Intern: store.New(store.Options{}).Intern}
 
 // answering makes a client whose every request gets one body. The channel has each Accept header.
 func answering(t *testing.T, body string) (*Client, <-chan string) {
@@ -29,7 +32,7 @@ func answering(t *testing.T, body string) (*Client, <-chan string) {
 		_, _ = io.WriteString(w, body)
 	}))
 	t.Cleanup(server.Close)
-	client, err := New(&rest.Config{Host: server.URL}, maxPageBytes)
+	client, err := New(&rest.Config{Host: server.URL}, maxKindBytes)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -39,10 +42,10 @@ func answering(t *testing.T, body string) (*Client, <-chan string) {
 func TestAListThatIsCutShortOrTooLargeIsAnError(t *testing.T) {
 	for body, want := range map[string]error{
 		`{"metadata":{"resourceVersion":"3"},"items":[{"metadata":{"name":"a"}},`: io.ErrUnexpectedEOF,
-		`{"items":["` + strings.Repeat("x", maxPageBytes) + `"]}`:                 mirror.ErrTooLarge,
+		`{"items":["` + strings.Repeat("x", maxKindBytes) + `"]}`:                 mirror.ErrTooLarge,
 	} {
 		client, _ := answering(t, body)
-		if _, err := client.Source(things).List(t.Context(), ""); !errors.Is(err, want) {
+		if _, err := client.Source(things).List(t.Context(), firstPage); !errors.Is(err, want) {
 			t.Errorf("got %v, want %v", err, want)
 		}
 	}
@@ -51,7 +54,7 @@ func TestAListThatIsCutShortOrTooLargeIsAnError(t *testing.T) {
 func TestAWatchGivesItsEventsAndThenTheServersError(t *testing.T) {
 	client, _ := answering(t, `{"type":"ADDED","object":{"metadata":{"name":"a"}}}`+"\n"+
 		`{"type":"ERROR","object":{"kind":"Status","reason":"Expired","code":410}}`+"\n"+`{"type":"ADDED","obj`)
-	events, err := client.Source(things).Watch(t.Context(), 1, time.Minute)
+	events, err := client.Source(things).Watch(t.Context(), "1", time.Minute)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -73,11 +76,11 @@ func TestASecretKeepsNothingThatCanHoldItsData(t *testing.T) {
 	// This one line serves as a list and as an event.
 	client, accepts := answering(t, `{"items":[`+secret+`],"type":"ADDED","object":`+secret+"}\n")
 	source := client.Source(protocol.KindID{Version: "v1", Resource: "secrets"})
-	page, err := source.List(t.Context(), "")
+	page, err := source.List(t.Context(), firstPage)
 	if err != nil {
 		t.Fatal(err)
 	}
-	events, err := source.Watch(t.Context(), 1, time.Minute)
+	events, err := source.Watch(t.Context(), "1", time.Minute)
 	if err != nil {
 		t.Fatal(err)
 	}

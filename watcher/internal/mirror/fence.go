@@ -83,7 +83,7 @@ func (m *Mirror) passFences(ctx context.Context) {
 // whether it got there. It gives the open watch a moment, and then asks for a bookmark. If that fails
 // too, it asks for a new list and reports false: the store passes the fence when it takes that list.
 func (m *Mirror) catchUp(ctx context.Context) bool {
-	versions, err := m.source.VersionList(ctx, versionListObjects)
+	versions, err := m.source.VersionList(ctx, versionListObjects, "")
 	if err != nil {
 		return false
 	}

@@ -1,22 +1,21 @@
 // Package mirror keeps one store equal to one kind on the API server, by listing and watching. It
 // knows nothing of elections or of the bus. It guarantees:
 //
-//   - The store serves only after a consistent list, and stops when a failure may have lost a change.
-//   - A watch that merely ends is resumed, with no new list.
+//   - The store begins to serve only once it is as new as the API server was after Run began.
+//   - A watch that ends, breaks or is refused for a while is resumed, and the store serves meanwhile.
+//   - A page that fails is asked for again, and a list holds one page at a time.
+//   - The store learns of a restore of etcd that took the server below its version, or changed its last event.
 //   - The store passes a fence only when it has every write that the fence stands for.
 //   - Every failure is retried with back-off for as long as Run lasts, and one that persists is reported.
 package mirror
 
 import (
 	"context"
-	"errors"
-	"io"
-	"math/rand/v2"
 	"sync"
+	"sync/atomic"
 	"time"
 
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	"k8s.io/apimachinery/pkg/watch"
+	"github.com/cenkalti/backoff/v4"
 
 	"github.com/crdbus/crdbus/internal/notify"
 	"github.com/crdbus/crdbus/internal/protocol"
@@ -25,18 +24,10 @@ import (
 )
 
 const (
-	// A watch lasts between watchLength and twice that, so that the kinds do not reconnect together.
-	watchLength = 5 * time.Minute
-	// The API server sends a bookmark two seconds before a watch ends, so a watch of this length
-	// gets one after a second.
-	bookmarkWatchLength = 3 * time.Second
-
 	firstRetry   = 5 * time.Millisecond
 	longestRetry = 2 * time.Second
 	// steadyLength is how long a successful attempt must last for the back-off to start over.
 	steadyLength = time.Second
-	// tooLargeRetry is long because each attempt reads as much as the limit allows.
-	tooLargeRetry = time.Minute
 )
 
 // state says what a mirror's next attempt does.
@@ -59,12 +50,14 @@ type Options struct {
 	Store  *store.Store
 	// Fence is shared by all the mirrors of a process.
 	Fence *LatestFence
-	// Since, unless zero, is the resourceVersion to which the store's history should reach back.
+	// Since, unless zero, is the resourceVersion to which the store's history should reach back. The
+	// kind is listed as it was then, and the watch replays the rest. If the API server no longer can
+	// do that, the history has only the objects that are newer.
 	Since uint64
 	// MaxBytes bounds the JSON that the store keeps.
 	MaxBytes int64
 	// Report receives the kind's condition, one call at a time, and may get the same one again.
-	// It learns that the kind is established before the store takes any event from the watch.
+	// Unless Since is set, it learns that the kind is established before the store takes a watch's event.
 	Report func(protocol.Condition)
 }
 
@@ -75,24 +68,46 @@ type Mirror struct {
 	fence    *LatestFence
 	maxBytes int64
 
-	reporter    reporter
+	reporter    *reporter
 	requests    requests
 	schema      schemaChanges
 	fenceNeeded notify.Signal
+	readiness   readiness
+	// rewound is signalled when the store has been listed in the past.
+	rewound notify.Signal
+	// bridged is the last position that bridge found to be as good as the end of its gap.
+	bridged atomic.Uint64
 
 	// Only the goroutine of follow uses these.
 	state state
-	// failingSince is zero unless an attempt has failed since the store last began to serve.
+	place place
+	// paging is nil unless a list is under way, and expiredLists counts those in a row that took too long.
+	paging       *pagedList
+	expiredLists int
+	// since is zero after the first list. canRewind says that this list may still be made at since.
+	since     uint64
+	canRewind bool
+	backOff   backoff.BackOff
+	// failingSince is zero unless an attempt has failed since the last page or steady watch.
 	failingSince time.Time
 }
 
 // New makes a mirror. It makes no request.
 func New(opts Options) *Mirror {
+	reporter := &reporter{send: opts.Report}
+	serve := func() {
+		opts.Store.Serve()
+		reporter.reportServing()
+	}
 	return &Mirror{
 		source: opts.Source, store: opts.Store, fence: opts.Fence, maxBytes: opts.MaxBytes,
-		reporter:    reporter{send: opts.Report},
+		reporter:    reporter,
 		schema:      schemaChanges{added: notify.NewSignal()},
 		fenceNeeded: notify.NewSignal(),
+		readiness:   readiness{serve: serve},
+		rewound:     notify.NewSignal(),
+		since:       opts.Since, canRewind: opts.Since != 0,
+		backOff: retry.Schedule(firstRetry, longestRetry),
 	}
 }
 
@@ -103,12 +118,12 @@ func (m *Mirror) Run(ctx context.Context) {
 	running.Go(func() { m.reporter.reportSlowStart(ctx) })
 	running.Go(func() { m.passFences(ctx) })
 	running.Go(func() { m.listAfterSchemaChanges(ctx) })
+	running.Go(func() { m.reachPresent(ctx) })
 	m.follow(ctx)
 }
 
 // follow makes one attempt after another, with back-off between them.
 func (m *Mirror) follow(ctx context.Context) {
-	schedule := retry.Schedule(firstRetry, longestRetry)
 	for {
 		began := time.Now()
 		err := m.attempt(ctx)
@@ -116,15 +131,11 @@ func (m *Mirror) follow(ctx context.Context) {
 			return
 		}
 		if time.Since(began) > steadyLength && m.failingSince.IsZero() {
-			schedule.Reset()
+			m.backOff.Reset()
 		}
-		wait := schedule.NextBackOff()
+		wait := m.backOff.NextBackOff()
 		if err != nil {
-			m.handleFailure(err)
-		}
-		if errors.Is(err, ErrTooLarge) {
-			m.store.Discard()
-			wait = tooLargeRetry
+			wait = max(wait, m.handleFailure(err))
 		}
 		if !retry.Sleep(ctx, wait) {
 			return
@@ -134,143 +145,19 @@ func (m *Mirror) follow(ctx context.Context) {
 
 // attempt lists if it must, and then watches until the watch ends or is interrupted.
 func (m *Mirror) attempt(ctx context.Context) error {
-	if m.requests.takeList() && m.state == resuming {
-		m.state = listing
-	}
-	if m.state != listing {
-		restored, err := m.serverWentBack(ctx)
-		if err != nil {
+	if m.state == probing {
+		if err := m.probe(ctx); err != nil {
 			return err
 		}
-		if restored {
-			m.state = listing
-		}
+		m.state = listing
 	}
-	if m.state == listing {
+	resumed := m.state == resuming && !m.requests.takeList()
+	if !resumed {
+		m.state = listing
 		if err := m.list(ctx); err != nil {
 			return err
 		}
 		m.state = resuming
 	}
-	if err := m.watch(ctx); err != nil {
-		return watchError{err}
-	}
-	return nil
-}
-
-// serverWentBack detects a restore of etcd. The API server would accept a watch from a version
-// that it has not reached, and would drop every event until it got there.
-func (m *Mirror) serverWentBack(ctx context.Context) (bool, error) {
-	versions, err := m.source.VersionList(ctx, 1)
-	if err != nil {
-		return false, err
-	}
-	return versions.Version < m.store.Version(), nil
-}
-
-func (m *Mirror) list(ctx context.Context) error {
-	m.store.BeginList()
-	list := store.List{Fence: m.fence.Get(), Schema: m.schema.settled()}
-	var size int64
-	for next := ""; ; {
-		page, err := m.source.List(ctx, next)
-		if err != nil {
-			return err
-		}
-		for _, doc := range page.Objects {
-			size += int64(len(doc))
-		}
-		if size > m.maxBytes {
-			return ErrTooLarge
-		}
-		list.Objects = append(list.Objects, page.Objects...)
-		if page.Next == "" {
-			list.Version = page.Version
-			m.store.Replace(list)
-			return nil
-		}
-		next = page.Next
-	}
-}
-
-func (m *Mirror) watch(ctx context.Context) error {
-	ctx, interrupt := context.WithCancel(ctx)
-	defer interrupt()
-	length := watchLength + rand.N(watchLength)
-	if m.requests.beginWatch(interrupt) {
-		length = bookmarkWatchLength
-	}
-	err := m.applyWatch(ctx, length)
-	if ctx.Err() != nil {
-		return nil // A watch that was interrupted has not failed.
-	}
-	if m.schema.mayHaveEndedWatch() {
-		m.requests.askForList()
-	}
-	return err
-}
-
-// applyWatch opens a watch and gives its events to the store.
-func (m *Mirror) applyWatch(ctx context.Context, length time.Duration) error {
-	stream, err := m.source.Watch(ctx, m.store.Version(), length)
-	if err != nil {
-		return err
-	}
-	defer stream.Close()
-	if m.state == probing {
-		m.state = listing
-		return nil
-	}
-	m.store.Serve()
-	m.failingSince = time.Time{}
-	m.reporter.reportServing()
-	for {
-		eventType, doc, err := stream.Next()
-		switch {
-		case errors.Is(err, io.EOF):
-			return nil
-		case err != nil:
-			return err
-		case eventType == watch.Bookmark:
-			m.store.Advance(doc.Summary().Version())
-		case eventType == watch.Deleted:
-			m.store.Delete(doc)
-		default:
-			m.store.Put(doc)
-		}
-		if m.store.Bytes() > m.maxBytes {
-			return ErrTooLarge
-		}
-	}
-}
-
-// watchError marks the failure of a watch, as opposed to that of a list.
-type watchError struct{ error }
-
-func (e watchError) Unwrap() error { return e.error }
-
-// handleFailure chooses the state for the next attempt, and reports a failure that is not routine.
-func (m *Mirror) handleFailure(err error) {
-	if m.failingSince.IsZero() {
-		m.failingSince = time.Now()
-	}
-	// The API server answers 404 and then 429 for a moment after a kind is established.
-	early := time.Since(m.failingSince) < startPatience
-	if early && apierrors.IsTooManyRequests(err) {
-		return
-	}
-
-	_, watchFailed := errors.AsType[watchError](err)
-	refused := apierrors.IsForbidden(err) || apierrors.IsTooManyRequests(err)
-	if refused && (watchFailed || m.state == probing) {
-		m.state = probing
-	} else {
-		m.state = listing
-	}
-	m.store.Outdate()
-
-	routine := apierrors.IsResourceExpired(err) || apierrors.IsGone(err) || (early && apierrors.IsNotFound(err))
-	if !routine {
-		m.reporter.report(conditionOf(err))
-	}
+	return m.watch(ctx, resumed)
 }

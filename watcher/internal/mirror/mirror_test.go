@@ -27,6 +27,8 @@ var (
 	errForbidden = apierrors.NewForbidden(schema.GroupResource{}, "", errors.New("no"))
 	errNotFound  = apierrors.NewNotFound(schema.GroupResource{}, "")
 	errBusy      = apierrors.NewTooManyRequests("busy", 1)
+	errStarting  = apierrors.NewTooManyRequests("storage is (re)initializing", 1)
+	errRefused   = errors.New("connection refused")
 	errExpired   = apierrors.NewResourceExpired("too old")
 )
 
@@ -52,18 +54,23 @@ type fixture struct {
 func inBubble(t *testing.T, test func(*testing.T, *fixture)) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
-		f := &fixture{t: t, server: &mirrortest.Server{}}
-		f.server.Put("a", "first")
-		f.store = store.New(store.Options{Custom: true, Announce: func(event protocol.Event, _ document.Document) string {
-			f.note(&f.events, fmt.Sprint(event.Sequence, " ", event.Type, " ", event.Object.Name))
-			return ""
-		}})
-		f.mirror = mirror.New(mirror.Options{
-			Source: f.server, Store: f.store, Fence: &f.fence, MaxBytes: maxBytes,
-			Report: func(c protocol.Condition) { f.note(&f.reports, strings.TrimSpace(fmt.Sprint(c.State, " ", c.Reason))) },
-		})
-		test(t, f)
+		server := &mirrortest.Server{}
+		server.Put("a", "first")
+		test(t, newFixture(t, server, 0))
 	})
+}
+
+func newFixture(t *testing.T, server *mirrortest.Server, since uint64) *fixture {
+	f := &fixture{t: t, server: server}
+	f.store = store.New(store.Options{Custom: true, Announce: func(event protocol.Event, _ document.Document) string {
+		f.note(&f.events, fmt.Sprint(event.Sequence, " ", event.Type, " ", event.Object.Name))
+		return ""
+	}})
+	f.mirror = mirror.New(mirror.Options{
+		Source: f.server, Store: f.store, Fence: &f.fence, MaxBytes: maxBytes, Since: since,
+		Report: func(c protocol.Condition) { f.note(&f.reports, strings.TrimSpace(fmt.Sprint(c.State, " ", c.Reason))) },
+	})
+	return f
 }
 
 func (f *fixture) note(list *[]string, text string) {
@@ -183,10 +190,10 @@ func TestAnExpiredWatchLeadsQuietlyToAListOfTheDifferences(t *testing.T) {
 		f.server.Delete("a")
 		f.server.Put("b", "new")
 		synctest.Wait()
-		f.wantList("refused")
+		f.wantList("first same")
 		pass(time.Second)
 		f.wantList("new same")
-		f.wantEvents("2 added b", "3 deleted a")
+		f.wantEvents("1 added b", "2 deleted a")
 		f.wantRequests(counts{Pages: 1, Watches: 1})
 		f.wantReports("Established")
 	})
@@ -196,7 +203,7 @@ func TestARestoredServerIsListedAgain(t *testing.T) {
 	inBubble(t, func(_ *testing.T, f *fixture) {
 		f.server.Put("a", "second")
 		f.startServing()
-		f.server.Restore()
+		f.server.Restore(0)
 		f.server.Put("b", "restored")
 		pass(time.Second)
 		f.server.Put("c", "later")
@@ -211,7 +218,7 @@ func TestEachFailureHasItsConditionAndEndsByItself(t *testing.T) {
 		atOnce, later []string
 	}{
 		"forbidden":   {errForbidden, []string{"Unavailable Forbidden"}, []string{"Unavailable Forbidden"}},
-		"unreachable": {errors.New("connection refused"), []string{"Unknown Unreachable"}, []string{"Unknown Unreachable"}},
+		"unreachable": {errRefused, nil, []string{"Unknown Unreachable"}},
 		"conversion": {
 			errors.New("conversion webhook for x failed"), []string{"Unavailable ConversionFailing"}, []string{"Unavailable ConversionFailing"},
 		},
@@ -227,7 +234,6 @@ func TestEachFailureHasItsConditionAndEndsByItself(t *testing.T) {
 				f.wantReports(test.atOnce...)
 				pass(time.Minute)
 				f.wantReports(test.later...)
-				f.wantList("refused")
 				if got := f.server.Counts(); got.Pages+got.VersionLists > 80 {
 					t.Errorf("a minute of failures took %+v", got)
 				}
@@ -246,7 +252,7 @@ func TestANewKindsFirstRefusalsCostLittleTimeAndNoReport(t *testing.T) {
 		f.server.SetFaults(faults{ListErr: errNotFound})
 		f.start()
 		pass(10 * time.Millisecond)
-		f.server.SetFaults(faults{WatchErr: errBusy})
+		f.server.SetFaults(faults{WatchErr: errStarting})
 		pass(50 * time.Millisecond)
 		f.server.Counts()
 		f.server.SetFaults(faults{})
@@ -272,7 +278,7 @@ func TestNothingIsListedWhileWatchesAreForbidden(t *testing.T) {
 
 		f.server.SetFaults(faults{})
 		pass(7 * time.Second)
-		f.wantRequests(counts{VersionLists: 1, Pages: 1, Watches: 2})
+		f.wantRequests(counts{Pages: 1, Watches: 2})
 		f.wantList("second")
 	})
 }

@@ -14,25 +14,32 @@ import (
 	"github.com/crdbus/crdbus/internal/retry"
 )
 
-// startPatience is how long a slow first list, a 404 or a 429 goes unreported.
+// startPatience is how long a slow first list, a 404, or an outage before the kind is established goes unreported.
 const startPatience = 2 * time.Second
 
 // reporter tells a mirror's owner the kind's condition, one call at a time.
 type reporter struct {
 	send func(protocol.Condition)
 
-	mu       sync.Mutex
-	reported bool
+	mu sync.Mutex
+	// state is that of the last report, and empty before the first.
+	state protocol.State
 }
 
 func (r *reporter) report(condition protocol.Condition) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.reported = true
+	r.state = condition.State
 	r.send(condition)
 }
 
 func (r *reporter) reportServing() { r.report(kinds.Established()) }
+
+func (r *reporter) isServing() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.state == protocol.Established
+}
 
 // reportSlowStart reports that the kind is being listed, if startPatience passes with no other report.
 func (r *reporter) reportSlowStart(ctx context.Context) {
@@ -41,7 +48,7 @@ func (r *reporter) reportSlowStart(ctx context.Context) {
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if !r.reported {
+	if r.state == "" {
 		r.send(kinds.Listing())
 	}
 }

@@ -21,7 +21,7 @@ func TestReadsAreRefusedUntilAListFollowsTheNewSchema(t *testing.T) {
 		f.server.Reshape("a", "reshaped")
 		pass(200 * time.Millisecond)
 		f.wantList("reshaped")
-		f.wantEvents("3 modified a")
+		f.wantEvents("1 modified a")
 	})
 }
 

@@ -43,6 +43,8 @@ type VersionList struct {
 	Objects map[string]string
 	// Complete says that the page holds the whole kind.
 	Complete bool
+	// Next asks for the following page. It is empty on the last one.
+	Next string
 }
 
 // AwaitVersionList reports whether the store became as new as a version list in time.

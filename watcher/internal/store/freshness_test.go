@@ -80,7 +80,7 @@ func TestEachStateTreatsReadsAndMarksInItsOwnWay(t *testing.T) {
 		serves, markWaits bool
 	}{
 		"outdated": {enter: (*Store).Outdate},
-		"filling":  {enter: (*Store).BeginList, markWaits: true},
+		"filling":  {enter: func(s *Store) { s.Outdate(); s.BeginList() }, markWaits: true},
 		"serving":  {enter: (*Store).Serve, serves: true, markWaits: true},
 		"stopped":  {enter: func(s *Store) { s.Stop(false) }},
 	} {

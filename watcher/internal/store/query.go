@@ -149,7 +149,7 @@ func (s *Store) Keys(after string) (page protocol.KeysPage) {
 	s.mu.Lock()
 	current := s.state == serving
 	objects := s.objects.byKey.snapshot()
-	paths := s.paths
+	paths := s.outliner.Paths()
 	s.mu.Unlock()
 	if !current {
 		return protocol.KeysPage{Refused: true}
@@ -158,6 +158,21 @@ func (s *Store) Keys(after string) (page protocol.KeysPage) {
 	page.Next = fillPage(objects.each(tag{}, "", after), everything, pageSize{objects: keysPerPage}, func(doc document.Document) {
 		page.Objects = append(page.Objects, doc.Summary(paths...))
 	})
+	return page
+}
+
+// KeysOf is Keys for those of some objects that exist.
+func (s *Store) KeysOf(keys []protocol.Key) (page protocol.KeysPage) {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	if s.state != serving {
+		return protocol.KeysPage{Refused: true}
+	}
+	for _, key := range keys {
+		if o := s.objects.get(key.String()); o != nil {
+			page.Objects = append(page.Objects, o.doc.Summary(s.outliner.Paths()...))
+		}
+	}
 	return page
 }
 

@@ -1,18 +1,24 @@
-// Package store holds one kind's objects, with their indexes and their recent history. It does no
+// Package store holds one kind's objects, with their indexes and their history. It does no
 // I/O and starts no goroutine. It guarantees:
 //
 //   - A change is stored before it is announced, so a read that follows an event sees it.
-//   - Events are numbered and announced in order. When some may be missing, the numbers jump.
+//   - Events are numbered and announced in order. A list makes events only of its differences.
+//   - The numbers jump only where nobody can tell what changed, as after a restore of etcd.
+//   - The history names every object that changed after a sequence or a position, or says that it cannot.
 //   - A read is refused, never stale, if the store lacks a write that the read's mark or fence stands for.
 //   - A long list holds up neither changes nor other reads.
 package store
 
 import (
 	"maps"
+	"math"
 	"slices"
+	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
+	"unique"
 
 	"github.com/crdbus/crdbus/internal/document"
 	"github.com/crdbus/crdbus/internal/notify"
@@ -20,15 +26,15 @@ import (
 )
 
 // state says whether a store can answer reads. It normally goes from outdated through filling to
-// serving, and back to outdated when a request to the API server fails.
+// serving, and back to outdated when a failure has lasted too long to ride out.
 type state int
 
 const (
 	// outdated means that nothing will be served before a list that has yet to start.
 	outdated state = iota
-	// filling means that a list has started, and no watch follows it yet.
+	// filling means that a list has started, and the objects are not yet known to be current.
 	filling
-	// serving means that a watch keeps the objects current.
+	// serving means that a watch keeps the objects current, or will again after a break or a list.
 	serving
 	// stopped is final. The objects are gone, and only the history can still be read.
 	stopped
@@ -77,16 +83,27 @@ type Store struct {
 	stoppedAt time.Time
 	// announcing is false while the next list only fills the store, and makes no events.
 	announcing bool
-	paths      []string
+	// broken says that the next list cannot tell all that changed, so a jump in the numbers follows it.
+	broken bool
+	// relisting says that the watch has ended for a list, and listed is what that has brought so far.
+	relisting bool
+	listed    listProgress
+	outliner  *document.Outliner
 
 	objects   objectSet
 	history   history
 	deletions deletions
-	// sequence is the number of the last event.
-	sequence uint64
+	// recentBodies has the bodies of all recent changes. lastBodies has those of deletions for
+	// longer, because no current object can stand in for them.
+	recentBodies, lastBodies bodyLog
 
-	// version is the resourceVersion up to which the store has every change.
+	// version is the resourceVersion up to which the store has every change, or zero if none is known.
 	version uint64
+	// unordered says that the kind's resourceVersions are not numbers, so version stays zero.
+	unordered bool
+	// unconfirmed says that the API server has been out of reach, and may have been restored meanwhile.
+	// A write may then have a resourceVersion below version, and yet not be in the store.
+	unconfirmed bool
 	// fence is the latest fence that the store has passed.
 	fence protocol.Fence
 	// The bodies may lack fields while listedSchema is below expectedSchema.
@@ -97,7 +114,8 @@ type Store struct {
 func New(opts Options) *Store {
 	return &Store{
 		kind: opts.Kind, custom: opts.Custom, announce: opts.Announce,
-		announcing: opts.AnnounceFirstList, paths: opts.Paths, objects: newObjectSet(),
+		announcing: opts.AnnounceFirstList, outliner: document.NewOutliner(opts.Paths), objects: newObjectSet(),
+		recentBodies: bodyLog{lifetime: bodyLifetime}, lastBodies: bodyLog{lifetime: historyLifetime},
 	}
 }
 
@@ -110,15 +128,25 @@ func (s *Store) update(change func()) {
 		return
 	}
 	change()
-	s.totals.sequence.Store(s.sequence)
+	s.totals.sequence.Store(s.history.sequence())
 	s.totals.version.Store(s.version)
 	s.totals.objects.Store(int64(s.objects.len()))
 	s.totals.bytes.Store(s.objects.bytes)
 }
 
 // BeginList must be called before a list is requested. From then on AwaitMark waits, because the
-// list may be too early to include a write.
-func (s *Store) BeginList() { s.update(func() { s.state = filling }) }
+// list may be too early to include a write. A store that serves goes on doing so.
+func (s *Store) BeginList() {
+	s.update(func() {
+		if s.state == outdated {
+			s.state = filling
+		}
+		s.relisting = true
+	})
+}
+
+// SetUnconfirmed says whether the API server may have been restored since the store last heard from it.
+func (s *Store) SetUnconfirmed(unconfirmed bool) { s.update(func() { s.unconfirmed = unconfirmed }) }
 
 // Serve lets the store answer reads, now that a watch keeps it current.
 func (s *Store) Serve() { s.update(func() { s.state = serving }) }
@@ -131,7 +159,10 @@ func (s *Store) Outdate() { s.update(func() { s.state = outdated }) }
 func (s *Store) Stop(kindGone bool) {
 	s.update(func() {
 		if kindGone {
-			s.removeAllBut(nil)
+			for o := range s.objects.byKey.snapshot().all() {
+				// These deletions have no resourceVersion, and follow every position.
+				s.remove(o, o.doc, origin{version: math.MaxUint64, quiet: !s.announcing})
+			}
 		}
 		s.objects.clear()
 		s.state = stopped
@@ -145,6 +176,8 @@ func (s *Store) Discard() {
 	s.update(func() {
 		s.objects.clear()
 		s.announcing = false
+		s.broken = true
+		s.version = 0
 	})
 }
 
@@ -152,8 +185,8 @@ func (s *Store) Discard() {
 func (s *Store) Put(doc document.Document) {
 	summary := doc.Summary()
 	s.update(func() {
-		s.version = summary.Version()
-		s.put(s.objects.get(summary.String()), summary, doc)
+		s.version = s.versionOf(summary)
+		s.put(s.objects.get(summary.String()), summary, doc, origin{version: s.version, watched: true})
 	})
 }
 
@@ -161,62 +194,26 @@ func (s *Store) Put(doc document.Document) {
 func (s *Store) Delete(doc document.Document) {
 	summary := doc.Summary()
 	s.update(func() {
-		s.version = summary.Version()
+		s.version = s.versionOf(summary)
 		if old := s.objects.get(summary.String()); old != nil {
-			s.remove(old, doc)
+			s.remove(old, doc, origin{version: s.version, watched: true})
 		}
 	})
 }
 
 // Advance takes a watch's bookmark, which says that nothing else changed up to version.
 func (s *Store) Advance(version uint64) {
-	s.update(func() { s.version = max(s.version, version) })
-}
-
-// List is the whole of one consistent list.
-type List struct {
-	Objects []document.Document
-	Version uint64
-	// Fence was issued before the list started, so the list has every write that it stands for.
-	Fence protocol.Fence
-	// Schema is the number, as given to ExpectSchema, of the last schema change that had surely
-	// taken effect when the list started, or zero.
-	Schema uint64
-}
-
-// Replace makes the store equal to a list, and announces the differences.
-func (s *Store) Replace(list List) {
 	s.update(func() {
-		if s.version != 0 {
-			// A list does not show a change that was undone, or an object that came and went.
-			// Skipping a number tells the subscribers that they may have missed something.
-			s.sequence++
+		if !s.unordered {
+			s.version = max(s.version, version)
 		}
-		listed := make(map[string]struct{}, len(list.Objects))
-		for _, doc := range list.Objects {
-			summary := doc.Summary()
-			key := summary.String()
-			listed[key] = struct{}{}
-			if old := s.objects.get(key); old == nil || s.differs(old.doc, doc, summary.ResourceVersion) {
-				s.put(old, summary, doc)
-			}
-		}
-		s.removeAllBut(listed)
-		s.version = list.Version
-		s.fence = list.Fence
-		s.listedSchema = max(s.listedSchema, list.Schema)
-		s.announcing = true
 	})
 }
 
-// differs reports whether a listed object has changed. The text of a built-in object can differ
-// between a list and a watch, so for those only a new resourceVersion counts.
-func (s *Store) differs(stored, listed document.Document, listedVersion string) bool {
-	return stored != listed && (s.custom || stored.Summary().ResourceVersion != listedVersion)
-}
-
 // SetPaths changes the fields that events and keys carry.
-func (s *Store) SetPaths(paths []string) { s.update(func() { s.paths = paths }) }
+func (s *Store) SetPaths(paths []string) {
+	s.update(func() { s.outliner = document.NewOutliner(paths) })
+}
 
 // PassFence records that the store has every write that fence stands for.
 func (s *Store) PassFence(fence protocol.Fence) {
@@ -231,7 +228,7 @@ func (s *Store) ExpectSchema(number uint64) {
 }
 
 // Tidy drops the history and the indexes that have aged. It reports whether the store can be
-// forgotten, which it can once it has been stopped for as long as changes are kept.
+// forgotten, which it can once it has been stopped for as long as bodies are kept.
 //
 // Tidy skips a store that is busy, so that one kind's long list holds up no other kind.
 func (s *Store) Tidy() (finished bool) {
@@ -241,10 +238,15 @@ func (s *Store) Tidy() (finished bool) {
 	defer s.mu.Unlock()
 	now := time.Now()
 	s.history.expire(now)
+	s.recentBodies.expire(now)
+	s.lastBodies.expire(now)
 	s.deletions.expire(now)
 	s.objects.expireIndexes(now)
-	return s.state == stopped && now.Sub(s.stoppedAt) > changeLifetime
+	return s.state == stopped && now.Sub(s.stoppedAt) > bodyLifetime
 }
+
+// IsCustom gives Options.Custom.
+func (s *Store) IsCustom() bool { return s.custom }
 
 // Sequence is the number of the last event. It never waits for the lock.
 func (s *Store) Sequence() uint64 { return s.totals.sequence.Load() }
@@ -262,46 +264,67 @@ func (s *Store) Len() int64 { return s.totals.objects.Load() }
 // Bytes is the size of the objects' JSON. It never waits for the lock.
 func (s *Store) Bytes() int64 { return s.totals.bytes.Load() }
 
+// origin says how the store learned of a change.
+type origin struct {
+	// version and watched are as in a change.
+	version uint64
+	watched bool
+	// quiet says that the change only fills the store, and makes no event.
+	quiet bool
+}
+
 // The functions below need the lock.
 
+// versionOf gives an object's resourceVersion, or zero if the kind's cannot be ordered. One that
+// is no number settles that for good, since an opaque one may look like a number by chance.
+func (s *Store) versionOf(object protocol.Object) uint64 {
+	version, err := strconv.ParseUint(object.ResourceVersion, 10, 64)
+	if err != nil {
+		s.giveUpOrder()
+	}
+	if s.unordered {
+		return 0
+	}
+	return version
+}
+
+func (s *Store) giveUpOrder() {
+	s.unordered = true
+	s.version = 0
+}
+
 // put stores doc in place of old, which is nil if the key is new.
-func (s *Store) put(old *object, summary protocol.Object, doc document.Document) {
+func (s *Store) put(old *object, summary protocol.Object, doc document.Document, from origin) {
 	var before document.Document
 	switch {
 	case old == nil:
 	case old.doc.Summary().UID != summary.UID:
 		// Another object has taken the name, so the old one was deleted.
-		s.remove(old, old.doc)
+		s.remove(old, old.doc, origin{version: from.version, quiet: from.quiet})
 	default:
 		before = old.doc
 		s.objects.remove(old)
 	}
 	s.objects.add(summary.String(), doc)
-	s.record(before, doc)
+	s.record(before, doc, from)
 }
 
-func (s *Store) remove(o *object, last document.Document) {
+func (s *Store) remove(o *object, last document.Document, from origin) {
 	s.objects.remove(o)
 	s.deletions.add(last.Summary().UID)
-	s.record(last, "")
-}
-
-func (s *Store) removeAllBut(keys map[string]struct{}) {
-	for o := range s.objects.byKey.snapshot().all() {
-		if _, kept := keys[o.key]; !kept {
-			s.remove(o, o.doc)
-		}
-	}
+	s.record(last, "", from)
 }
 
 // record numbers a change, announces it and adds it to the history. The side of the change on
 // which the object does not exist is empty.
-func (s *Store) record(before, after document.Document) {
-	if !s.announcing {
+func (s *Store) record(before, after document.Document, from origin) {
+	if from.quiet {
 		return
 	}
-	s.sequence++
-	event := protocol.Event{KindID: s.kind, Sequence: s.sequence}
+	event := protocol.Event{KindID: s.kind, Sequence: s.history.sequence() + 1}
+	if from.watched {
+		event.Through = from.version
+	}
 	last := after
 	switch {
 	case before == "":
@@ -312,18 +335,28 @@ func (s *Store) record(before, after document.Document) {
 	default:
 		event.Type = protocol.Modified
 	}
-	event.Object = s.describe(last)
+	event.Object = describe(last, s.outliner.Paths())
+	entry := change{
+		eventType: event.Type, at: time.Now(), version: from.version, watched: from.watched,
+		resourceVersion: strings.Clone(event.Object.ResourceVersion), generation: event.Object.Generation,
+		outliner: s.outliner, outline: unique.Make(s.outliner.Outline(last)),
+	}
 	if event.Type == protocol.Modified {
-		if old := s.describe(before); !routedAlike(old, event.Object) {
+		if old := describe(before, s.outliner.Paths()); !routedAlike(old, event.Object) {
 			event.Old = &old
+			entry.oldOutline = unique.Make(s.outliner.Outline(before))
 		}
 	}
-	trace := s.announce(event, last)
-	s.history.add(change{sequence: s.sequence, before: before, after: after, trace: trace})
+	kept := bodies{sequence: event.Sequence, at: entry.at, before: before, after: after, trace: s.announce(event, last)}
+	s.history.add(entry)
+	s.recentBodies.add(kept)
+	if event.Type == protocol.Deleted {
+		s.lastBodies.add(kept)
+	}
 }
 
-func (s *Store) describe(doc document.Document) protocol.Object {
-	summary := doc.Summary(s.paths...)
+func describe(doc document.Document, paths []string) protocol.Object {
+	summary := doc.Summary(paths...)
 	summary.Labels = doc.Labels()
 	return summary
 }

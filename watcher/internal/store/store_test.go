@@ -7,8 +7,6 @@ import (
 	"strconv"
 	"strings"
 	"testing"
-	"testing/synctest"
-	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -110,7 +108,7 @@ func TestTheFirstListMakesEventsOnlyForANewKind(t *testing.T) {
 	serve(Options{AnnounceFirstList: true}, thing{key: "a"}, thing{key: "b"}).wantEvents(t, "1 added a", "2 added b")
 }
 
-func TestASecondListGivesItsDifferencesAfterAGap(t *testing.T) {
+func TestASecondListGivesItsDifferences(t *testing.T) {
 	a := thing{key: "a", version: 5, spec: "x"}
 	for name, test := range map[string]struct {
 		builtIn bool
@@ -118,17 +116,17 @@ func TestASecondListGivesItsDifferencesAfterAGap(t *testing.T) {
 		want    []string
 	}{
 		"unchanged":                          {listed: a},
-		"modified":                           {listed: thing{key: "a", version: 11}, builtIn: true, want: []string{"2 modified a"}},
-		"made again":                         {listed: thing{key: "a", uid: "2", version: 11}, want: []string{"2 deleted a", "3 added a"}},
-		"replaced by another":                {listed: thing{key: "b", version: 11}, want: []string{"2 added b", "3 deleted a"}},
-		"new content at the same version":    {listed: thing{key: "a", version: 5, spec: "y"}, want: []string{"2 modified a"}},
+		"modified":                           {listed: thing{key: "a", version: 11}, builtIn: true, want: []string{"1 modified a"}},
+		"made again":                         {listed: thing{key: "a", uid: "2", version: 11}, want: []string{"1 deleted a", "2 added a"}},
+		"replaced by another":                {listed: thing{key: "b", version: 11}, want: []string{"1 added b", "2 deleted a"}},
+		"new content at the same version":    {listed: thing{key: "a", version: 5, spec: "y"}, want: []string{"1 modified a"}},
 		"a built-in object's text different": {listed: thing{key: "a", version: 5, spec: "y"}, builtIn: true},
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := serve(Options{Custom: !test.builtIn}, a)
 			f.Replace(listOf(12, test.listed))
 			f.wantEvents(t, test.want...)
-			if want := uint64(1 + len(test.want)); f.Sequence() != want || f.Version() != 12 {
+			if want := uint64(len(test.want)); f.Sequence() != want || f.Version() != 12 {
 				t.Errorf("at sequence %d and version %d, want %d and 12", f.Sequence(), f.Version(), want)
 			}
 		})
@@ -174,7 +172,7 @@ func TestStopAnnouncesDeletionsOnlyIfTheKindIsGone(t *testing.T) {
 		f.Put(thing{key: "late"}.doc())
 		f.Serve()
 		f.wantEvents(t, want...)
-		if _, bodies := f.Changes(0); f.Len() != 0 || !f.refuses(t, protocol.Read{}) || len(bodies) != 2*len(want) {
+		if _, bodies := f.Changes(0, 0); f.Len() != 0 || !f.refuses(t, protocol.Read{}) || len(bodies) != 2*len(want) {
 			t.Errorf("a stopped store has %d objects and %d bodies of changes, or serves", f.Len(), len(bodies))
 		}
 	}
@@ -189,61 +187,4 @@ func TestDiscardedObjectsComeBackAsAGapAndNotAsEvents(t *testing.T) {
 	f.Replace(listOf(11, thing{key: "b"}))
 	f.Put(thing{key: "c", version: 12}.doc())
 	f.wantEvents(t, "2 added c")
-}
-
-func TestChangesComeInOrderWithBothBodies(t *testing.T) {
-	first, second := thing{key: "a", version: 11}.doc(), thing{key: "a", version: 12}.doc()
-	f := serve(Options{})
-	f.Put(first)
-	f.Put(second)
-	f.Delete(second)
-	changes, bodies := f.Changes(0)
-	want := []string{"", string(first), string(first), string(second), string(second), ""}
-	if !slices.Equal(bodies, want) || changes.Through != 3 || !slices.Equal(changes.Traces, []string{"trace 1", "trace 2", "trace 3"}) {
-		t.Errorf("got %+v with %q", changes, bodies)
-	}
-
-	for range changesPerReply {
-		f.Put(first)
-	}
-	if changes, bodies := f.Changes(1); changes.Through != 1+changesPerReply || len(bodies) != 2*changesPerReply {
-		t.Errorf("a full reply reaches %d with %d bodies", changes.Through, len(bodies))
-	}
-}
-
-func TestChangesBeyondTheSizeBoundAreReportedAsExpired(t *testing.T) {
-	f := serve(Options{}, thing{key: "a"})
-	large := thing{key: "a", spec: strings.Repeat("x", maxChangeBytes/8)}.doc()
-	for range 9 {
-		f.Put(large)
-	}
-	if changes, _ := f.Changes(0); !changes.Expired {
-		t.Error("the history grew past its bound")
-	}
-	if changes, bodies := f.Changes(8); changes.Expired || len(bodies) != 2 || changes.Through != 9 {
-		t.Errorf("the last change: %+v with %d bodies", changes, len(bodies))
-	}
-}
-
-func TestChangesExpireWithAgeAndThenAStoppedStoreIsFinished(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		f := serve(Options{})
-		f.Put(thing{key: "old"}.doc())
-		time.Sleep(changeLifetime / 2)
-		f.Put(thing{key: "new"}.doc())
-		f.Stop(false)
-		time.Sleep(changeLifetime/2 + time.Second)
-		if f.Tidy() {
-			t.Error("finished while its last change is young")
-		}
-		all, _ := f.Changes(0)
-		recent, bodies := f.Changes(1)
-		if !all.Expired || recent.Expired || len(bodies) != 2 {
-			t.Errorf("all changes give %+v, and the recent ones %+v", all, recent)
-		}
-		time.Sleep(changeLifetime / 2)
-		if !f.Tidy() {
-			t.Error("never finished")
-		}
-	})
 }

@@ -65,10 +65,14 @@ func (s *Set) Flush(ctx context.Context, flush protocol.Flush) protocol.Flushed 
 
 // Keys describes a page of a watch's objects.
 func (s *Set) Keys(request protocol.KeysRequest) protocol.KeysPage {
-	if w := s.identified(request.Watch); w != nil {
+	switch w := s.identified(request.Watch); {
+	case w == nil:
+		return protocol.KeysPage{Refused: true}
+	case len(request.Keys) > 0:
+		return w.store.KeysOf(request.Keys)
+	default:
 		return w.store.Keys(request.After)
 	}
-	return protocol.KeysPage{Refused: true}
 }
 
 // History gives a page of a watch's past events, those from before this epoch included.

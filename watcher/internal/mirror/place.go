@@ -1,0 +1,91 @@
+package mirror
+
+import (
+	"strconv"
+
+	"k8s.io/apimachinery/pkg/watch"
+
+	"github.com/crdbus/crdbus/internal/document"
+	"github.com/crdbus/crdbus/internal/protocol"
+)
+
+// place is where the next watch starts.
+//
+// A broken connection may hide a restore of etcd, and the restored server may have passed the
+// store's version by the time it answers again. So the next watch then starts just before the last
+// event. A server with the same past repeats that event, and has no other that the store should have.
+type place struct {
+	// resourceVersion is that of the last list, event or bookmark. It need not be a number.
+	resourceVersion string
+	// Between checkFrom and resourceVersion, the only event was last, which is empty if there was none.
+	checkFrom uint64
+	last      watchEvent
+	// doubted says that the next watch must check the server's past.
+	doubted bool
+}
+
+type watchEvent struct {
+	eventType watch.EventType
+	doc       document.Document
+}
+
+func listedAt(resourceVersion string) place {
+	return place{resourceVersion: resourceVersion, checkFrom: protocol.ParseVersion(resourceVersion)}
+}
+
+// advance moves past an event or a bookmark.
+func (p *place) advance(event watchEvent, object protocol.Object) {
+	p.resourceVersion = object.ResourceVersion
+	p.doubted = false
+	if event.eventType != watch.Bookmark {
+		p.checkFrom = max(object.Version(), 1) - 1
+		p.last = event
+	}
+}
+
+// check is the comparison of a watch's first events with what the store has had already.
+type check struct {
+	// through is the store's version. It is zero if there is nothing to check.
+	through uint64
+	// awaited is empty once that event has come again.
+	awaited watchEvent
+}
+
+// start gives the resourceVersion to watch from, and what to expect of that watch. reached is the
+// store's version.
+func (p *place) start(reached uint64) (string, check) {
+	if !p.doubted || reached == 0 || p.checkFrom == 0 {
+		return p.resourceVersion, check{}
+	}
+	return strconv.FormatUint(p.checkFrom, 10), check{through: reached, awaited: p.last}
+}
+
+// take reports whether an event is news. Its error says that the server's past is not the store's.
+func (c *check) take(event watchEvent, object protocol.Object) (news bool, _ error) {
+	if c.through == 0 {
+		return true, nil
+	}
+	version, bookmark := object.Version(), event.eventType == watch.Bookmark
+	if c.awaited.doc != "" {
+		awaited := c.awaited.doc.Summary()
+		switch {
+		case bookmark && version < awaited.Version():
+			return false, nil
+		case event == c.awaited:
+			c.awaited = watchEvent{}
+			return false, nil
+		case event.eventType == c.awaited.eventType && version == awaited.Version() && object.UID == awaited.UID:
+			return false, errRewritten
+		default:
+			return false, errRestored
+		}
+	}
+	switch {
+	case bookmark && version < c.through:
+		return false, nil
+	case !bookmark && version <= c.through:
+		return false, errRestored
+	}
+	c.through = 0
+	return true, nil
+}

@@ -1,0 +1,233 @@
+package store
+
+import (
+	"fmt"
+	"reflect"
+	"slices"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+	"unsafe"
+
+	"github.com/crdbus/crdbus/internal/document"
+	"github.com/crdbus/crdbus/internal/protocol"
+)
+
+// wantHistory compares one page, written as its events' "type key" and then its flags.
+func (f *fixture) wantHistory(t *testing.T, sequence, version uint64, want ...string) protocol.History {
+	t.Helper()
+	page := f.History(sequence, version)
+	var got []string
+	for _, event := range page.Events {
+		got = append(got, fmt.Sprint(event.Type, " ", event.Object.String()))
+	}
+	if page.DeletionsMissed {
+		got = append(got, "deletions missed")
+	}
+	if page.Expired {
+		got = append(got, "expired")
+	}
+	if !slices.Equal(got, want) {
+		t.Errorf("after sequence %d and version %d, got %q, want %q", sequence, version, got, want)
+	}
+	return page
+}
+
+func (f *fixture) age(length time.Duration) {
+	time.Sleep(length + time.Second)
+	f.Tidy()
+}
+
+func TestTheHistoryRepeatsEventsLongAfterTheirBodiesAreGone(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := serve(Options{Paths: []string{"spec"}})
+		f.Put(thing{key: "ns/a", version: 11, spec: "x", owner: "o", labels: map[string]string{"k": "v"}}.doc())
+		f.Put(thing{key: "ns/a", version: 12, spec: "y"}.doc())
+		f.Delete(thing{key: "ns/a", version: 13, spec: "y"}.doc())
+		f.age(historyLifetime - time.Minute)
+		f.events[1].Old.ResourceVersion = ""
+		if page := f.History(0, 0); !reflect.DeepEqual(page.Events, f.events) || page.Sequence != 3 || page.Version != 13 || page.More {
+			t.Errorf("got %+v, want the events %+v", page, f.events)
+		}
+		f.wantHistory(t, 2, 0, "deleted ns/a")
+		f.wantHistory(t, 0, 11, "modified ns/a", "deleted ns/a")
+		f.wantHistory(t, 0, 99) // The asker has heard a watcher that was further ahead.
+
+		f.age(time.Minute)
+		f.wantHistory(t, 2, 0, "expired")
+		f.wantHistory(t, 0, 12, "expired")
+		f.wantHistory(t, 3, 0)
+		f.wantHistory(t, 0, 13)
+	})
+}
+
+func TestEachPageOfTheHistorySaysHowFarItReaches(t *testing.T) {
+	f := serve(Options{})
+	const total = 2*eventsPerReply + 5
+	for i := range total {
+		f.Put(thing{key: "a", version: 11 + i}.doc())
+	}
+	reached := uint64(12)
+	for page := (protocol.History{More: true}); page.More; {
+		page = f.History(page.Sequence, 12)
+		reached += uint64(len(page.Events))
+		if page.Expired || len(page.Events) > eventsPerReply || page.Version != reached || page.Sequence != reached-10 {
+			t.Fatalf("a page of %d events reaches sequence %d and version %d", len(page.Events), page.Sequence, page.Version)
+		}
+	}
+	if reached != 10+total {
+		t.Errorf("the pages end at version %d", reached)
+	}
+}
+
+func TestTheHistoryIsBoundedInSize(t *testing.T) {
+	f := serve(Options{})
+	labels := map[string]string{"k": strings.Repeat("x", maxHistoryBytes/128)}
+	for i := range 130 {
+		f.Put(thing{key: "a", version: 11 + i, labels: labels}.doc())
+	}
+	f.wantHistory(t, 0, 0, "expired")
+	f.wantHistory(t, 129, 0, "modified a")
+	if size := unsafe.Sizeof(change{}); size > changeOverhead {
+		t.Errorf("a change takes %d bytes, and is counted as %d", size, changeOverhead)
+	}
+}
+
+func TestAPositionThatAListJumpedOverMayHaveMissedDeletions(t *testing.T) {
+	f := serve(Options{}, thing{key: "a", version: 5}, thing{key: "b", version: 6})
+	f.wantHistory(t, 0, 5, "expired")
+	f.wantHistory(t, 0, 6, "deletions missed")
+	f.Replace(listOf(20, thing{key: "a", version: 15}))
+	f.wantHistory(t, 0, 10, "modified a", "deleted b")
+	f.wantHistory(t, 0, 15, "deleted b", "deletions missed")
+	f.wantHistory(t, 0, 20)
+	if slices.ContainsFunc(f.events, func(e protocol.Event) bool { return e.Through != 0 }) {
+		t.Errorf("a list's differences come in no order of versions, but got %+v", f.events)
+	}
+}
+
+func TestAListInPagesMovesTheVersionAndDeletesOnlyAtItsEnd(t *testing.T) {
+	f := serve(Options{}, thing{key: "a", version: 5}, thing{key: "b", version: 6}, thing{key: "c", version: 7})
+	f.BeginList()
+	abandoned, first, last := listOf(19, thing{key: "b", version: 6}), listOf(20, thing{key: "a", version: 15}), listOf(20, thing{key: "c", version: 7})
+	abandoned.More, first.More, last.Continued = true, true, true
+	f.Replace(abandoned)
+	f.Replace(first)
+	f.wantEvents(t, "1 modified a")
+	if _, keys := f.read(t, protocol.Read{}); len(keys) != 3 || f.Version() != 10 {
+		t.Errorf("between pages the store serves %q at version %d", keys, f.Version())
+	}
+	f.Replace(last)
+	f.wantEvents(t, "1 modified a", "2 deleted b")
+	if sequence, version := f.Progress(); sequence != 2 || version != 20 {
+		t.Errorf("at sequence %d and version %d", sequence, version)
+	}
+}
+
+func TestARestoreGivesItsDifferencesAndThenExpiresEveryAsker(t *testing.T) {
+	for name, listVersion := range map[string]uint64{"the server is behind": 11, "the server has passed the store": 30} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				f := serve(Options{}, thing{key: "a", version: 5})
+				f.Put(thing{key: "a", version: 11}.doc())
+				f.Put(thing{key: "b", version: 12}.doc())
+				f.Replace(listOf(listVersion, thing{key: "a", version: 5}))
+				page := f.wantHistory(t, 2, 0, "modified a", "deleted b")
+				page = f.wantHistory(t, page.Sequence, 0, "expired")
+				if page.Sequence != 5 || page.Version != listVersion {
+					t.Errorf("the asker is to go on from %+v", page)
+				}
+				f.Put(thing{key: "c", version: 40}.doc())
+				f.wantHistory(t, 5, 0, "added c")
+				f.wantHistory(t, 0, 35, "expired")
+				f.age(restoreDoubt)
+				f.wantHistory(t, 0, 35, "added c")
+				f.wantHistory(t, 0, 12, "expired")
+			})
+		})
+	}
+}
+
+func TestChangesComeInOrderWithBothBodies(t *testing.T) {
+	first, second := thing{key: "a", version: 11}.doc(), thing{key: "a", version: 12}.doc()
+	f := serve(Options{})
+	f.Put(first)
+	f.Put(second)
+	f.Delete(second)
+	changes, bodies := f.Changes(0, 0)
+	want := []string{"", string(first), string(first), string(second), string(second), ""}
+	if !slices.Equal(bodies, want) || changes.Through != 3 || !slices.Equal(changes.Traces, []string{"trace 1", "trace 2", "trace 3"}) {
+		t.Errorf("got %+v with %q", changes, bodies)
+	}
+	if _, bodies := f.Changes(0, 11); !slices.Equal(bodies, want[2:]) {
+		t.Errorf("after a version, got %q", bodies)
+	}
+
+	for range changesPerReply {
+		f.Put(first)
+	}
+	if changes, bodies := f.Changes(1, 0); changes.Through != 1+changesPerReply || len(bodies) != 2*changesPerReply {
+		t.Errorf("a full reply reaches %d with %d bodies", changes.Through, len(bodies))
+	}
+}
+
+func TestChangesThatHaveLostTheirBodiesAreGivenFromWhatIsLeft(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := serve(Options{}, thing{key: "moved", owner: "old"}, thing{key: "gone"})
+		edited, moved, gone := thing{key: "edited", version: 12}.doc(), thing{key: "moved", version: 13}.doc(), thing{key: "gone", version: 14, spec: "x"}.doc()
+		f.Put(thing{key: "edited", version: 11}.doc())
+		f.Put(edited)
+		f.Put(moved)
+		f.Delete(gone)
+		f.age(bodyLifetime)
+		changes, bodies := f.Changes(0, 0)
+		if !slices.Equal(changes.Outlines, []int{1}) || changes.Through != 4 || document.Document(bodies[2]).Summary().Owner.Name != "old" {
+			t.Fatalf("got %+v with %q", changes, bodies)
+		}
+		if want := []string{"", string(edited), bodies[2], string(moved), "", string(moved), string(gone), ""}; !slices.Equal(bodies, want) {
+			t.Errorf("got %q, want %q", bodies, want)
+		}
+	})
+}
+
+func TestADeletionBeyondTheBoundOnBodiesIsGivenAsAnOutline(t *testing.T) {
+	f := serve(Options{}, thing{key: "0"}, thing{key: "1"}, thing{key: "2"})
+	for i := range 3 {
+		f.Delete(thing{key: fmt.Sprint(i), version: 11 + i, owner: "o", spec: strings.Repeat("x", maxBodyBytes/3)}.doc())
+	}
+	changes, bodies := f.Changes(0, 0)
+	if !slices.Equal(changes.Outlines, []int{0}) || changes.Through != 2 {
+		t.Fatalf("got %+v", changes)
+	}
+	if outline := document.Document(bodies[0]); outline.Summary().Owner.Name != "o" || outline.Field("spec") != "" || bodies[1] != "" {
+		t.Errorf("got %.200s", outline)
+	}
+}
+
+func TestAStoppedStoreIsFinishedOnceItsLastBodiesHaveAged(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := serve(Options{}, thing{key: "a"})
+		f.Stop(true)
+		f.wantHistory(t, 0, 10, "deleted a")
+		time.Sleep(bodyLifetime / 2)
+		if f.Tidy() {
+			t.Error("finished while its last change is young")
+		}
+		time.Sleep(bodyLifetime)
+		if !f.Tidy() {
+			t.Error("never finished")
+		}
+	})
+}
+
+func BenchmarkPut(b *testing.B) {
+	s := New(Options{AnnounceFirstList: true, Announce: func(protocol.Event, document.Document) string { return "" }})
+	docs := make([]document.Document, 1000)
+	for i := range docs {
+		docs[i] = thing{key: fmt.Sprint("ns/", i), version: i + 1, owner: "o", spec: strings.Repeat("x", 1000), labels: map[string]string{"k": "v"}}.doc()
+	}
+	for i := 0; b.Loop(); i++ {
+		s.Put(docs[i%len(docs)])
+	}
+}
