@@ -13,11 +13,13 @@ package dispatcher
 import (
 	"context"
 	"log/slog"
+	"time"
 
 	"github.com/nats-io/nats.go"
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/rest"
 
+	"github.com/crdbus/crdbus/internal/election"
 	"github.com/crdbus/crdbus/internal/role"
 )
 
@@ -28,6 +30,8 @@ type Options struct {
 	NATSOptions []nats.Option
 	// Namespace holds the election's Lease. The default is crdbus-system.
 	Namespace string
+	// These time the election, as in controller-runtime. The defaults are 15 s, 10 s and 2 s.
+	LeaseDuration, RenewDeadline, RetryPeriod time.Duration
 	// Replicas is the number of copies of the stream of held keys. The default is 1.
 	Replicas int
 	Logger   *slog.Logger
@@ -44,6 +48,7 @@ type Dispatcher struct {
 func New(opts Options) (*Dispatcher, error) {
 	r, err := role.New("dispatcher", role.Options{
 		Config: opts.Config, NATSURL: opts.NATSURL, NATSOptions: opts.NATSOptions, Namespace: opts.Namespace, Logger: opts.Logger,
+		Durations: election.Durations{LeaseDuration: opts.LeaseDuration, RenewDeadline: opts.RenewDeadline, RetryPeriod: opts.RetryPeriod},
 	})
 	if err != nil {
 		return nil, err

@@ -19,6 +19,7 @@ import (
 	"errors"
 	"log/slog"
 	"sync/atomic"
+	"time"
 
 	"github.com/nats-io/nats.go"
 	"k8s.io/client-go/rest"
@@ -38,6 +39,8 @@ type Options struct {
 	NATSOptions []nats.Option
 	// Namespace holds the election's Lease. The default is crdbus-system.
 	Namespace string
+	// These time the election, as in controller-runtime. The defaults are 15 s, 10 s and 2 s.
+	LeaseDuration, RenewDeadline, RetryPeriod time.Duration
 	// Replicas is the number of copies of each stream. The default is 1.
 	Replicas int
 	// MaxKindBytes bounds the JSON kept for one kind. A larger kind is Unavailable.
@@ -57,19 +60,22 @@ type Watcher struct {
 
 // New checks the options and starts connecting to the bus.
 func New(opts Options) (*Watcher, error) {
+	w := &Watcher{streamReplicas: max(opts.Replicas, 1), maxKindBytes: cmp.Or(opts.MaxKindBytes, DefaultMaxKindBytes)}
 	r, err := role.New("watcher", role.Options{
 		Config: opts.Config, NATSURL: opts.NATSURL, NATSOptions: opts.NATSOptions, Namespace: opts.Namespace, Logger: opts.Logger,
+		Durations: election.Durations{LeaseDuration: opts.LeaseDuration, RenewDeadline: opts.RenewDeadline, RetryPeriod: opts.RetryPeriod},
+		Warm:      func() bool { return w.warm() == nil },
 	})
 	if err != nil {
 		return nil, err
 	}
-	maxKindBytes := cmp.Or(opts.MaxKindBytes, DefaultMaxKindBytes)
-	api, err := apiserver.New(r.Config, maxKindBytes)
+	api, err := apiserver.New(r.Config, w.maxKindBytes)
 	if err != nil {
 		r.Conn.Close()
 		return nil, err
 	}
-	return &Watcher{role: r, api: api, streamReplicas: max(opts.Replicas, 1), maxKindBytes: maxKindBytes}, nil
+	w.role, w.api = r, api
+	return w, nil
 }
 
 // Run stands by and leads in turn until ctx ends. It fails only on bad settings, or if NATS closes
@@ -81,7 +87,9 @@ func (w *Watcher) Run(ctx context.Context) error {
 // Lead is one term of Run, for a caller that holds the election itself and then calls Close. The
 // watches last only as long as the term.
 func (w *Watcher) Lead(ctx context.Context, term *election.Term) error {
-	return w.withReplica(ctx, func(ctx context.Context, r *replica) error { return r.lead(ctx, term) })
+	return w.role.Conn.UntilClosed(ctx, func(ctx context.Context) error {
+		return w.withReplica(ctx, func(ctx context.Context, r *replica) error { return r.lead(ctx, term) })
+	})
 }
 
 // Ready fails while the bus or the API server is out of reach. On a standby it also fails until the

@@ -9,6 +9,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 
 	"github.com/crdbus/crdbus/dispatcher"
+	"github.com/crdbus/crdbus/internal/election"
 	"github.com/crdbus/crdbus/internal/health"
 	"github.com/crdbus/crdbus/watcher"
 )
@@ -28,12 +29,16 @@ func newWatcherCommand(g *globals) *cobra.Command {
 			if err != nil {
 				return err
 			}
+			if err := flags.election.Validate(); err != nil {
+				return err
+			}
 			config, err := g.restConfig()
 			if err != nil {
 				return err
 			}
 			role, err := watcher.New(watcher.Options{
 				Config: config, NATSURL: g.natsURL, Namespace: g.namespace, Replicas: flags.replicas, MaxKindBytes: maxKindBytes, Logger: g.logger,
+				LeaseDuration: flags.election.LeaseDuration, RenewDeadline: flags.election.RenewDeadline, RetryPeriod: flags.election.RetryPeriod,
 			})
 			if err != nil {
 				return err
@@ -53,12 +58,16 @@ func newDispatcherCommand(g *globals) *cobra.Command {
 		Short: "Lease work to workers, and hold the work that must wait",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
+			if err := flags.election.Validate(); err != nil {
+				return err
+			}
 			config, err := g.restConfig()
 			if err != nil {
 				return err
 			}
 			role, err := dispatcher.New(dispatcher.Options{
 				Config: config, NATSURL: g.natsURL, Namespace: g.namespace, Replicas: flags.replicas, Logger: g.logger,
+				LeaseDuration: flags.election.LeaseDuration, RenewDeadline: flags.election.RenewDeadline, RetryPeriod: flags.election.RetryPeriod,
 			})
 			if err != nil {
 				return err
@@ -74,10 +83,12 @@ func newDispatcherCommand(g *globals) *cobra.Command {
 type roleFlags struct {
 	httpListen string
 	replicas   int
+	election   electionFlags
 }
 
 func (f *roleFlags) add(flags *pflag.FlagSet) {
 	addHTTPListen(flags, &f.httpListen)
+	f.election.add(flags)
 	flags.IntVar(&f.replicas, "stream-replicas", 1, "copies of each JetStream stream; use 3 on a NATS cluster")
 }
 
@@ -95,6 +106,17 @@ func (f *roleFlags) run(ctx context.Context, run, ready func(context.Context) er
 
 func addHTTPListen(flags *pflag.FlagSet, listen *string) {
 	flags.StringVar(listen, "http-listen", "", "HOST:PORT for /healthz, /readyz and /metrics (default no port)")
+}
+
+// electionFlags have the names of kube-controller-manager's.
+type electionFlags struct{ election.Durations }
+
+func (f *electionFlags) add(flags *pflag.FlagSet) {
+	defaults := election.DefaultDurations
+	flags.DurationVar(&f.LeaseDuration, "leader-elect-lease-duration", defaults.LeaseDuration,
+		"how long after its last renewal a leader is replaced, if nothing shows sooner that it is gone")
+	flags.DurationVar(&f.RenewDeadline, "leader-elect-renew-deadline", defaults.RenewDeadline, "how long a leader goes on working once a renewal of its Lease is due")
+	flags.DurationVar(&f.RetryPeriod, "leader-elect-retry-period", defaults.RetryPeriod, "time between renewals of the Lease")
 }
 
 // kindLimitFlag is a Kubernetes quantity of bytes.

@@ -18,6 +18,7 @@ import (
 func newRunCommand(g *globals) *cobra.Command {
 	var flags workerFlags
 	var kindLimit kindLimitFlag
+	var timers electionFlags
 	options := standalone.Options{Name: election.DispatcherLease, NATSUser: os.Getenv("NATS_USER"), NATSPassword: os.Getenv("NATS_PASSWORD")}
 	cmd := &cobra.Command{
 		Use:   "run",
@@ -27,6 +28,9 @@ func newRunCommand(g *globals) *cobra.Command {
 			if g.natsURL != "" {
 				return errors.New("run has its own bus: drop --nats-url, or use the watcher, dispatcher and worker commands")
 			}
+			if err := timers.Validate(); err != nil {
+				return err
+			}
 			if options.MaxKindBytes, err = kindLimit.bytes(); err != nil {
 				return err
 			}
@@ -34,11 +38,13 @@ func newRunCommand(g *globals) *cobra.Command {
 				return err
 			}
 			options.Namespace = g.namespace
+			options.LeaseDuration, options.RenewDeadline, options.RetryPeriod = timers.LeaseDuration, timers.RenewDeadline, timers.RetryPeriod
 			return runAll(cmd.Context(), g, &flags, options)
 		},
 	}
 	flags.add(cmd.Flags())
 	kindLimit.add(cmd.Flags())
+	timers.add(cmd.Flags())
 	cmd.Flags().StringVar(&options.StoreDir, "store-dir", "", "directory for the bus's streams (default a temporary one, so timers and back-off start over)")
 	cmd.Flags().StringVar(&options.NATSListen, "nats-listen", "", "HOST:PORT on which to offer the bus to other processes; needs $NATS_USER and $NATS_PASSWORD")
 	return cmd

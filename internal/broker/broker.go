@@ -14,6 +14,8 @@ import (
 
 	"github.com/nats-io/nats-server/v2/server"
 	"github.com/nats-io/nats.go"
+
+	"github.com/crdbus/crdbus/internal/filelock"
 )
 
 const (
@@ -144,7 +146,7 @@ func openStore(dir string) (s *store, err error) {
 	if s.lock, err = os.Open(s.dir); err != nil {
 		return nil, err
 	}
-	if err := lockExclusively(s.lock); err != nil {
+	if err := filelock.Lock(s.lock); err != nil && !errors.Is(err, errors.ErrUnsupported) {
 		s.close()
 		return nil, fmt.Errorf("%s is %w (%w): give each its own store directory", s.dir, errStoreInUse, err)
 	}

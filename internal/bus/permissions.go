@@ -20,19 +20,20 @@ func RolePermissions() map[string]Permissions {
 		allChunks    = morePrefix + "*"
 	)
 	inbox := func(role string) string { return InboxPrefix(role) + ".>" }
+	election := func(role string) string { return electionPrefix(role) + ">" }
 	return map[string]Permissions{
 		"watcher": {
 			Publish: slices.Concat(
-				[]string{AllEvents, AllKinds, SubjectPulse, inbox("dispatcher"), inbox("worker")},
+				[]string{AllEvents, AllKinds, SubjectPulse, election("watcher"), subjectFindDispatcher, inbox("dispatcher"), inbox("worker")},
 				keepStream(StreamEvents), keepStream(StreamKinds)),
-			Subscribe: []string{allToWatcher, SubjectDemand, AllKinds, allChunks, inbox("watcher")},
+			Subscribe: []string{allToWatcher, SubjectDemand, AllKinds, allChunks, election("watcher"), inbox("watcher")},
 		},
 		"dispatcher": {
 			Publish: slices.Concat(
 				[]string{AllWork, AllRouting, allPings, AllHeld, SubjectHello, SubjectDemand, SubjectCatalog, SubjectKeys, SubjectHistory, allChunks},
-				[]string{inbox("worker"), inbox("observer"), inbox("reader")},
+				[]string{election("dispatcher"), inbox("watcher"), inbox("worker"), inbox("observer"), inbox("reader")},
 				keepStream(StreamHeld), readStream(StreamHeld)),
-			Subscribe: []string{AllEvents, AllKinds, SubjectPulse, AllToDispatcher, AllInspection, allChunks, inbox("dispatcher")},
+			Subscribe: []string{AllEvents, AllKinds, SubjectPulse, AllToDispatcher, AllInspection, allChunks, election("dispatcher"), inbox("dispatcher")},
 		},
 		"worker": {
 			Publish:   []string{allToWatcher, AllToDispatcher, AllInspection, allChunks, allPongs},

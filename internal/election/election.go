@@ -1,9 +1,13 @@
-// Package election chooses one leader among processes, through a Kubernetes Lease. It guarantees:
+// Package election chooses one leader among processes. A Kubernetes Lease decides, with
+// controller-runtime's patience, and the bus makes it quick. It guarantees:
 //
-//   - Terms do not overlap. A term runs out a second before any standby may take its Lease. Both
-//     sides measure with their own monotonic clock, so wall clocks need not agree.
 //   - Epochs only grow, so receivers can refuse a former leader's messages.
-//   - Standbys watch the Lease, and take a released one at once.
+//   - No earlier term is valid after a term's PreviousEnds. Each process measures with its own
+//     monotonic clock, so wall clocks need not agree.
+//   - A slow or absent API server or bus ends no term. A leader that cannot renew its Lease stands
+//     still, and goes on if nobody has taken its place.
+//   - A standby takes a released Lease at once. It takes one that has not run out only on evidence that
+//     the holder is dead, paused or cut off, and on a split bus only on the side that has the work.
 //   - Losing a term is routine: the process stands by again.
 //
 // client-go's elector is not used because it has no epochs, no deadline to check before acting,
@@ -13,11 +17,12 @@ package election
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
 	"os"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"go.opentelemetry.io/otel/attribute"
@@ -30,7 +35,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/crdbus/crdbus/internal/kube"
-	"github.com/crdbus/crdbus/internal/retry"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/internal/telemetry"
 )
 
@@ -41,43 +46,45 @@ const (
 )
 
 const (
-	// leaseDuration is how long a standby must see the Lease unchanged before it takes it.
-	leaseDuration = 5 * time.Second
-	// termValidity is how long a leader may act after sending a renewal that succeeded. The rest of
-	// leaseDuration covers clocks that run at different speeds, and messages on their way.
-	termValidity = 4 * time.Second
-	// renewInterval leaves room for two renewals to fail within termValidity.
-	renewInterval = time.Second
-	// releaseTimeout is the most that an API server which does not answer adds to a shutdown.
-	releaseTimeout = 2 * renewInterval
-	// A standby whose request failed waits from firstRetry up to renewInterval.
-	firstRetry = 50 * time.Millisecond
+	// checkInterval is the time between a standby's probes, and between a candidate's looks at its timers.
+	checkInterval = 200 * time.Millisecond
+	// A failed request is repeated after firstRetry, and then less often, up to the RetryPeriod.
+	firstRetry = 100 * time.Millisecond
 )
 
-// state is what a candidate is doing. It is also the value of the metric crdbus_leader.
-type state int64
-
-const (
-	standingBy state = 0
-	leading    state = 1
-)
-
-// Options says which Lease to compete for.
+// Options says which Lease to compete for, and how.
 type Options struct {
 	Config *rest.Config
 	// Namespace defaults to crdbus-system.
 	Namespace string
 	Name      string
-	Logger    *slog.Logger
+	Durations Durations
+
+	// Join puts the candidate on the bus. It is nil if the candidates share none.
+	Join func(identity string) (protocol.Candidate, error)
+	// Warm, if it is set, says whether the candidate is ready to lead. If not, it lets a warm one go first.
+	Warm func() bool
+	// LockDir, if it is set, is a directory through which candidates that share it see each other die.
+	LockDir string
+
+	Logger *slog.Logger
 }
 
 // Election is one process's candidacy for one Lease.
 type Election struct {
-	// lease is used only by the goroutine of Run.
-	lease      *sharedLease
-	readiness  *readiness
-	stateGauge metric.Int64Gauge
-	log        *slog.Logger
+	// Only the goroutine of Run makes requests through lease, or looks at what it saw.
+	lease     *sharedLease
+	sightings chan sighting
+	// term is nil while the candidate stands by.
+	term atomic.Pointer[Term]
+
+	join    func(identity string) (protocol.Candidate, error)
+	lookout *lookout
+	locks   lockDir
+
+	readiness   *readiness
+	leaderGauge metric.Int64Gauge
+	log         *slog.Logger
 }
 
 // New checks the options. It makes no request.
@@ -88,6 +95,10 @@ func New(options Options) (*Election, error) {
 	}
 	if faults := validation.IsDNS1123Subdomain(name.Name); len(faults) > 0 {
 		return nil, fmt.Errorf("lease name %q: %s", name.Name, strings.Join(faults, "; "))
+	}
+	durations := options.Durations.withDefaults()
+	if err := durations.Validate(); err != nil {
+		return nil, err
 	}
 	config := rest.CopyConfig(options.Config)
 	// A renewal must never queue behind the process's other requests.
@@ -106,138 +117,75 @@ func New(options Options) (*Election, error) {
 		return nil, fmt.Errorf("name this candidate: %w", err)
 	}
 	lease := &sharedLease{
-		name: name, identity: host + "_" + string(uuid.NewUUID()),
+		name: name, identity: host + "_" + string(uuid.NewUUID()), durations: durations,
 		leases: coordination.Leases(name.Namespace), namespaces: core.Namespaces(),
 	}
-	return newElection(lease, cmp.Or(options.Logger, slog.Default()))
+	return newElection(lease, options)
 }
 
-func newElection(lease *sharedLease, log *slog.Logger) (*Election, error) {
+func newElection(lease *sharedLease, options Options) (*Election, error) {
 	gauge, err := telemetry.Meter().Int64Gauge("crdbus_leader", metric.WithDescription("1 while this process holds the Lease, else 0."))
 	if err != nil {
 		return nil, fmt.Errorf("make the leader metric: %w", err)
 	}
-	log = log.With("lease", lease.name.String())
-	return &Election{lease: lease, readiness: newReadiness(lease.name, log), stateGauge: gauge, log: log}, nil
+	log := cmp.Or(options.Logger, slog.Default()).With("lease", lease.name.String())
+	return &Election{
+		lease: lease, sightings: make(chan sighting, 1),
+		join: options.Join, lookout: newLookout(options.Warm, log), locks: lockDir(options.LockDir),
+		readiness: newReadiness(lease.name, lease.durations.RenewDeadline, log), leaderGauge: gauge, log: log,
+	}, nil
 }
 
 // Run calls lead once for each term won, until ctx ends or lead fails. lead's context ends when
 // the term is lost or ctx ends. The Lease is renewed until lead returns, so lead can hand over
-// while its term is valid. Run releases the Lease before it returns.
+// while its term is valid. Run releases the Lease before it returns. It can be called once.
 func (e *Election) Run(ctx context.Context, lead func(context.Context, *Term) error) error {
-	defer e.release(ctx)
-	e.enter(ctx, standingBy)
-	for {
-		term := e.standBy(ctx)
-		if term == nil {
-			return nil
-		}
-		e.enter(ctx, leading)
-		err := e.holdTerm(ctx, term, lead)
-		e.enter(ctx, standingBy)
+	defer e.locks.hold(e.lease.identity)()
+
+	// A leader that is handing over must still answer probes, and hear of a successor.
+	untilReleased, released := context.WithCancel(context.WithoutCancel(ctx))
+	var running sync.WaitGroup
+	defer running.Wait()
+	defer released()
+	if e.join != nil {
+		bus, err := e.join(e.lease.identity)
 		if err != nil {
 			return err
 		}
+		e.lookout.bus = bus
+		running.Go(func() { e.lookout.run(untilReleased, e.term.Load) })
 	}
-}
+	running.Go(func() { e.watchLease(untilReleased) })
 
-// Ready fails while the Lease cannot be read or written. A standby is ready.
-func (e *Election) Ready(context.Context) error { return e.readiness.get() }
-
-func (e *Election) enter(ctx context.Context, s state) {
-	e.stateGauge.Record(ctx, int64(s), metric.WithAttributes(attribute.String("lease", e.lease.name.Name)))
-}
-
-// standBy waits until it wins a term. It returns nil when ctx ends.
-func (e *Election) standBy(ctx context.Context) *Term {
-	schedule := retry.Schedule(firstRetry, renewInterval)
-	for ctx.Err() == nil {
-		term, err := e.lease.tryAcquire(ctx)
-		if ctx.Err() != nil {
-			break
+	var last *Term
+	defer func() { e.release(untilReleased, last) }()
+	e.recordLeading(ctx, false)
+	for term := e.standBy(ctx); term != nil; term = e.standBy(ctx) {
+		last = term
+		if err := e.holdTerm(ctx, term, lead); err != nil {
+			return err
 		}
-		e.readiness.set(err)
-		if term != nil {
-			return term
-		}
-		if err == nil && e.lease.awaitVacancy(ctx) {
-			schedule.Reset()
-			continue
-		}
-		retry.Sleep(ctx, schedule.NextBackOff())
 	}
 	return nil
 }
 
-// holdTerm runs lead, and renews the Lease until lead returns or the term is lost.
-func (e *Election) holdTerm(ctx context.Context, term *Term, lead func(context.Context, *Term) error) error {
-	e.log.Info("leading", "epoch", term.Epoch)
-	leadCtx, stepDown := context.WithCancel(ctx)
-	defer stepDown()
+// Ready fails until the Lease has been read, if rights to it are missing, and once requests for it have
+// failed for the RenewDeadline. A standby is ready.
+func (e *Election) Ready(context.Context) error { return e.readiness.get() }
 
-	var err error
-	returned := make(chan struct{})
-	go func() {
-		defer close(returned)
-		err = lead(leadCtx, term)
-	}()
-	e.keepRenewing(context.WithoutCancel(ctx), term, returned)
-
-	lost := !term.Valid()
-	term.end()
-	stepDown()
-	<-returned
-	switch {
-	case lost:
-		e.log.Warn("lost the lease; standing by", "epoch", term.Epoch)
-		return nil
-	case ctx.Err() != nil && errors.Is(err, ctx.Err()):
-		return nil
-	default:
-		return err
+func (e *Election) recordLeading(ctx context.Context, leading bool) {
+	var value int64
+	if leading {
+		value = 1
 	}
+	e.leaderGauge.Record(ctx, value, metric.WithAttributes(attribute.String("lease", e.lease.name.Name)))
 }
 
-// keepRenewing returns when the term is over or done is closed.
-func (e *Election) keepRenewing(ctx context.Context, term *Term, done <-chan struct{}) {
-	tick := time.NewTicker(renewInterval)
-	defer tick.Stop()
-	for term.Valid() {
-		select {
-		case <-done:
-			return
-		case <-time.After(time.Until(term.deadline())):
-		case <-term.edited:
-			e.renew(ctx, term)
-		case <-tick.C:
-			e.renew(ctx, term)
-		}
-	}
-}
-
-func (e *Election) renew(ctx context.Context, term *Term) {
-	ctx, cancel := context.WithDeadline(ctx, term.deadline())
-	defer cancel()
-	sent := time.Now()
-	workers := term.roster.getWanted()
-	err := e.lease.renew(ctx, sent, term.note.Load(), workers)
-	switch {
-	case err == nil:
-		term.extend(sent)
-		term.roster.confirm(workers)
-		e.readiness.set(nil)
-	case errors.Is(err, errNotHolder):
-		term.end()
-	default:
-		e.readiness.set(err)
-	}
-}
-
-func (e *Election) release(ctx context.Context) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), releaseTimeout)
-	defer cancel()
-	err := e.lease.release(ctx)
-	if err != nil && !errors.Is(err, errNotHolder) {
-		e.log.Warn("cannot release the lease; it will expire", "error", err)
+// recordFor is what the Lease should say of term now.
+func (e *Election) recordFor(term *Term) record {
+	link := e.lookout.getLink()
+	return record{
+		Epoch: term.Epoch, RetryPeriod: e.lease.durations.RetryPeriod, AnswersProbes: link.probesWork, NoBus: link.down,
+		EarlierTermsLast: max(time.Until(term.PreviousEnds), 0), Roster: term.roster.getWanted(),
 	}
 }

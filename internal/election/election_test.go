@@ -4,10 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
-	"math/rand/v2"
+	"math"
+	"os"
+	"slices"
 	"strings"
-	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -16,100 +16,10 @@ import (
 	coordinationv1 "k8s.io/api/coordination/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/rest"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
-
-var (
-	leaseName  = types.NamespacedName{Namespace: "system", Name: "under-test"}
-	errNetwork = errors.New("connection reset")
-)
-
-// cluster runs candidates, and fails the test if two of their terms ever overlap.
-type cluster struct {
-	t      *testing.T
-	server server
-
-	mu    sync.Mutex
-	terms []*Term
-}
-
-func inBubble(t *testing.T, test func(*testing.T, *cluster)) {
-	t.Helper()
-	synctest.Test(t, func(t *testing.T) { test(t, &cluster{t: t}) })
-}
-
-type candidate struct {
-	*Election
-	client *client
-	// stop ends Run and returns its error.
-	stop func() error
-}
-
-func untilCancelled(ctx context.Context, _ *Term) error {
-	<-ctx.Done()
-	return ctx.Err()
-}
-
-func (c *cluster) stand(identity string, f faults, lead func(context.Context, *Term) error) candidate {
-	leases := &client{server: &c.server, faults: f}
-	election, err := newElection(&sharedLease{name: leaseName, identity: identity, leases: leases}, slog.New(slog.DiscardHandler))
-	if err != nil {
-		c.t.Fatal(err)
-	}
-	ctx, cancel := context.WithCancel(c.t.Context())
-	result := make(chan error, 1)
-	go func() {
-		result <- election.Run(ctx, func(ctx context.Context, term *Term) error {
-			c.begin(term)
-			return lead(ctx, term)
-		})
-	}()
-	stop := sync.OnceValue(func() error {
-		cancel()
-		return <-result
-	})
-	c.t.Cleanup(func() { _ = stop() })
-	synctest.Wait()
-	return candidate{election, leases, stop}
-}
-
-func (c *cluster) begin(term *Term) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if !term.Valid() {
-		return // The reply came so late that the term can do nothing.
-	}
-	for _, earlier := range c.terms {
-		if earlier.Valid() || earlier.Epoch >= term.Epoch {
-			c.t.Errorf("epoch %d began after epoch %d, which is valid: %v", term.Epoch, earlier.Epoch, earlier.Valid())
-		}
-	}
-	c.terms = append(c.terms, term)
-}
-
-// wantTerms checks how many terms have begun, and returns the last.
-func (c *cluster) wantTerms(want int) *Term {
-	c.t.Helper()
-	synctest.Wait()
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if len(c.terms) != want {
-		c.t.Fatalf("%d terms have begun, want %d", len(c.terms), want)
-	}
-	if want == 0 {
-		return nil
-	}
-	return c.terms[want-1]
-}
-
-func (c *cluster) put(lease *coordinationv1.Lease) {
-	c.t.Helper()
-	if _, err := c.server.put(lease); err != nil {
-		c.t.Fatal(err)
-	}
-}
 
 func TestALeaderKeepsItsTermAndAStandbyFollowsAtOnceWhenItStops(t *testing.T) {
 	inBubble(t, func(t *testing.T, c *cluster) {
@@ -129,47 +39,14 @@ func TestALeaderKeepsItsTermAndAStandbyFollowsAtOnceWhenItStops(t *testing.T) {
 	})
 }
 
-func TestACutOffLeaderStopsASecondBeforeItsSuccessorStarts(t *testing.T) {
-	for name, standbyFaults := range map[string]faults{"with a watch": {}, "with a watch that hangs": {watchHangs: true}} {
-		t.Run(name, func(t *testing.T) {
-			inBubble(t, func(t *testing.T, c *cluster) {
-				began := time.Now()
-				ledFor := make(chan time.Duration, 2)
-				leader := c.stand("a", faults{}, func(ctx context.Context, _ *Term) error {
-					<-ctx.Done()
-					ledFor <- time.Since(began)
-					return errors.New("the error of a lost term does not end Run")
-				})
-				leader.client.setFaults(faults{requestDelay: time.Hour})
-				standby := c.stand("b", standbyFaults, untilCancelled)
-				if length := <-ledFor; length != termValidity {
-					t.Errorf("led for %v", length)
-				}
-				time.Sleep(leaseDuration - termValidity - time.Millisecond)
-				c.wantTerms(1)
-				time.Sleep(time.Millisecond)
-				c.wantTerms(2)
-				if leader.Ready(t.Context()) == nil {
-					t.Error("ready without the API server")
-				}
-
-				leader.client.setFaults(faults{})
-				time.Sleep(time.Minute)
-				_ = standby.stop()
-				c.wantTerms(3)
-			})
-		})
-	}
-}
-
 func TestARenewalCountsFromWhenItWasSent(t *testing.T) {
 	inBubble(t, func(t *testing.T, c *cluster) {
 		leader := c.stand("a", faults{}, untilCancelled)
 		term := c.wantTerms(1)
-		leader.client.setFaults(faults{replyDelay: 2 * time.Second})
-		time.Sleep(renewInterval + time.Millisecond)
+		leader.client.setFaults(faults{replyDelay: time.Second})
+		time.Sleep(retryPeriod + time.Millisecond)
 		leader.client.setFaults(faults{requestErr: errNetwork})
-		time.Sleep(termValidity - 2*time.Millisecond)
+		time.Sleep(validity - 2*time.Millisecond)
 		if !term.Valid() {
 			t.Error("the slow renewal did not count")
 		}
@@ -180,22 +57,11 @@ func TestARenewalCountsFromWhenItWasSent(t *testing.T) {
 	})
 }
 
-func TestALateRenewalDoesNotReviveATerm(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		term := newTerm(leaseName, 1, 0, time.Now())
-		time.Sleep(termValidity)
-		term.extend(time.Now().Add(-time.Second))
-		if term.Valid() {
-			t.Error("the term is valid again")
-		}
-	})
-}
-
 func TestATermOutlastsLostRepliesAndSomeoneElsesEdit(t *testing.T) {
 	inBubble(t, func(t *testing.T, c *cluster) {
 		leader := c.stand("a", faults{}, untilCancelled)
 		leader.client.setFaults(faults{replyErr: errNetwork})
-		time.Sleep(2*renewInterval + time.Millisecond)
+		time.Sleep(2*retryPeriod + time.Millisecond)
 		leader.client.setFaults(faults{})
 		time.Sleep(time.Minute)
 		c.wantTerms(1)
@@ -214,12 +80,11 @@ func TestADeletedLeaseEndsTheTermAndIsWaitedOut(t *testing.T) {
 		c.stand("a", faults{}, untilCancelled)
 		c.stand("b", faults{}, untilCancelled)
 		c.server.delete()
-		time.Sleep(renewInterval)
 		first := c.wantTerms(1)
 		if first.Valid() {
 			t.Error("the term outlived its Lease")
 		}
-		time.Sleep(leaseDuration - renewInterval - time.Millisecond)
+		time.Sleep(leaseDuration - time.Millisecond)
 		c.wantTerms(1)
 		time.Sleep(time.Millisecond)
 		if second := c.wantTerms(2); second.Previous != first.Epoch {
@@ -230,9 +95,9 @@ func TestADeletedLeaseEndsTheTermAndIsWaitedOut(t *testing.T) {
 
 func TestAnotherProgramsLeaseIsRespectedForItsOwnDuration(t *testing.T) {
 	inBubble(t, func(t *testing.T, c *cluster) {
-		c.put(&coordinationv1.Lease{Spec: coordinationv1.LeaseSpec{HolderIdentity: new("other"), LeaseDurationSeconds: new(int32(15))}})
+		c.put(&coordinationv1.Lease{Spec: coordinationv1.LeaseSpec{HolderIdentity: new("other"), LeaseDurationSeconds: new(int32(40))}})
 		c.stand("a", faults{}, untilCancelled)
-		time.Sleep(15*time.Second - time.Millisecond)
+		time.Sleep(40*time.Second - time.Millisecond)
 		c.wantTerms(0)
 		time.Sleep(time.Millisecond)
 		if c.wantTerms(1).Previous == 0 {
@@ -289,7 +154,7 @@ func TestReadyNamesTheMissingRightsUntilTheyAreGranted(t *testing.T) {
 			t.Errorf("got %v", err)
 		}
 		only.client.setFaults(faults{})
-		time.Sleep(2 * renewInterval)
+		time.Sleep(2 * retryPeriod)
 		c.wantTerms(1)
 		if err := only.Ready(t.Context()); err != nil {
 			t.Error(err)
@@ -314,43 +179,178 @@ func TestInspectShowsTheNoteOfTheCurrentTermOnly(t *testing.T) {
 		second := c.stand("b", faults{}, untilCancelled)
 		want(true, "")
 		second.client.setFaults(faults{requestErr: errNetwork})
-		time.Sleep(leaseDuration)
+		time.Sleep(overdueAfter(retryPeriod, 0))
 		want(false, "")
 	})
 }
 
-func TestTermsNeverOverlapUnderRandomFaults(t *testing.T) {
-	for seed := range uint64(20) {
-		inBubble(t, func(t *testing.T, c *cluster) {
-			random := rand.New(rand.NewPCG(seed, 0))
-			upTo := func(limit time.Duration) time.Duration { return time.Duration(random.Int64N(int64(limit))) }
-			candidates := make([]candidate, 3)
-			for i := range candidates {
-				candidates[i] = c.stand(fmt.Sprint("first-", i), faults{}, untilCancelled)
-			}
-			for step := range 100 {
-				i := random.IntN(len(candidates))
-				choices := []faults{
-					{}, {}, {requestErr: errNetwork}, {replyErr: errNetwork}, {watchHangs: true},
-					{requestDelay: upTo(6 * time.Second)}, {replyDelay: upTo(6 * time.Second)},
+func TestACutOffLeaderStopsBeforeItsSuccessorStarts(t *testing.T) {
+	for name, standbyFaults := range map[string]faults{"with a watch": {}, "with a watch that hangs": {watchHangs: true}} {
+		t.Run(name, func(t *testing.T) {
+			inBubble(t, func(t *testing.T, c *cluster) {
+				leader := c.stand("a", faults{watchHangs: true}, func(ctx context.Context, _ *Term) error {
+					<-ctx.Done()
+					return errors.New("the error of a lost term does not end Run")
+				})
+				leader.client.setFaults(faults{requestDelay: time.Hour})
+				standby := c.stand("b", standbyFaults, untilCancelled)
+				time.Sleep(validity)
+				if c.wantTerms(1).Valid() {
+					t.Error("the term is valid without a renewal")
 				}
-				candidates[i].client.setFaults(choices[random.IntN(len(choices))])
-				if random.IntN(10) == 0 {
-					_ = candidates[i].stop()
-					candidates[i] = c.stand(fmt.Sprint("later-", step), faults{}, untilCancelled)
+				time.Sleep(leaseDuration - validity - time.Millisecond)
+				c.wantTerms(1)
+				time.Sleep(time.Millisecond)
+				c.wantTerms(2)
+				if leader.Ready(t.Context()) == nil {
+					t.Error("ready without the API server")
 				}
-				time.Sleep(upTo(5 * time.Second))
-			}
 
-			for _, candidate := range candidates {
-				candidate.client.setFaults(faults{})
-			}
-			time.Sleep(4 * leaseDuration)
-			c.mu.Lock()
-			defer c.mu.Unlock()
-			if len(c.terms) < 3 || !c.terms[len(c.terms)-1].Valid() {
-				t.Errorf("seed %d: the faults made only %d terms, or left no leader", seed, len(c.terms))
-			}
+				leader.client.setFaults(faults{})
+				time.Sleep(time.Minute)
+				_ = standby.stop()
+				time.Sleep(overdueAfter(retryPeriod, 0) + retryPeriod)
+				c.wantTerms(3)
+			})
 		})
+	}
+}
+
+func TestASlowAPIServerCostsNoTermAndNoMomentOfWork(t *testing.T) {
+	for name, slow := range map[string]faults{
+		"slow requests": {requestDelay: 4 * time.Second},
+		"slow replies":  {replyDelay: 4 * time.Second},
+		"a slow cache":  {watchLag: 20 * time.Second},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inBubble(t, func(t *testing.T, c *cluster) {
+				all := []candidate{c.join("a", slow, wiring{}), c.join("b", slow, wiring{})}
+				time.Sleep(leaseDuration)
+				c.staysCalm(2*time.Minute, c.wantTerms(1), all...)
+			})
+		})
+	}
+}
+
+func TestBriefFailuresCostNoTermAndNoMomentOfWork(t *testing.T) {
+	inBubble(t, func(t *testing.T, c *cluster) {
+		all := []candidate{c.join("a", faults{}, wiring{}), c.join("b", faults{}, wiring{})}
+		term := c.wantTerms(1)
+		for _, fault := range []faults{{requestErr: errNetwork}, {replyErr: errNetwork}, {requestDelay: 8 * time.Second}} {
+			setFaults(fault, all...)
+			c.staysCalm(4*time.Second, term, all...)
+			setFaults(faults{}, all...)
+			c.staysCalm(time.Minute, term, all...)
+		}
+	})
+}
+
+func TestALongOutageOnlySuspendsTheTerm(t *testing.T) {
+	for name, outage := range map[string]faults{"refused": {requestErr: errNetwork}, "stalled": {requestDelay: time.Hour}} {
+		t.Run(name, func(t *testing.T) {
+			inBubble(t, func(t *testing.T, c *cluster) {
+				leader, standby := c.stand("a", faults{}, untilCancelled), c.stand("b", faults{}, untilCancelled)
+				term := c.wantTerms(1)
+				setFaults(outage, leader, standby)
+				time.Sleep(5 * time.Minute)
+				if term.Valid() || leader.Ready(t.Context()) == nil || standby.Ready(t.Context()) == nil {
+					t.Error("someone is valid or ready without the API server")
+				}
+				setFaults(faults{}, leader, standby)
+				time.Sleep(validity)
+				c.staysCalm(time.Minute, term, leader, standby)
+			})
+		})
+	}
+}
+
+func TestALeaderThatHasPausedWaitsUntilItKnowsThatItLeads(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		term := newTerm(leaseName, 1, validity, nil)
+		term.stayAwake()
+		beforeThePause := time.Now()
+		time.Sleep(longPause)
+		if term.Valid() || !term.stayAwake() {
+			t.Fatal("the pause went unnoticed")
+		}
+		term.renewed(beforeThePause)
+		if term.Valid() {
+			t.Error("a renewal from before the pause counted")
+		}
+		term.confirm(time.Now())
+		if !term.Valid() {
+			t.Error("the term did not go on")
+		}
+		term.hearEpoch(2)
+		term.renewed(time.Now())
+		if term.Valid() {
+			t.Error("a term that has a successor is valid")
+		}
+	})
+}
+
+func TestASuccessorFindsAllThatWasStoredOfTheRoster(t *testing.T) {
+	inBubble(t, func(t *testing.T, c *cluster) {
+		leader := c.stand("a", faults{}, untilCancelled)
+		c.stand("b", faults{}, untilCancelled)
+		term := c.wantTerms(1)
+		wantStored := func(want ...string) {
+			t.Helper()
+			synctest.Wait()
+			if got := term.StoredRoster(); !slices.Equal(got, want) {
+				t.Errorf("%q are stored, want %q", got, want)
+			}
+		}
+		term.SetRoster([]string{"y", "x"})
+		<-term.RosterStored()
+		wantStored("x", "y")
+
+		leader.client.setFaults(faults{replyErr: errNetwork})
+		term.SetRoster([]string{"x"})
+		wantStored("x")
+		term.SetRoster([]string{"x", "y"})
+		wantStored("x")
+
+		leader.client.setFaults(faults{})
+		term.SetRoster([]string{"z"})
+		_ = leader.stop()
+		if next := c.wantTerms(2); term.RosterKnown || !next.RosterKnown || !slices.Equal(next.Roster, []string{"z"}) {
+			t.Errorf("the successor found %q, known: %v", next.Roster, next.RosterKnown)
+		}
+	})
+}
+
+func TestAProcessThatSharesTheLockDirectoryReplacesADeadLeaderAtOnce(t *testing.T) {
+	inBubble(t, func(t *testing.T, c *cluster) {
+		dir := lockDir(t.TempDir())
+		c.put(&coordinationv1.Lease{Spec: coordinationv1.LeaseSpec{HolderIdentity: new("a"), LeaseDurationSeconds: new(int32(3600))}})
+		c.start("b", faults{}, Options{LockDir: string(dir)}, untilCancelled)
+		time.Sleep(time.Minute)
+		c.wantTerms(0) // There is no file, so the holder is elsewhere.
+		release := dir.hold("a")
+		time.Sleep(time.Minute)
+		c.wantTerms(0)
+
+		release()
+		if err := os.WriteFile(dir.path("a"), nil, 0o600); err != nil { // A killed process leaves its file.
+			t.Fatal(err)
+		}
+		time.Sleep(checkInterval)
+		if c.wantTerms(1).PreviousEnds.After(time.Now()) {
+			t.Error("the successor waits for a term whose process has ended")
+		}
+	})
+}
+
+func TestDurationsThatCouldLetTermsOverlapAreRefused(t *testing.T) {
+	for want, durations := range map[string]Durations{
+		"must be positive":               {RetryPeriod: -time.Second},
+		"longer than its retry period":   {RenewDeadline: time.Second},
+		"longer than its renew deadline": {LeaseDuration: 12 * time.Second},
+		"longer than a Lease can state":  {LeaseDuration: math.MaxInt64},
+	} {
+		if _, err := New(Options{Config: &rest.Config{}, Name: "a", Durations: durations}); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%+v gives %v", durations, err)
+		}
 	}
 }

@@ -25,6 +25,8 @@ type server struct {
 	mu      sync.Mutex
 	lease   *coordinationv1.Lease
 	version int
+	// deleted is the last Lease that was, with the version of its deletion.
+	deleted *coordinationv1.Lease
 }
 
 // get returns nil if there is no Lease.
@@ -57,7 +59,22 @@ func (s *server) delete() {
 	defer s.changed.Notify()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.lease = nil
+	s.version++
+	s.deleted, s.lease = s.lease, nil
+	s.deleted.ResourceVersion = strconv.Itoa(s.version)
+}
+
+// lastEvent has no object if there has never been a Lease.
+func (s *server) lastEvent() watch.Event {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch {
+	case s.lease != nil:
+		return watch.Event{Type: watch.Modified, Object: s.lease.DeepCopy()}
+	case s.deleted != nil:
+		return watch.Event{Type: watch.Deleted, Object: s.deleted.DeepCopy()}
+	}
+	return watch.Event{}
 }
 
 // faults describes the network between one candidate and the server.
@@ -66,6 +83,8 @@ type faults struct {
 	// requestErr fails a request before it arrives, and replyErr after it has taken effect.
 	requestErr, replyErr error
 	watchHangs           bool
+	// watchLag holds back the events of a watch, as an API server whose cache lags does.
+	watchLag time.Duration
 }
 
 // client is one candidate's way to the server. It has only the methods that the election calls.
@@ -136,14 +155,13 @@ func (c *client) Watch(ctx context.Context, _ metav1.ListOptions) (watch.Interfa
 		defer close(events)
 		for ctx.Err() == nil {
 			changed := c.server.changed.Next()
-			event := watch.Event{Type: watch.Deleted, Object: &coordinationv1.Lease{}}
-			if lease := c.server.get(); lease != nil {
-				event = watch.Event{Type: watch.Modified, Object: lease}
-			}
-			retry.Sleep(ctx, c.getFaults().replyDelay)
-			select {
-			case events <- event:
-			case <-ctx.Done():
+			event := c.server.lastEvent()
+			retry.Sleep(ctx, c.getFaults().watchLag)
+			if event.Object != nil {
+				select {
+				case events <- event:
+				case <-ctx.Done():
+				}
 			}
 			select {
 			case <-changed:

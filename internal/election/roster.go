@@ -1,25 +1,19 @@
 package election
 
 import (
-	"encoding/json"
 	"slices"
 	"sync"
-
-	coordinationv1 "k8s.io/api/coordination/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/crdbus/crdbus/internal/notify"
 )
 
-const rosterAnnotation = "crdbus.dev/roster"
-
-// roster is the list of workers that a leader keeps in its Lease. It is safe for concurrent use. Its
+// roster is what a leader keeps in its Lease about its workers, as one text for each. It is safe for concurrent use. Its
 // slices are sorted, and are replaced rather than changed.
 type roster struct {
 	storedChanged notify.Signal
 
 	mu sync.Mutex
-	// wanted is nil until the leader has set it.
+	// wanted is what the Lease should have, and nil while the roster is not known.
 	wanted []string
 	// stored has the workers that are in the Lease, and in any write of it that may yet land.
 	stored []string
@@ -72,18 +66,4 @@ func (r *roster) setStored(workers []string) {
 		r.stored = stored
 		r.storedChanged.Send()
 	}
-}
-
-// rosterOf reports false if the Lease is nil or has no roster that can be read.
-func rosterOf(lease *coordinationv1.Lease) (workers []string, known bool) {
-	if lease == nil || json.Unmarshal([]byte(lease.Annotations[rosterAnnotation]), &workers) != nil {
-		return nil, false
-	}
-	slices.Sort(workers)
-	return workers, true
-}
-
-func setRoster(lease *coordinationv1.Lease, workers []string) {
-	text, _ := json.Marshal(workers) // Strings always encode.
-	metav1.SetMetaDataAnnotation(&lease.ObjectMeta, rosterAnnotation, string(text))
 }

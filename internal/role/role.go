@@ -1,7 +1,7 @@
 // Package role runs what the watcher and the dispatcher have in common.
 //
-// A role stands for election only while it has the bus, and steps down when it loses the bus, so
-// that a replica that can do the work takes over. Only bad settings end it, or a connection that NATS
+// A role takes a Lease only while it has the bus. A leader that loses the bus keeps its term and its state,
+// unless a standby that has the bus takes over. Only bad settings end it, or a connection that NATS
 // has closed for good.
 package role
 
@@ -26,7 +26,10 @@ type Options struct {
 	NATSURL     string
 	NATSOptions []nats.Option
 	Namespace   string
-	Logger      *slog.Logger
+	Durations   election.Durations
+	// Warm, if it is set, says whether the replica could take over at once.
+	Warm   func() bool
+	Logger *slog.Logger
 }
 
 // Role is one replica's connections.
@@ -53,12 +56,20 @@ func New(name string, opts Options) (_ *Role, err error) {
 			return nil, err
 		}
 	}
-	r.election, err = election.New(election.Options{Config: r.Config, Namespace: r.Namespace, Name: "crdbus-" + name, Logger: r.Log})
+	r.Conn, err = bus.Connect(bus.Options{URL: opts.NATSURL, Role: name, NATS: opts.NATSOptions, Logger: r.Log})
 	if err != nil {
 		return nil, err
 	}
-	r.Conn, err = bus.Connect(bus.Options{URL: opts.NATSURL, Role: name, NATS: opts.NATSOptions, Logger: r.Log})
+	candidacy := election.Options{
+		Config: r.Config, Namespace: r.Namespace, Name: "crdbus-" + name, Durations: opts.Durations,
+		Warm: opts.Warm, Logger: r.Log,
+	}
+	if name != "dispatcher" {
+		candidacy.Join = r.Conn.JoinElection
+	}
+	r.election, err = election.New(candidacy)
 	if err != nil {
+		r.Conn.Close()
 		return nil, err
 	}
 	return r, nil
@@ -91,5 +102,5 @@ func (r *Role) verifyAndStand(ctx context.Context, lead func(context.Context, *e
 	if err := r.Conn.Verify(ctx); err != nil {
 		return err
 	}
-	return whileConnected(ctx, r.Conn, func(ctx context.Context) error { return r.election.Run(ctx, lead) })
+	return r.election.Run(ctx, lead)
 }

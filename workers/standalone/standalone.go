@@ -4,17 +4,21 @@
 //   - Controllers behave as they do on a shared bus.
 //   - Of an operator's replicas, one works and the others stand by. Operators with different names
 //     never block each other.
+//   - A replica that is killed is replaced at once by one that has the same StoreDir or, with none, the same
+//     temporary directory. Any other waits for the Lease to run out, since replicas share no bus.
 //   - No port opens unless asked for, and the bus's port only with credentials.
 //   - On shutdown the worker drains while the watcher and dispatcher still serve it.
 package standalone
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
 	"path/filepath"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 	"k8s.io/client-go/rest"
@@ -35,6 +39,8 @@ type Options struct {
 	Name string
 	// Namespace holds the Lease. The default is crdbus-system, which is created if need be.
 	Namespace string
+	// These time the election, as in controller-runtime. The defaults are 15 s, 10 s and 2 s.
+	LeaseDuration, RenewDeadline, RetryPeriod time.Duration
 	// StoreDir keeps back-off, timers and the event feed across restarts. Without it they start over.
 	StoreDir string
 
@@ -80,7 +86,11 @@ func New(options Options) (_ *Operator, err error) {
 	}
 
 	o := &Operator{config: worker.Config, httpListen: worker.HTTPListen}
-	o.election, err = election.New(election.Options{Config: o.config, Namespace: options.Namespace, Name: options.Name, Logger: worker.Logger})
+	o.election, err = election.New(election.Options{
+		Config: o.config, Namespace: options.Namespace, Name: options.Name, Logger: worker.Logger,
+		Durations: election.Durations{LeaseDuration: options.LeaseDuration, RenewDeadline: options.RenewDeadline, RetryPeriod: options.RetryPeriod},
+		LockDir:   cmp.Or(options.StoreDir, os.TempDir()),
+	})
 	if err != nil {
 		return nil, err
 	}

@@ -29,7 +29,8 @@ import (
 )
 
 const (
-	requestTimeout = 15 * time.Second
+	// requestTimeout has room for a whole report from an API server that takes seconds for each request.
+	requestTimeout = 40 * time.Second
 	// startPatience is how long to wait for a new leader's first report.
 	startPatience = 4 * time.Second
 )
@@ -203,8 +204,9 @@ func (c *Cluster) check(ctx context.Context, lease string) (BusState, string) {
 	case leadership.RenewedAt.IsZero():
 		return BusDown, neverRan
 	case !leadership.Alive:
-		return BusDown, "crdbus is down: no dispatcher has led since " + leadership.RenewedAt.UTC().Format(time.RFC3339) +
-			"; check that one runs, and that it reaches NATS and the API server"
+		return BusDown, describeVacancy(leadership)
+	case leadership.NoBus:
+		return BusDown, "crdbus is down: the dispatcher cannot reach NATS; check that NATS runs, and the network between them"
 	case leadership.Note == controllerstatus.NoteCurrent:
 		return BusUp, ""
 	case leadership.Note == controllerstatus.NoteNoWatcher:
@@ -213,6 +215,14 @@ func (c *Cluster) check(ctx context.Context, lease string) (BusState, string) {
 		return BusStarting, "a dispatcher has just taken over; ask again in a moment"
 	}
 	return BusUnreported, "the dispatcher is at work, but cannot write status: " + leadership.Note
+}
+
+func describeVacancy(leadership election.Leadership) string {
+	message := "crdbus is down: no dispatcher has led since " + leadership.RenewedAt.UTC().Format(time.RFC3339)
+	if time.Now().Before(leadership.RunsOutAt) {
+		message += "; a standby that cannot tell whether the last is dead waits for its Lease to run out, at " + leadership.RunsOutAt.UTC().Format(time.RFC3339)
+	}
+	return message + "; check that one runs, and that it reaches NATS and the API server"
 }
 
 func leaseName(lease string) types.NamespacedName {

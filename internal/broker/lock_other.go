@@ -1,8 +1,0 @@
-//go:build !unix
-
-package broker
-
-import "os"
-
-// lockExclusively does nothing where directories cannot be locked.
-func lockExclusively(*os.File) error { return nil }
