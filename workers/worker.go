@@ -90,7 +90,7 @@ func (w *Worker) assemble() (err error) {
 	w.client, err = busclient.New(busclient.Options{
 		Config: traced, Scheme: opts.Scheme, Scope: w.scope, Watcher: watcher, Catalog: w.kinds,
 		Build: opts.Build, Instance: opts.Instance, SecretOutlines: SecretOutlines{},
-		Log: opts.Logger, ShouldLog: shouldLog, TraceOf: run.TraceOf,
+		Log: opts.Logger, ShouldLog: shouldLog, TraceOf: run.TraceOf, WaitsChanged: w.leases.ReportPrefetch,
 	})
 	if err != nil {
 		return err

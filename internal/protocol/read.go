@@ -103,7 +103,8 @@ type Flush struct {
 	Trace string `json:"traceparent,omitempty"`
 }
 
-// Flushed answers a Flush. Seen is false if the watcher ran out of time.
+// Flushed answers a Flush.
 type Flushed struct {
-	Seen bool `json:"seen"`
+	// Floors has, for each mark that the watcher has seen, a version at which every watcher has seen it.
+	Floors Floors `json:"floors,omitempty"`
 }

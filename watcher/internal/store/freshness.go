@@ -28,11 +28,20 @@ func (s *Store) AwaitFresh(ctx context.Context, limit time.Duration, read *proto
 	s.await(ctx, limit, func() bool { return !s.isOpenTo(read) || s.canAnswer(read) })
 }
 
-// AwaitMark waits up to limit until no later read can miss the writes of a mark, and reports whether
-// that came about. It holds at once for an outdated store, whose next list will start after the
-// writes, and for a stopped one, which answers nothing.
-func (s *Store) AwaitMark(ctx context.Context, limit time.Duration, mark protocol.Mark) bool {
-	return s.await(ctx, limit, func() bool { return s.state == outdated || s.state == stopped || s.hasSeen(mark) })
+// AwaitMark waits up to limit for the writes of a mark, and gives the version at which the store has
+// them. A store that does not serve is not waited for, and gives zero.
+func (s *Store) AwaitMark(ctx context.Context, limit time.Duration, mark protocol.Mark) (version uint64, inTime bool) {
+	inTime = s.await(ctx, limit, func() bool {
+		if s.state != serving {
+			return true
+		}
+		seen := s.hasSeen(mark)
+		if seen {
+			version = s.version
+		}
+		return seen
+	})
+	return version, inTime
 }
 
 // VersionList is what the first page of a consistent list shows of a kind, without any bodies.
@@ -76,7 +85,7 @@ func (s *Store) isOpenTo(read *protocol.Read) bool {
 
 // canAnswer reports whether an answer would include every write that the read names.
 func (s *Store) canAnswer(read *protocol.Read) bool {
-	return s.isOpenTo(read) && s.hasSeen(read.Mark) && s.hasPassed(read.Fence)
+	return s.isOpenTo(read) && s.hasSeen(read.Mark) && s.version >= read.Floor.Version && s.hasPassed(read.Fence)
 }
 
 // hasSeen compares versions instead of looking for each write's event, because a write that

@@ -41,6 +41,11 @@ func TestAReadWaitsForItsWritesAndIsRefusedWithoutThem(t *testing.T) {
 			func(s *Store) { s.Advance(20) },
 			func(s *Store) { s.Replace(listOf(21)) },
 		},
+		"a floor": {
+			protocol.Read{Floor: protocol.Floor{Epoch: 1, Version: 12}},
+			func(s *Store) { s.Put(thing{key: "b", version: 11}.doc()) },
+			func(s *Store) { s.Put(thing{key: "b", version: 12}.doc()) },
+		},
 		"a fence": {
 			protocol.Read{Fence: fence},
 			func(s *Store) { s.PassFence(protocol.Fence{Epoch: 1, Count: 1}) },
@@ -80,7 +85,7 @@ func TestEachStateTreatsReadsAndMarksInItsOwnWay(t *testing.T) {
 		serves, markWaits bool
 	}{
 		"outdated": {enter: (*Store).Outdate},
-		"filling":  {enter: func(s *Store) { s.Outdate(); s.BeginList() }, markWaits: true},
+		"filling":  {enter: func(s *Store) { s.Outdate(); s.BeginList() }},
 		"serving":  {enter: (*Store).Serve, serves: true, markWaits: true},
 		"stopped":  {enter: func(s *Store) { s.Stop(false) }},
 	} {
@@ -97,7 +102,7 @@ func TestEachStateTreatsReadsAndMarksInItsOwnWay(t *testing.T) {
 				if waited := time.Since(began) > 0; waited != test.serves {
 					t.Errorf("a read waited: %v", waited)
 				}
-				if f.AwaitMark(t.Context(), time.Second, unseen) == test.markWaits {
+				if version, inTime := f.AwaitMark(t.Context(), time.Second, unseen); version != 0 || inTime == test.markWaits {
 					t.Errorf("want an unseen mark to wait: %v", test.markWaits)
 				}
 			})
@@ -110,7 +115,7 @@ func TestAWaitEndsWithItsContext(t *testing.T) {
 		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 		defer cancel()
 		began := time.Now()
-		if serve(Options{}).AwaitMark(ctx, time.Hour, protocol.Mark{Version: 11}) || time.Since(began) != time.Second {
+		if _, inTime := serve(Options{}).AwaitMark(ctx, time.Hour, protocol.Mark{Version: 11}); inTime || time.Since(began) != time.Second {
 			t.Errorf("the mark counts as seen, or the wait took %v", time.Since(began))
 		}
 	})

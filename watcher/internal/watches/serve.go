@@ -1,11 +1,10 @@
 package watches
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"time"
-
-	"k8s.io/apimachinery/pkg/runtime/schema"
 
 	"github.com/crdbus/crdbus/internal/document"
 	"github.com/crdbus/crdbus/internal/protocol"
@@ -25,8 +24,11 @@ func (s *Set) TryGet(read *protocol.Read) (protocol.Answer, []string) {
 // Read answers or refuses a Get or a List. Its error says why a malformed read was refused.
 func (s *Set) Read(ctx context.Context, read *protocol.Read) (protocol.Answer, []string, error) {
 	w, matcher, err := s.prepare(read)
-	if w == nil {
+	if err != nil {
 		return protocol.Answer{Refused: true}, nil, err
+	} else if w == nil {
+		// The reader's record of the kind is another watcher's, or is about to change.
+		return protocol.Answer{Refused: true, Delay: protocol.DelayListing}, nil, nil
 	}
 	answer, bodies := w.mirror.Read(ctx, read, matcher)
 	answer.Watch = protocol.WatchID{Epoch: s.epoch.Load(), Count: w.number}
@@ -49,18 +51,31 @@ func (s *Set) prepare(read *protocol.Read) (*watch, document.Matcher, error) {
 	return nil, matcher, nil
 }
 
-// Flush waits until every store that could answer a later read has seen the marks. A resource
-// that is not watched needs no wait, since a watch that starts later lists after the writes.
-func (s *Set) Flush(ctx context.Context, flush protocol.Flush) protocol.Flushed {
+// Flush waits until every store that serves the marks' resources has seen them, so that the floors
+// which it gives hold up no read. It gives none for a mark that was not seen in time.
+func (s *Set) Flush(ctx context.Context, flush protocol.Flush) (flushed protocol.Flushed) {
 	deadline := time.Now().Add(protocol.MaxWatcherWait)
 	for _, mark := range flush.Marks {
-		for _, w := range s.versionsOf(schema.GroupResource{Group: mark.Group, Resource: mark.Resource}) {
-			if !w.store.AwaitMark(ctx, time.Until(deadline), mark) {
-				return protocol.Flushed{Seen: false}
-			}
-		}
+		flushed.Floors.Raise(mark.GroupResource(), s.floorOf(ctx, deadline, mark))
 	}
-	return protocol.Flushed{Seen: true}
+	return flushed
+}
+
+// floorOf gives a version at which any store has the writes of a mark, or zero. The answer to a
+// deletion has no version, so only a store that has seen the deletion can give one.
+func (s *Set) floorOf(ctx context.Context, deadline time.Time, mark protocol.Mark) uint64 {
+	var seenAt uint64
+	for _, w := range s.versionsOf(mark.GroupResource()) {
+		version, inTime := w.store.AwaitMark(ctx, time.Until(deadline), mark)
+		if !inTime {
+			return 0
+		}
+		seenAt = cmp.Or(seenAt, version)
+	}
+	if len(mark.Gone) == 0 {
+		return mark.Version
+	}
+	return seenAt
 }
 
 // Keys describes a page of a watch's objects.

@@ -105,7 +105,7 @@ func TestAFlushWaitsForEveryVersionOfItsResourceAndNoOther(t *testing.T) {
 			t.Helper()
 			began := time.Now()
 			flushed := f.Flush(t.Context(), protocol.Flush{Marks: []protocol.Mark{{Group: "g", Resource: resource, Version: version}}})
-			if flushed.Seen != wantSeen || time.Since(began) != wantWait {
+			if seen := len(flushed.Floors) == 1 && flushed.Floors[0].Version == version; seen != wantSeen || time.Since(began) != wantWait {
 				t.Errorf("%s: got %+v after %v", resource, flushed, time.Since(began))
 			}
 		}

@@ -46,7 +46,8 @@ type Copy struct {
 
 	mu      sync.RWMutex
 	records kinds.Catalog
-	heardAt time.Time
+	// heardAt is when a watcher was last heard, and replacedAt when one last took over from another.
+	heardAt, replacedAt time.Time
 	// written has the CRDs that this worker wrote lately, until the records show them established.
 	written map[schema.GroupResource]writtenCRD
 }
@@ -110,7 +111,11 @@ func (c *Copy) hear(apply func() bool) {
 	c.mu.Lock()
 	wasUp := c.contact() == watcherUp
 	c.heardAt = time.Now()
+	epoch := c.records.Position().Epoch
 	changed := apply()
+	if epoch != 0 && c.records.Position().Epoch != epoch {
+		c.replacedAt = c.heardAt
+	}
 	behind := c.records.Behind()
 	c.mu.Unlock()
 
@@ -141,6 +146,14 @@ func (c *Copy) WatcherUp() bool {
 	c.mu.RLock()
 	defer c.mu.RUnlock()
 	return c.contact() == watcherUp
+}
+
+// Contact says when a watcher was last heard, and when one last took over from another. Either is zero
+// if that has never happened.
+func (c *Copy) Contact() (heardAt, replacedAt time.Time) {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	return c.heardAt, c.replacedAt
 }
 
 // Position says how far the copy has come. It is current if there are records and the watcher is up.

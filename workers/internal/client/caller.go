@@ -87,15 +87,27 @@ func (c caller) countRequest() {
 	}
 }
 
-// freshness gives what the watcher must have seen before it answers this caller's read of a
-// resource. ok is false if the API server must answer.
-func (c caller) freshness(resource schema.GroupResource) (mark protocol.Mark, fence protocol.Fence, ok bool) {
-	if c.task == nil {
-		mark, ok = c.backgroundWrites.MarkFor(resource)
-		return mark, protocol.Fence{}, ok
+// addFreshness adds to this caller's read of a resource what the watcher must have seen before it
+// answers. It reports false if the API server must answer.
+func (c caller) addFreshness(read *protocol.Read, resource schema.GroupResource) (ok bool) {
+	if c.task != nil {
+		task := &c.task.task
+		read.Mark, ok = c.task.writes.MarkFor(resource)
+		read.Floor, read.Fence = floorAt(task.Position, task.Floors.Of(resource)), task.FenceFor(resource)
+		return ok
 	}
-	mark, ok = c.task.writes.MarkFor(resource)
-	return mark, c.task.task.Fence, ok
+	var floor uint64
+	read.Mark, floor, ok = c.backgroundWrites.MarkFor(resource)
+	position, _ := c.catalog.Position()
+	read.Floor = floorAt(position, floor)
+	return ok
+}
+
+func floorAt(position protocol.Position, version uint64) protocol.Floor {
+	if version == 0 {
+		return protocol.Floor{}
+	}
+	return protocol.Floor{Epoch: position.Epoch, Version: version}
 }
 
 // reconciles reports whether an object is the one that the caller's task reconciles.
@@ -114,14 +126,14 @@ func (c caller) NoteRequest(resource schema.GroupResource) {
 	}
 }
 
-func (c caller) StartWrite(ctx context.Context) error {
+func (c caller) StartWrite(ctx context.Context, resource schema.GroupResource) error {
 	if c.task == nil {
 		return nil
 	}
 	if err := c.task.task.Permit.Confirm(ctx); err != nil {
 		return err
 	}
-	return c.task.writes.Start()
+	return c.task.writes.Start(resource)
 }
 
 func (c caller) EndWrite(write writes.Write) {

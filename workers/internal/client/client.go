@@ -1,7 +1,10 @@
 // Package client is a worker's view of the cluster: controller-runtime's client interface, served
 // from the watcher where that is safe and from the API server otherwise. It guarantees:
 //
-//   - A read with a task's context includes the task's own writes, and all that its fence stands for.
+//   - A read with a task's context includes the task's own writes, and all that its floors and fences
+//     stand for, whichever watcher answers.
+//   - A List waits for a watcher that is away or listing. What the API server must answer is paged, shared
+//     between callers, and bounded.
 //   - A write with a task's context is not sent without the task's permit, or after the task has ended.
 //   - A missing kind is never mistaken for a missing object, and is noted so that the key can wait for it.
 //   - A call without a task's context counts only for the task on whose goroutines it was made.
@@ -31,7 +34,7 @@ import (
 	"github.com/crdbus/crdbus/workers/internal/writes"
 )
 
-// Options is what a Client is made of. Every field but Scope and Instance is required.
+// Options is what a Client is made of. Every field but Scope, Instance and WaitsChanged is required.
 type Options struct {
 	Config  *rest.Config
 	Scheme  *runtime.Scheme
@@ -48,6 +51,8 @@ type Options struct {
 	ShouldLog func(fault string) bool
 	// TraceOf gives the trace context to send to the watcher.
 	TraceOf func(context.Context) string
+	// WaitsChanged is called when the answer of Stalled may have changed. It must not block.
+	WaitsChanged func()
 }
 
 // ReadOption is an option of both Get and List.
@@ -83,13 +88,15 @@ func New(opts Options) (*Client, error) {
 	}
 	c := &Client{
 		config: config, scheme: opts.Scheme, catalog: opts.Catalog, callers: callers,
-		watcher: &watcherSource{watcher: opts.Watcher, catalog: opts.Catalog, traceOf: opts.TraceOf},
+		watcher: newWatcherSource(opts),
 		indexes: &indexes{build: opts.Build, instance: opts.Instance, log: opts.Log, shouldLog: opts.ShouldLog},
 		direct:  &reader{scheme: opts.Scheme, callers: callers, api: api, indexes: &indexes{}},
 	}
+	lists := newServerLists(api)
 	c.scoped = &reader{
 		scheme: opts.Scheme, callers: callers, api: api, indexes: c.indexes,
 		scope: opts.Scope, watcher: c.watcher, secretOutlines: opts.SecretOutlines,
+		lists: lists, standIns: &standIns{lists: lists, byKind: map[protocol.KindID]*standIn{}},
 	}
 	discover := func() (meta.RESTMapper, error) { return apiutil.NewDynamicRESTMapper(config, httpClient) }
 	// The methods of a RESTMapper take no context.
@@ -117,7 +124,8 @@ func guard(config *rest.Config, callers *callers) (*rest.Config, *http.Client, e
 
 // Run flushes the writes that are made outside any task, until ctx ends.
 func (c *Client) Run(ctx context.Context) {
-	c.callers.backgroundWrites.Run(ctx, func(ctx context.Context, marks []protocol.Mark) bool { return c.Flush(ctx, marks, "") })
+	defer c.watcher.stopped.Store(true)
+	c.callers.backgroundWrites.Run(ctx, func(ctx context.Context, marks []protocol.Mark) protocol.Floors { return c.Flush(ctx, marks, "") })
 }
 
 // Kubernetes is the client that reconcilers use.

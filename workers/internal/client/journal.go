@@ -33,7 +33,10 @@ type Permit interface {
 // Task is what the client needs to know of a task.
 type Task struct {
 	protocol.Task
-	Permit Permit
+	// Position and Floors are those of the message that granted the task.
+	Position protocol.Position
+	Floors   protocol.Floors
+	Permit   Permit
 	// For is the kind that the task's controller reconciles.
 	For protocol.Ref
 	// ReadAhead is nil unless the task's object is being fetched with those of other tasks.
@@ -88,11 +91,11 @@ func (c *Client) Begin(ctx context.Context, task Task) (context.Context, *Journa
 func (j *Journal) Close() protocol.Report {
 	j.leave()
 	j.secrets.Include(j.backgroundSecrets, j.began)
-	needsFence := j.writes.Close()
+	unmarked := j.writes.Close()
 
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	return protocol.Report{NeedsFence: needsFence, Missing: j.missing, Interests: j.interests.all(), Finalizers: j.object.addedFinalizers()}
+	return protocol.Report{Unmarked: unmarked, Missing: j.missing, Interests: j.interests.all(), Finalizers: j.object.addedFinalizers()}
 }
 
 // Marks gives what the watcher must have seen before the task is reported.

@@ -16,6 +16,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/client-go/kubernetes/scheme"
 	"k8s.io/client-go/rest"
 	ctrlclient "sigs.k8s.io/controller-runtime/pkg/client"
@@ -77,7 +78,7 @@ func (w *world) Read(_ context.Context, read protocol.Read) (_ protocol.Answer, 
 
 func (w *world) Flush(_ context.Context, flush protocol.Flush) (protocol.Flushed, error) {
 	w.note("watcher: flush version %d", flush.Marks[0].Version)
-	return protocol.Flushed{Seen: true}, nil
+	return protocol.Flushed{Floors: protocol.Floors{{Resource: "pods", Version: flush.Marks[0].Version}}}, nil
 }
 
 func (w *world) RoundTrip(request *http.Request) (*http.Response, error) {
@@ -154,7 +155,7 @@ func TestTheAPIServerAnswersWhenTheWatcherCannot(t *testing.T) {
 		w.refuse = false
 		equal(t, errors.Join(c.Kubernetes().DeleteAllOf(ctx, &corev1.Pod{}, ctrlclient.InNamespace("n")), get(ctx, c, keyA)), nil)
 		w.expect(t, "server: DELETE", "server: GET")
-		equal(t, journal.Close().NeedsFence, true)
+		equal(t, journal.Close().Unmarked, []schema.GroupResource{{Resource: "pods"}})
 
 		time.Sleep(protocol.PulseSilence)
 		equal(t, get(t.Context(), c, keyA), nil)
@@ -180,7 +181,7 @@ func TestAWriteWaitsForThePermitAndFailsAfterTheTask(t *testing.T) {
 		w.expect(t, "server: PUT")
 		lost := errors.New("the lease is lost")
 		equal(t, errors.Is(writeWith(lost), lost), true)
-		equal(t, journal.Close().NeedsFence, false)
+		equal(t, journal.Close().Unmarked, nil)
 		equal(t, errors.Is(writeWith(nil), writes.ErrTaskEnded), true)
 		w.expect(t)
 	})
@@ -220,9 +221,11 @@ func TestAReadAheadServesOnlyAPromptFirstRequestForTheTasksOwnObject(t *testing.
 			synctest.Test(t, func(t *testing.T) {
 				c, w := start(t)
 				task := taskFor(keyA, 2)
-				task.ReadAhead = c.NewReadAhead(podRef, []protocol.Task{task.Task, taskFor(keyB, 5).Task}, protocol.Position{})
+				// The later fence of the third key would hold up the other two.
+				granted := []protocol.Task{task.Task, taskFor(keyB, 2).Task, taskFor(protocol.Key{Name: "c"}, 5).Task}
+				task.ReadAhead = c.NewReadAhead(podRef, granted, protocol.Position{}, nil)
 				task.ReadAhead.Fetch(t.Context())
-				w.expect(t, "watcher: [n/a n/b] from version 0, fence 5")
+				w.expect(t, "watcher: [n/a n/b] from version 0, fence 2")
 
 				ctx, journal := c.Begin(t.Context(), task)
 				defer journal.Close()

@@ -3,10 +3,12 @@ package client
 import (
 	"context"
 	"errors"
+	"fmt"
 	"math"
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/tidwall/gjson"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -51,28 +53,80 @@ func (r *reader) list(ctx context.Context, q *listQuery) (page, error) {
 	if q.selectsNothing {
 		return page{}, nil
 	}
-	if q.viaWatcher && !q.serverOnly {
-		if q.unsupportedField != "" {
-			return page{}, apierrors.NewBadRequest("field label not supported: " + q.unsupportedField)
-		}
-		if result, answered := r.listFromWatcher(ctx, q); answered {
-			return result, nil
-		}
+	if !q.viaWatcher || q.serverOnly {
+		return r.listFromServer(ctx, q)
 	}
-	return r.listFromServer(ctx, q)
-}
-
-func (r *reader) listFromWatcher(ctx context.Context, q *listQuery) (_ page, answered bool) {
+	if q.unsupportedField != "" {
+		if q.kind.Watch == 0 || !r.watcher.catalog.WatcherUp() {
+			return r.listFromServer(ctx, q) // The record of the kind may be out of date.
+		}
+		return page{}, apierrors.NewBadRequest("field label not supported: " + q.unsupportedField)
+	}
 	matcher, err := document.Compile(q.kind.KindID, q.filter)
 	if err != nil {
-		return page{}, false // The API server has the right words for a bad selector.
+		return r.listFromServer(ctx, q) // The API server has the right words for a bad selector.
 	}
+	return r.listPatiently(ctx, q, matcher)
+}
+
+// listPatiently asks the watcher until it answers, or until waiting for it is of no more use.
+func (r *reader) listPatiently(ctx context.Context, q *listQuery, matcher document.Matcher) (page, error) {
+	wait := delayedRead{watcher: r.watcher, began: time.Now(), waiter: waiter{resource: q.kind.GroupResource()}}
+	defer wait.end()
+	if task := q.who.task; task != nil {
+		wait.waiter.controller, wait.waiter.inSlot = task.task.Controller, task.task.Route == nil
+	}
+	for {
+		result, refusal, answered := r.listFromWatcher(ctx, q, matcher)
+		if answered {
+			r.standIns.drop(q.kind.KindID)
+			return result, nil
+		}
+		delay := wait.diagnose(&q.kind, refusal)
+		if refusal == "" || delay == "" {
+			return r.listFromServer(ctx, q)
+		}
+		overdue := wait.overdue(ctx, delay)
+		// Only a task says how fresh its reads must be. No Secret is fetched or kept that nobody asked for.
+		if q.who.task != nil && !q.kind.IsSecret() && delay != protocol.DelayCatchingUp {
+			result, found, err := r.listFromStandIn(ctx, q, matcher, wait.began, overdue)
+			if apierrors.IsForbidden(err) {
+				return r.listFromServer(ctx, q) // The worker may have the right to this narrower list.
+			} else if found || err != nil {
+				return result, err
+			}
+		} else if overdue {
+			return r.listFromServer(ctx, q)
+		}
+		if !wait.pause(ctx, delay) {
+			return page{}, fmt.Errorf("waiting for the watcher to serve %s: %w", q.kind.GroupResource(), ctx.Err())
+		}
+	}
+}
+
+func (r *reader) listFromStandIn(ctx context.Context, q *listQuery, matcher document.Matcher, askedAt time.Time, mayList bool) (_ page, found bool, _ error) {
+	docs, version, found, err := r.standIns.find(ctx, q, askedAt, mayList)
+	if !found {
+		return page{}, false, err
+	}
+	result := page{version: strconv.FormatUint(version, 10)}
+	for _, doc := range docs {
+		if matcher.Matches(doc) {
+			result.docs = append(result.docs, doc)
+		}
+	}
+	result.finishLocally(q, q.indexed)
+	return result, true, nil
+}
+
+// listFromWatcher asks once. The delay is that of a refusal.
+func (r *reader) listFromWatcher(ctx context.Context, q *listQuery, matcher document.Matcher) (_ page, _ protocol.Delay, answered bool) {
 	read := protocol.Read{Filter: q.filter, After: q.after}
 	narrowing, others := q.splitTerms()
 	if narrowing != nil {
-		result, answered := r.listByIndex(ctx, q, read, *narrowing, matcher)
+		result, delay, answered := r.listByIndex(ctx, q, read, *narrowing, matcher)
 		result.finishLocally(q, others)
-		return result, answered
+		return result, delay, answered
 	}
 	// The watcher can cut the page only if the worker drops none of its objects afterwards.
 	if len(others) == 0 {
@@ -85,24 +139,24 @@ func (r *reader) listFromWatcher(ctx context.Context, q *listQuery) (_ page, ans
 	} else if answer.Next != "" {
 		result.next, result.remaining = continuePrefix+answer.Next, answer.Remaining
 	}
-	return result, answered
+	return result, answer.Delay, answered
 }
 
 // listByIndex gives, in no order, all the objects that match both a read's filter and an index term.
-func (r *reader) listByIndex(ctx context.Context, q *listQuery, read protocol.Read, term indexTerm, filter document.Matcher) (_ page, answered bool) {
+func (r *reader) listByIndex(ctx context.Context, q *listQuery, read protocol.Read, term indexTerm, filter document.Matcher) (_ page, _ protocol.Delay, answered bool) {
 	read.Index, read.IndexValue, read.IndexBytes = term.index.name, storedValue(term.value), indexBatchBytes
 	// A new index is built in batches, which Lists that run at once share between them.
 	for lastBacklog := math.MaxInt; ; {
 		answer, docs, answered := r.watcher.readFresh(ctx, q.who, q.kind, read)
 		if !answered {
-			return page{}, false
+			return page{}, answer.Delay, false
 		}
 		indexed := len(docs) - len(answer.Unindexed)
 		matching := r.watcher.catchUpIndex(ctx, term, q.kind, answer, docs[indexed:])
 		if answer.Backlog <= 0 {
 			// The watcher applies no filter to the objects that it has no index values for.
 			matching = slices.DeleteFunc(matching, func(doc document.Document) bool { return !filter.Matches(doc) })
-			return page{docs: append(docs[:indexed], matching...), version: strconv.FormatUint(answer.Version, 10)}, true
+			return page{docs: append(docs[:indexed], matching...), version: strconv.FormatUint(answer.Version, 10)}, "", true
 		}
 		if answer.Backlog >= lastBacklog {
 			read.IndexBytes *= 2 // Otherwise a kind that changes faster than it is indexed would never be done.
@@ -112,7 +166,7 @@ func (r *reader) listByIndex(ctx context.Context, q *listQuery, read protocol.Re
 }
 
 func (r *reader) listFromServer(ctx context.Context, q *listQuery) (result page, _ error) {
-	namespaces, err := q.serverNamespaces()
+	namespaces, err := serverNamespaces(q.kind, q.scoped, q.filter.Namespaces)
 	if err != nil {
 		return page{}, err
 	}
@@ -123,7 +177,16 @@ func (r *reader) listFromServer(ctx context.Context, q *listQuery) (result page,
 	if pagedLocally {
 		options.Limit = 0
 	}
+	whole := r.lists != nil && options.Limit == 0 && options.ResourceVersion == "" && options.Continue == ""
 	for _, namespace := range namespaces {
+		if whole {
+			list, err := r.lists.list(ctx, q.kind, namespace, q.filter)
+			if err != nil {
+				return page{}, err
+			}
+			result.docs, result.version = append(result.docs, list.docs...), list.version
+			continue
+		}
 		list, err := fetch(ctx, r.api.getRequest(q.kind, namespace, &options))
 		if err != nil {
 			return page{}, err

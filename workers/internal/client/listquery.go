@@ -131,16 +131,16 @@ func (q *listQuery) splitTerms() (narrowing *indexTerm, others []indexTerm) {
 
 // serverNamespaces gives the namespaces to list from the API server, where "" stands for all. It
 // leaves out those that the worker's selectors rule out, since the worker may have no rights there.
-func (q *listQuery) serverNamespaces() ([]string, error) {
-	if !q.kind.Namespaced {
+func serverNamespaces(kind protocol.Kind, scoped protocol.Filter, wanted []string) ([]string, error) {
+	if !kind.Namespaced {
 		return []string{""}, nil
 	}
-	selectors, err := document.Compile(q.kind.KindID, protocol.Filter{Fields: q.scoped.Fields})
+	selectors, err := document.Compile(kind.KindID, protocol.Filter{Fields: scoped.Fields})
 	if err != nil {
 		return nil, err
 	}
-	if len(q.filter.Namespaces) == 0 {
+	if len(wanted) == 0 {
 		return []string{selectors.RequiredNamespace()}, nil
 	}
-	return slices.DeleteFunc(slices.Clone(q.filter.Namespaces), func(namespace string) bool { return !selectors.MayMatchIn(namespace) }), nil
+	return slices.DeleteFunc(slices.Clone(wanted), func(namespace string) bool { return !selectors.MayMatchIn(namespace) }), nil
 }

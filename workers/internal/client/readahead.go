@@ -4,6 +4,8 @@ import (
 	"context"
 	"time"
 
+	"k8s.io/apimachinery/pkg/runtime/schema"
+
 	"github.com/crdbus/crdbus/internal/document"
 	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers/internal/scope"
@@ -14,31 +16,45 @@ import (
 const readAheadLifetime = 200 * time.Millisecond
 
 // ReadAhead fetches the objects of keys that were granted together in one request, since nearly
-// every reconcile starts by reading its own. The request follows the grant and carries its fences,
+// every reconcile starts by reading its own. The request follows the grant and carries its floor and fences,
 // so the objects are as fresh as those of any read that the reconciles could make first.
 type ReadAhead struct {
 	watcher  *watcherSource
 	scope    scope.Scope
 	ref      protocol.Ref
 	position protocol.Position
-	read     protocol.Read
+	floors   protocol.Floors
+	tasks    []protocol.Task
 
 	// done is closed once kind and docs are final.
 	done chan struct{}
 	kind protocol.Kind
-	// docs lacks the keys that did not fit in the answer, and has "" for those with no object.
+	// docs lacks the keys that were left out or did not fit in the answer, and has "" for those with no object.
 	docs map[protocol.Key]document.Document
 }
 
-// NewReadAhead prepares to fetch the objects of some tasks of one kind. position is that of their
+// NewReadAhead prepares to fetch the objects of some tasks of one kind. position and floors are those of their
 // grant. The tasks' first reads wait for Fetch, which must be called exactly once.
-func (c *Client) NewReadAhead(ref protocol.Ref, tasks []protocol.Task, position protocol.Position) *ReadAhead {
-	r := &ReadAhead{watcher: c.watcher, scope: c.scoped.scope, ref: ref, position: position, done: make(chan struct{})}
-	for _, task := range tasks {
-		r.read.Keys = append(r.read.Keys, task.Key)
-		r.read.Fence = r.read.Fence.Later(task.Fence)
+func (c *Client) NewReadAhead(ref protocol.Ref, tasks []protocol.Task, position protocol.Position, floors protocol.Floors) *ReadAhead {
+	return &ReadAhead{watcher: c.watcher, scope: c.scoped.scope, ref: ref, position: position, floors: floors, tasks: tasks, done: make(chan struct{})}
+}
+
+// request leaves out the tasks whose fences would make the others wait.
+func (r *ReadAhead) request(resource schema.GroupResource) protocol.Read {
+	shared := r.tasks[0].FenceFor(resource)
+	for i := range r.tasks {
+		if fence := r.tasks[i].FenceFor(resource); fence.Compare(shared) < 0 {
+			shared = fence
+		}
 	}
-	return r
+	latest := shared.Later(r.watcher.fences.passedBy(resource))
+	read := protocol.Read{Floor: floorAt(r.position, r.floors.Of(resource))}
+	for i := range r.tasks {
+		if fence := r.tasks[i].FenceFor(resource); fence.Compare(latest) <= 0 {
+			read.Keys, read.Fence = append(read.Keys, r.tasks[i].Key), read.Fence.Later(fence)
+		}
+	}
+	return read
 }
 
 // Fetch makes the request. If that fails, each task reads its object by itself.
@@ -49,18 +65,19 @@ func (r *ReadAhead) Fetch(ctx context.Context) {
 	if !current || kind.Watch == 0 || kind.IsSecret() {
 		return
 	}
+	read := r.request(kind.GroupResource())
 	var err error
-	if r.read.Filter, err = r.scope.Filter(kind); err != nil {
+	if read.Filter, err = r.scope.Filter(kind); err != nil {
 		return
 	}
-	_, docs, err := r.watcher.read(ctx, kind, r.read)
-	if err != nil || len(docs) > len(r.read.Keys) {
+	_, docs, err := r.watcher.read(ctx, kind, read)
+	if err != nil || len(docs) > len(read.Keys) {
 		return
 	}
 	r.kind = kind
 	r.docs = make(map[protocol.Key]document.Document, len(docs))
 	for i, doc := range docs {
-		r.docs[r.read.Keys[i]] = doc
+		r.docs[read.Keys[i]] = doc
 	}
 }
 

@@ -25,8 +25,11 @@ type reader struct {
 	api     *apiServer
 	indexes *indexes
 	scope   scope.Scope
-	// watcher is nil in a reader that asks only the API server.
-	watcher        *watcherSource
+	// These three are nil in a reader that only passes requests to the API server.
+	watcher  *watcherSource
+	lists    *serverLists
+	standIns *standIns
+
 	secretOutlines ReadOption
 }
 

@@ -3,7 +3,12 @@ package client
 import (
 	"context"
 	"errors"
+	"maps"
+	"slices"
 	"sync"
+	"sync/atomic"
+
+	"k8s.io/apimachinery/pkg/runtime/schema"
 
 	"github.com/crdbus/crdbus/internal/document"
 	"github.com/crdbus/crdbus/internal/protocol"
@@ -17,9 +22,21 @@ type watcherSource struct {
 	watcher protocol.Watcher
 	catalog *catalog.Copy
 	traceOf func(context.Context) string
+	fences  fenceHints
+	waiters waiters
+	// stopped says that the worker has left the bus, so no watcher will be heard again.
+	stopped atomic.Bool
 
 	mu       sync.RWMutex
 	declared map[protocol.Ref]bool
+}
+
+func newWatcherSource(opts Options) *watcherSource {
+	return &watcherSource{
+		watcher: opts.Watcher, catalog: opts.Catalog, traceOf: opts.TraceOf,
+		fences:  fenceHints{passed: map[schema.GroupResource]protocol.Fence{}, listed: map[string][]schema.GroupResource{}},
+		waiters: waiters{changed: opts.WaitsChanged, groups: map[waiter]waiterGroup{}},
+	}
 }
 
 // Declare replaces the set of kinds that this worker's controllers name. Only those, and the ones
@@ -34,13 +51,21 @@ func (c *Client) Declare(refs []protocol.Ref) {
 	c.watcher.declared = declared
 }
 
-// Flush waits for the watcher to see some writes, and reports whether it has.
-func (c *Client) Flush(ctx context.Context, marks []protocol.Mark, trace string) bool {
-	if !c.catalog.WatcherUp() {
-		return false
+// Flush waits for the watcher to see some writes, and gives the floors that stand for them from now
+// on. A mark whose resource has none among those needs a fence.
+func (c *Client) Flush(ctx context.Context, marks []protocol.Mark, trace string) (floors protocol.Floors) {
+	if c.catalog.WatcherUp() {
+		if flushed, err := c.watcher.watcher.Flush(ctx, protocol.Flush{Marks: marks, Trace: trace}); err == nil {
+			return flushed.Floors
+		}
 	}
-	flushed, err := c.watcher.watcher.Flush(ctx, protocol.Flush{Marks: marks, Trace: trace})
-	return err == nil && flushed.Seen
+	// Whichever watcher answers next can be held to a version. Only a watcher knows that of a deletion.
+	for _, mark := range marks {
+		if len(mark.Gone) == 0 {
+			floors.Raise(mark.GroupResource(), mark.Version)
+		}
+	}
+	return floors
 }
 
 // ReadWatcher sends a read as it is, and never falls back on the API server.
@@ -48,12 +73,15 @@ func (c *Client) ReadWatcher(ctx context.Context, kind protocol.Kind, read proto
 	return c.watcher.read(ctx, kind, read)
 }
 
-// serves reports whether a caller's reads of a kind should be put to the watcher.
+// serves reports whether a caller's reads of a kind are the watcher's to answer, whether or not it can now.
 func (w *watcherSource) serves(who caller, kind protocol.Kind) bool {
-	if kind.Watch == 0 || !w.catalog.WatcherUp() {
-		return false
-	}
 	return w.isDeclared(kind) || (who.task != nil && who.task.interests.include(kind))
+}
+
+func (w *watcherSource) declaredRefs() []protocol.Ref {
+	w.mu.RLock()
+	defer w.mu.RUnlock()
+	return slices.Collect(maps.Keys(w.declared))
 }
 
 func (w *watcherSource) isDeclared(kind protocol.Kind) bool {
@@ -63,11 +91,17 @@ func (w *watcherSource) isDeclared(kind protocol.Kind) bool {
 		w.declared[protocol.Ref{Group: kind.Group, Version: kind.Version, Resource: kind.Resource}]
 }
 
-// readFresh reads for a caller, whose writes the answer includes. ok is false if the API server must answer instead.
+// readFresh reads once for a caller, whose writes the answer includes. If ok is false, the answer's
+// Delay says whether another try may succeed.
 func (w *watcherSource) readFresh(ctx context.Context, who caller, kind protocol.Kind, read protocol.Read) (_ protocol.Answer, _ []document.Document, ok bool) {
-	read.Mark, read.Fence, ok = who.freshness(kind.GroupResource())
-	if !ok {
+	if !who.addFreshness(&read, kind.GroupResource()) {
 		return protocol.Answer{}, nil, false
+	}
+	if kind.Watch == 0 || !w.catalog.WatcherUp() {
+		return protocol.Answer{Delay: protocol.DelayNoWatcher}, nil, false
+	}
+	if who.task != nil && !read.IsGet() {
+		w.fences.noteList(who.task.task.Controller, kind.GroupResource(), read.Fence)
 	}
 	answer, docs, err := w.read(ctx, kind, read)
 	return answer, docs, err == nil
@@ -76,8 +110,14 @@ func (w *watcherSource) readFresh(ctx context.Context, who caller, kind protocol
 func (w *watcherSource) read(ctx context.Context, kind protocol.Kind, read protocol.Read) (protocol.Answer, []document.Document, error) {
 	read.Kind, read.UID, read.Trace = kind.KindID, kind.UID, w.traceOf(ctx)
 	answer, bodies, err := w.watcher.Read(ctx, read)
-	if err == nil && (answer.Refused || len(answer.Unindexed) > len(bodies)) {
+	switch {
+	case errors.Is(err, protocol.ErrMalformed):
+	case err != nil:
+		answer.Delay = protocol.DelayNoWatcher
+	case answer.Refused || len(answer.Unindexed) > len(bodies):
 		err = errWatcherRefused
+	default:
+		w.fences.notePassed(kind.GroupResource(), read.Fence)
 	}
 	docs := make([]document.Document, len(bodies))
 	for i, body := range bodies {

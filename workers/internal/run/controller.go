@@ -76,6 +76,41 @@ func (c *controller) startRouting(t *task) {
 // startReconciles queues keys that were granted together.
 func (c *controller) startReconciles(ctx context.Context, tasks []*task) {
 	c.takeOn(len(tasks))
+	ready := tasks[:0]
+	for _, t := range tasks {
+		if kinds := c.opts.Client.FencedKinds(&t.Task); len(kinds) > 0 {
+			c.queueAfterFences(ctx, t, kinds)
+		} else {
+			ready = append(ready, t)
+		}
+	}
+	if len(ready) > 0 {
+		c.queue(ctx, ready)
+	}
+}
+
+// queueAfterFences lets a key wait for its fences outside the slots, and asks for another key meanwhile.
+func (c *controller) queueAfterFences(ctx context.Context, t *task, kinds []protocol.Kind) {
+	c.slots.countFenced(1)
+	c.opts.Leases.ReportPrefetch()
+	c.activity.helpers.start(func() {
+		c.opts.Client.AwaitFences(t.ctx, &t.Task, kinds)
+		c.slots.countFenced(-1)
+		t.arrivedAt = time.Now()
+		c.queue(ctx, []*task{t})
+	})
+}
+
+// prefetch is how many more leases than its concurrency the controller wants. While its reconciles
+// wait for a kind it wants none at all, so that its keys stay in the dispatcher's queue.
+func (c *controller) prefetch() int {
+	if c.opts.Client.Stalled(c.spec.Name) {
+		return -c.spec.Concurrency
+	}
+	return c.slots.prefetch()
+}
+
+func (c *controller) queue(ctx context.Context, tasks []*task) {
 	if len(tasks) > 1 {
 		c.readAhead(ctx, tasks)
 	}
@@ -95,7 +130,7 @@ func (c *controller) readAhead(ctx context.Context, tasks []*task) {
 	for i, t := range tasks {
 		granted[i] = t.Task
 	}
-	read := c.opts.Client.NewReadAhead(c.spec.Sources[0].Ref, granted, tasks[0].position)
+	read := c.opts.Client.NewReadAhead(c.spec.Sources[0].Ref, granted, tasks[0].position, tasks[0].floors)
 	for _, t := range tasks {
 		t.readAhead = read
 	}
@@ -150,7 +185,7 @@ func (c *controller) reportBatch(ctx context.Context) {
 		marks = writes.Merge(marks, batch[i].marks)
 	}
 	if len(marks) == 0 {
-		c.finishBatch(batch, true)
+		c.finishBatch(batch, nil)
 		return
 	}
 	c.activity.helpers.start(func() {
@@ -158,20 +193,24 @@ func (c *controller) reportBatch(ctx context.Context) {
 			offer := time.AfterFunc(slowFlush, c.opts.Leases.ReportPrefetch)
 			defer offer.Stop()
 		}
-		seen := c.opts.Client.Flush(ctx, marks, batch[0].report.Trace)
-		c.finishBatch(batch, seen)
+		floors := c.opts.Client.Flush(ctx, marks, batch[0].report.Trace)
+		c.finishBatch(batch, floors)
 	})
 }
 
-func (c *controller) finishBatch(batch []endedTask, writesSeen bool) {
+// finishBatch reports a batch with the floors that its flush gave.
+func (c *controller) finishBatch(batch []endedTask, floors protocol.Floors) {
 	c.slots.reported(len(batch))
 	reports := make([]protocol.Report, len(batch))
 	for i, ended := range batch {
-		if !writesSeen && len(ended.marks) > 0 {
-			ended.report.NeedsFence = true
+		for _, mark := range ended.marks {
+			if resource := mark.GroupResource(); floors.Of(resource) == 0 {
+				ended.report.Unmarked = append(ended.report.Unmarked, resource)
+			}
 		}
 		reports[i] = ended.task.end(ended.report)
 	}
+	reports[0].Floors = floors // Reports arrive in order, so the first speaks for all.
 	c.finish(reports...)
 }
 

@@ -249,14 +249,18 @@ func (w *world) Changes(_ context.Context, request protocol.ChangesRequest) (pro
 	return protocol.Changes{Through: request.After + uint64(count), Traces: make([]string, count)}, w.changes, w.watcherErr
 }
 
-func (w *world) Flush(ctx context.Context, _ protocol.Flush) (protocol.Flushed, error) {
+func (w *world) Flush(ctx context.Context, flush protocol.Flush) (protocol.Flushed, error) {
 	w.mu.Lock()
 	w.flushes++
 	takes, fails := w.flushTakes, w.flushFails
 	w.mu.Unlock()
 	select {
 	case <-time.After(takes):
-		return protocol.Flushed{Seen: !fails}, nil
+		var flushed protocol.Flushed
+		if !fails {
+			flushed.Floors.Raise(flush.Marks[0].GroupResource(), flush.Marks[0].Version)
+		}
+		return flushed, nil
 	case <-ctx.Done():
 		return protocol.Flushed{}, ctx.Err()
 	}

@@ -5,7 +5,7 @@
 //   - A controller reconciles at most its concurrency of keys at once, and never one key twice at
 //     once, even while a reconcile that has lost its lease has yet to return.
 //   - A reconcile is reported only once the watcher has seen its writes, or else with a request for
-//     a fence. Its slot is free meanwhile.
+//     a fence. Its slot is free meanwhile, and a key that waits for a fence has none yet.
 //   - A panic in the user's code ends nothing but its own reconcile or event.
 //   - No Secret is requested from the API server if its metadata shows that it can wake nothing.
 package run
@@ -170,7 +170,7 @@ func (r *Runner) Accept(ctx context.Context, grants protocol.Grants) {
 		if c != nil {
 			length = c.spec.Lease
 		}
-		t := &task{Task: granted, position: grants.Catalog, arrivedAt: now}
+		t := &task{Task: granted, position: grants.Catalog, floors: grants.Floors, arrivedAt: now}
 		if !t.hold(ctx, r.opts.Leases, grants.Heartbeat, length) {
 			continue
 		}
@@ -225,7 +225,7 @@ func (r *Runner) Prefetch() (prefetch map[string]int) {
 	r.mu.RLock()
 	defer r.mu.RUnlock()
 	for name, c := range r.controllers {
-		if count := c.slots.prefetch(); count != 0 {
+		if count := c.prefetch(); count != 0 {
 			if prefetch == nil {
 				prefetch = map[string]int{}
 			}

@@ -41,6 +41,8 @@ type slots struct {
 	batchNumber uint64
 	// unreported counts the tasks that have ended or are being flushed.
 	unreported int
+	// fenced counts the tasks that wait for a fence, and have yet to be added.
+	fenced int
 
 	// loops counts the goroutines that call next.
 	// watched says that another goroutine is calling takeOverdue.
@@ -143,6 +145,12 @@ func (s *slots) reported(count int) {
 	s.unreported -= count
 }
 
+func (s *slots) countFenced(change int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.fenced += change
+}
+
 // takeOverdue removes the tasks that have waited longer than prefetchPatience.
 func (s *slots) takeOverdue() (overdue []*task, anyWaits bool) {
 	s.mu.Lock()
@@ -162,7 +170,7 @@ func (s *slots) takeOverdue() (overdue []*task, anyWaits bool) {
 func (s *slots) prefetch() int {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	count := s.unreported // These hold a lease and no slot.
+	count := s.unreported + min(s.fenced, maxPrefetch) // These hold a lease and no slot.
 	for _, t := range s.running {
 		if t.ctx.Err() != nil {
 			count-- // This holds a slot and no lease.

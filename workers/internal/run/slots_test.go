@@ -145,7 +145,8 @@ func TestReportWaitsForTheFlushButTheSlotDoesNot(t *testing.T) {
 			time.Sleep(time.Second)
 			reports := w.takeReports()
 			w.equal("reports after it", 1, len(reports))
-			w.equal("it asks for a fence", fails, reports[0].NeedsFence)
+			w.equal("it asks for a fence", fails, slices.Contains(reports[0].Unmarked, configMaps.GroupResource()))
+			w.equal("it gives the write as a floor", !fails, reports[0].Floors.Of(configMaps.GroupResource()) == 7)
 			w.equal("the prefetch", 0, w.prefetchNow())
 		})
 	}

@@ -18,7 +18,9 @@ var returned = protocol.Report{Outcome: protocol.Returned}
 type task struct {
 	protocol.Task
 	// position is how far the dispatcher's copy of the catalog had come when it made the grant.
-	position  protocol.Position
+	position protocol.Position
+	floors   protocol.Floors
+	// arrivedAt is when the grant came or, if it had to wait for a fence, when that wait ended.
 	arrivedAt time.Time
 	// readAhead fetches the objects of all the keys that were granted with this one. It is nil if there were no others.
 	readAhead *client.ReadAhead
@@ -46,7 +48,9 @@ func (t *task) begin(opts *Options, forKind protocol.Ref) (context.Context, *cli
 	if t.held.Confirm(t.ctx) != nil {
 		return t.ctx, nil
 	}
-	return opts.Client.Begin(t.ctx, client.Task{Task: t.Task, Permit: &t.held, For: forKind, ReadAhead: t.readAhead, ArrivedAt: t.arrivedAt})
+	return opts.Client.Begin(t.ctx, client.Task{
+		Task: t.Task, Position: t.position, Floors: t.floors, Permit: &t.held, For: forKind, ReadAhead: t.readAhead, ArrivedAt: t.arrivedAt,
+	})
 }
 
 // end cancels the task's context, and gives its report to send.

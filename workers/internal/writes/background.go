@@ -18,12 +18,13 @@ import (
 const bypassAfterUnmarked = 10 * time.Second
 
 // Background is the writes that are made outside any task, as by a webhook. It never closes, so it
-// drops each mark once the watcher has seen it. It is safe for concurrent use.
+// turns each mark into a floor once the watcher has seen it. It is safe for concurrent use.
 type Background struct {
 	written notify.Signal
 
 	mu sync.Mutex
 	effects
+	floors protocol.Floors
 }
 
 // NewBackground makes an empty Background.
@@ -38,15 +39,15 @@ func (b *Background) Add(resource schema.GroupResource, effect Effect) {
 }
 
 // MarkFor is like Log.MarkFor, except that after a write with no mark, ok is false only for bypassAfterUnmarked.
-func (b *Background) MarkFor(resource schema.GroupResource) (_ protocol.Mark, ok bool) {
+func (b *Background) MarkFor(resource schema.GroupResource) (_ protocol.Mark, floor uint64, ok bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	at, unmarked := b.unmarkedAt[resource]
-	return b.marks[resource], !unmarked || time.Since(at) > bypassAfterUnmarked
+	return b.marks[resource], b.floors.Of(resource), !unmarked || time.Since(at) > bypassAfterUnmarked
 }
 
-// Run flushes marks until ctx ends. flush reports whether the watcher has seen them.
-func (b *Background) Run(ctx context.Context, flush func(context.Context, []protocol.Mark) bool) {
+// Run flushes marks until ctx ends. flush gives the floors that stand for those that it could flush.
+func (b *Background) Run(ctx context.Context, flush func(context.Context, []protocol.Mark) protocol.Floors) {
 	for {
 		select {
 		case <-b.written:
@@ -57,18 +58,19 @@ func (b *Background) Run(ctx context.Context, flush func(context.Context, []prot
 		marks := slices.Collect(maps.Values(b.marks))
 		b.mu.Unlock()
 		if len(marks) > 0 {
-			seen := flush(ctx, marks)
-			b.drop(marks, seen)
+			floors := flush(ctx, marks)
+			b.drop(marks, floors)
 		}
 	}
 }
 
 // drop forgets what was flushed, and keeps what has been written since the flush began.
-func (b *Background) drop(flushed []protocol.Mark, seen bool) {
+func (b *Background) drop(flushed []protocol.Mark, floors protocol.Floors) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	b.floors.RaiseAll(floors)
 	for _, old := range flushed {
-		resource := schema.GroupResource{Group: old.Group, Resource: old.Resource}
+		resource := old.GroupResource()
 		mark := b.marks[resource]
 		mark.Gone = mark.Gone[len(old.Gone):]
 		if mark.Version == old.Version && len(mark.Gone) == 0 {
@@ -76,7 +78,7 @@ func (b *Background) drop(flushed []protocol.Mark, seen bool) {
 		} else {
 			b.marks[resource] = mark
 		}
-		if !seen {
+		if floors.Of(resource) == 0 {
 			b.addUnmarked(resource)
 		}
 	}

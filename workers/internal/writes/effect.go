@@ -38,11 +38,10 @@ func effectOf(to target, method string, response *http.Response) (_ Effect, stor
 	case to.subresource == "proxy" || (to.subresource != "" && method == http.MethodPost):
 		return Effect{}, nil, nil // These store nothing, like a request for a token.
 	}
-	body, err := io.ReadAll(response.Body)
-	if err = errors.Join(err, response.Body.Close()); err != nil {
+	body, err := peekBody(response)
+	if err != nil {
 		return Effect{NeedsFence: true}, nil, err
 	}
-	response.Body = io.NopCloser(bytes.NewReader(body))
 	object, deleted, ok := decodeAnswer(response.Header.Get("Content-Type"), body)
 	if !ok {
 		return Effect{NeedsFence: true}, nil, nil
@@ -60,6 +59,14 @@ func effectOf(to target, method string, response *http.Response) (_ Effect, stor
 	}
 	version := protocol.ParseVersion(object.ResourceVersion)
 	return Effect{Version: version, NeedsFence: version == 0}, &object, nil
+}
+
+// peekBody reads a response's body, and leaves it to be read again.
+func peekBody(response *http.Response) ([]byte, error) {
+	body, err := io.ReadAll(response.Body)
+	err = errors.Join(err, response.Body.Close())
+	response.Body = io.NopCloser(bytes.NewReader(body))
+	return body, err
 }
 
 // decodeAnswer reads the metadata in a write's answer. Some deletions answer with a Status instead

@@ -20,7 +20,7 @@ type Author interface {
 	// NoteRequest is called for every request, reads included.
 	NoteRequest(schema.GroupResource)
 	// StartWrite returns nil once a write may be sent. Exactly one call of EndWrite then follows.
-	StartWrite(context.Context) error
+	StartWrite(context.Context, schema.GroupResource) error
 	EndWrite(Write)
 }
 
@@ -50,7 +50,7 @@ func (g *Guard) RoundTrip(request *http.Request) (*http.Response, error) {
 	if request.Method == http.MethodGet || request.Method == http.MethodHead {
 		return g.Next.RoundTrip(request)
 	}
-	if err := author.StartWrite(request.Context()); err != nil {
+	if err := author.StartWrite(request.Context(), to.resource); err != nil {
 		if request.Body != nil {
 			_ = request.Body.Close() // A RoundTripper must close the body even when it sends nothing.
 		}
@@ -64,10 +64,13 @@ func (g *Guard) RoundTrip(request *http.Request) (*http.Response, error) {
 	switch {
 	case to.resource.Resource == "" || dryRun:
 		return response, err
-	case err != nil || response.StatusCode >= http.StatusInternalServerError || response.StatusCode == http.StatusRequestTimeout:
-		write.NeedsFence = true // The API server may have stored it all the same.
-		return response, err
+	case err != nil:
+		write.NeedsFence = !neverSent(err)
+		return nil, err
 	case response.StatusCode < http.StatusOK || response.StatusCode >= http.StatusMultipleChoices:
+		if write.NeedsFence, err = mayHaveStored(to, request.Method, response); err != nil {
+			return nil, err
+		}
 		return response, nil
 	case !known:
 		write.NeedsFence = true

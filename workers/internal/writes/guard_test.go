@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"net"
 	"net/http"
 	"strings"
 	"testing"
@@ -24,9 +25,9 @@ type recordingAuthor struct {
 	writes   []Write
 }
 
-func (a *recordingAuthor) NoteRequest(schema.GroupResource) { a.requests++ }
-func (a *recordingAuthor) StartWrite(context.Context) error { return a.refusal }
-func (a *recordingAuthor) EndWrite(write Write)             { a.writes = append(a.writes, write) }
+func (a *recordingAuthor) NoteRequest(schema.GroupResource)                       { a.requests++ }
+func (a *recordingAuthor) StartWrite(context.Context, schema.GroupResource) error { return a.refusal }
+func (a *recordingAuthor) EndWrite(write Write)                                   { a.writes = append(a.writes, write) }
 
 type roundTripFunc func(*http.Request) (*http.Response, error)
 
@@ -99,6 +100,11 @@ func TestEachWriteLeavesTheRightEffect(t *testing.T) {
 		"an answer that is no object": {"PUT " + pods + "/a", "{}", 200, "<html>", fence},
 		"a server error":              {"PUT " + pods + "/a", "{}", 504, "{}", fence},
 		"a time-out":                  {"PUT " + pods + "/a", "{}", 408, "{}", fence},
+		"a dead webhook":              {"PUT " + pods + "/a", "{}", 500, `{"message":"Internal error occurred: failed calling webhook \"w\": refused"}`, nothing},
+		"a dead webhook in protobuf":  {"PUT " + pods + "/a", "{}", 500, inProtobuf(t, "Status", &metav1.Status{Message: `Internal error occurred: failed calling webhook "w"`}), nothing},
+		"a webhook denies with a 503": {"PUT " + pods + "/a", "{}", 503, `{"message":"admission webhook \"w\" denied the request"}`, nothing},
+		"etcd times out":              {"PUT " + pods + "/a", "{}", 500, `{"message":"etcdserver: request timed out"}`, fence},
+		"a collection, denied midway": {"DELETE " + pods, "{}", 403, `{"message":"admission webhook \"w\" denied the request"}`, fence},
 		"a conflict":                  {"PUT " + pods + "/a", "{}", 409, "{}", nothing},
 		"a review":                    {"POST /apis/authentication.k8s.io/v1/tokenreviews", "{}", 201, `{"metadata":{}}`, nothing},
 		"a token":                     {"POST /api/v1/namespaces/n/serviceaccounts/a/token", "{}", 201, stored, nothing},
@@ -142,6 +148,16 @@ func TestAWriteWhoseAnswerIsLostNeedsAFence(t *testing.T) {
 		if !errors.Is(err, broken) || len(author.writes) != 1 || !author.writes[0].NeedsFence {
 			t.Errorf("got %v and %+v", err, author.writes)
 		}
+	}
+}
+
+func TestAWriteThatFoundNoConnectionNeedsNoFence(t *testing.T) {
+	author := &recordingAuthor{}
+	_, err := send(t, author, "PUT /api/v1/nodes/a", "{}", func(*http.Request) (*http.Response, error) {
+		return nil, &net.OpError{Op: "dial", Err: errors.New("connection refused")}
+	})
+	if err == nil || len(author.writes) != 1 || author.writes[0].NeedsFence {
+		t.Errorf("got %v and %+v", err, author.writes)
 	}
 }
 

@@ -22,19 +22,19 @@ var ErrTaskEnded = errors.New("the reconcile that this context belongs to has en
 type Log struct {
 	mu     sync.Mutex
 	closed bool
-	// inFlight counts the writes that have started, and whose effect is not known yet.
-	inFlight int
+	// inFlight has the resource of each write that has started, and whose effect is not known yet.
+	inFlight []schema.GroupResource
 	effects
 }
 
 // Start counts a write that is about to be sent, and fails once the log is closed.
-func (l *Log) Start() error {
+func (l *Log) Start(resource schema.GroupResource) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.closed {
 		return ErrTaskEnded
 	}
-	l.inFlight++
+	l.inFlight = append(l.inFlight, resource)
 	return nil
 }
 
@@ -42,7 +42,8 @@ func (l *Log) Start() error {
 func (l *Log) End(resource schema.GroupResource, effect Effect) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.inFlight--
+	i := slices.Index(l.inFlight, resource)
+	l.inFlight = slices.Delete(l.inFlight, i, i+1)
 	l.add(resource, effect)
 }
 
@@ -62,12 +63,18 @@ func (l *Log) Marks() []protocol.Mark {
 	return slices.Collect(maps.Values(l.marks))
 }
 
-// Close refuses further writes. It reports whether any write left no mark, or has yet to be answered.
-func (l *Log) Close() (needsFence bool) {
+// Close refuses further writes. It gives the resources of those that left no mark, or have yet to be answered.
+func (l *Log) Close() (unmarked []schema.GroupResource) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.closed = true
-	return len(l.unmarkedAt) > 0 || l.inFlight > 0
+	for _, resource := range l.inFlight {
+		l.addUnmarked(resource)
+	}
+	for resource := range l.unmarkedAt {
+		unmarked = append(unmarked, resource)
+	}
+	return unmarked
 }
 
 // effects adds up writes by resource. Its maps are made on demand, since most tasks write nothing.

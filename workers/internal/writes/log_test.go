@@ -31,7 +31,7 @@ func equal[T any](t *testing.T, got, want T) {
 func write(t *testing.T, log *Log, resource schema.GroupResource, effects ...Effect) {
 	t.Helper()
 	for _, effect := range effects {
-		equal(t, log.Start(), nil)
+		equal(t, log.Start(resource), nil)
 		log.End(resource, effect)
 	}
 }
@@ -44,8 +44,8 @@ func TestMarksAddUpByResource(t *testing.T) {
 	equal(t, mark, podMark(9, "a", "b"))
 	equal(t, ok, true)
 	equal(t, log.Marks(), []protocol.Mark{mark})
-	equal(t, log.Close(), false)
-	equal(t, errors.Is(log.Start(), ErrTaskEnded), true)
+	equal(t, log.Close(), nil)
+	equal(t, errors.Is(log.Start(pods), ErrTaskEnded), true)
 }
 
 func TestAWriteWithNoMarkNeedsAFenceAndAffectsOnlyItsResource(t *testing.T) {
@@ -53,13 +53,15 @@ func TestAWriteWithNoMarkNeedsAFenceAndAffectsOnlyItsResource(t *testing.T) {
 	write(t, &log, pods, Effect{NeedsFence: true}, Effect{Version: 9})
 	_, podsOK := log.MarkFor(pods)
 	_, jobsOK := log.MarkFor(jobs)
-	equal(t, []bool{podsOK, jobsOK, log.Close()}, []bool{false, true, true})
+	equal(t, []bool{podsOK, jobsOK}, []bool{false, true})
+	equal(t, log.Close(), []schema.GroupResource{pods})
 }
 
 func TestAWriteInFlightAtTheEndNeedsAFence(t *testing.T) {
 	var log Log
-	equal(t, log.Start(), nil)
-	equal(t, log.Close(), true)
+	equal(t, log.Start(jobs), nil)
+	write(t, &log, pods, Effect{Version: 9})
+	equal(t, log.Close(), []schema.GroupResource{jobs})
 }
 
 func TestTooManyDeletionsNeedAFenceInsteadOfALongerMark(t *testing.T) {
@@ -68,7 +70,7 @@ func TestTooManyDeletionsNeedAFenceInsteadOfALongerMark(t *testing.T) {
 		write(t, &log, pods, Effect{Gone: types.UID(fmt.Sprint(i))})
 	}
 	equal(t, len(log.Marks()[0].Gone), maxGone)
-	equal(t, log.Close(), true)
+	equal(t, log.Close(), []schema.GroupResource{pods})
 }
 
 func TestMergeKeepsOneMarkForEachResource(t *testing.T) {
@@ -82,9 +84,12 @@ func TestMergeKeepsOneMarkForEachResource(t *testing.T) {
 func runBackground(t *testing.T) (_ *Background, asked chan []protocol.Mark, seen chan bool) {
 	b := NewBackground()
 	asked, seen = make(chan []protocol.Mark), make(chan bool)
-	go b.Run(t.Context(), func(_ context.Context, marks []protocol.Mark) bool {
+	go b.Run(t.Context(), func(_ context.Context, marks []protocol.Mark) (floors protocol.Floors) {
 		asked <- marks
-		return <-seen
+		if <-seen {
+			floors.Raise(pods, 6)
+		}
+		return floors
 	})
 	return b, asked, seen
 }
@@ -96,14 +101,15 @@ func TestBackgroundKeepsWhatIsWrittenDuringAFlush(t *testing.T) {
 		equal(t, <-asked, []protocol.Mark{podMark(0, "a")})
 		b.Add(pods, Effect{Version: 5})
 		b.Add(pods, Effect{Gone: "b"})
-		mark, _ := b.MarkFor(pods)
+		mark, _, _ := b.MarkFor(pods)
 		equal(t, mark, podMark(5, "a", "b"))
 
 		seen <- true
 		equal(t, <-asked, []protocol.Mark{podMark(5, "b")})
 		seen <- true
 		synctest.Wait()
-		mark, ok := b.MarkFor(pods)
+		mark, floor, ok := b.MarkFor(pods)
+		equal(t, floor, 6)
 		equal(t, mark, protocol.Mark{})
 		equal(t, ok, true)
 	})
@@ -117,8 +123,8 @@ func TestBackgroundReadsBypassTheWatcherForAWhileAfterAWriteThatItMayLack(t *tes
 		<-asked
 		seen <- false
 		watcherMayAnswer := func() []bool {
-			_, podsOK := b.MarkFor(pods)
-			_, jobsOK := b.MarkFor(jobs)
+			_, _, podsOK := b.MarkFor(pods)
+			_, _, jobsOK := b.MarkFor(jobs)
 			return []bool{podsOK, jobsOK}
 		}
 		time.Sleep(bypassAfterUnmarked)

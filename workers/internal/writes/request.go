@@ -68,8 +68,11 @@ func isDryRun(to target, request *http.Request) (dryRun, known bool) {
 type message interface{ Unmarshal([]byte) error }
 
 func decodeRequest(request *http.Request, into message) bool {
-	body := bodyOf(request)
-	if !strings.HasPrefix(request.Header.Get("Content-Type"), runtime.ContentTypeProtobuf) {
+	return decodeBody(request.Header.Get("Content-Type"), bodyOf(request), into)
+}
+
+func decodeBody(contentType string, body []byte, into message) bool {
+	if !strings.HasPrefix(contentType, runtime.ContentTypeProtobuf) {
 		return json.Unmarshal(body, into) == nil
 	}
 	envelope, ok := openEnvelope(body)
