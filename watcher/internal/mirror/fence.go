@@ -1,28 +1,29 @@
 package mirror
 
 import (
+	"cmp"
 	"context"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/crdbus/crdbus/internal/document"
+	"github.com/crdbus/crdbus/internal/notify"
 	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/internal/retry"
 )
 
 const (
-	// versionListObjects is the size of the largest kind that can pass a fence with no bookmark.
-	versionListObjects = 500
-	// catchUpPatience is how long the open watch has to bring the store up to date by itself.
-	catchUpPatience = 250 * time.Millisecond
-	// bookmarkPatience is how long a short watch then has, before the kind is listed again.
-	bookmarkPatience = 2 * bookmarkWatchLength
-	// fenceInterval is the least time between two checks, so that fences which come close
-	// together share one request.
-	fenceInterval = 100 * time.Millisecond
-	// getFencePatience is how long a Get waits for its fence. It is shorter than a List's wait,
+	// Two checks of a store are as far apart as the first one took, within these bounds. Fences that
+	// come close together then share a check, and a large kind is not read without a break.
+	shortestCheckInterval, longestCheckInterval = 100 * time.Millisecond, time.Second
+	// floorPatience is how long the watch has to reach a read's floor, before the store is checked instead.
+	floorPatience = 100 * time.Millisecond
+	// getCheckPatience is how long a Get waits for a check. It is shorter than a List's wait,
 	// because the API server answers a Get cheaply.
-	getFencePatience = 500 * time.Millisecond
+	getCheckPatience = 250 * time.Millisecond
+	// failurePatience is how long checks may fail before readers are told not to wait for one.
+	failurePatience = 15 * time.Second
 )
 
 // LatestFence is the latest fence that a process has heard of. A consistent list that starts now
@@ -52,48 +53,74 @@ func (l *LatestFence) Hear(fence protocol.Fence) {
 	}
 }
 
-// Read answers from the store, after a bounded wait for the writes that the read's mark and fence
-// stand for. If the store has not passed that fence, Read wakes passFences.
+// checks is what reads have asked of the goroutine that checks the store against the API server.
+type checks struct {
+	needed notify.Signal
+	// failing says that no check has succeeded for failurePatience.
+	failing atomic.Bool
+
+	mu    sync.Mutex
+	floor protocol.Floor
+}
+
+func (c *checks) ask(floor protocol.Floor) {
+	c.mu.Lock()
+	c.floor = c.floor.Join(floor)
+	c.mu.Unlock()
+	c.needed.Send()
+}
+
+func (c *checks) highestFloor() protocol.Floor {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.floor
+}
+
+// Read answers from the store, after a bounded wait for the writes that the read's mark, floor and
+// fence stand for. If it takes a check to know that the store has them, Read wakes checkStore.
 func (m *Mirror) Read(ctx context.Context, read *protocol.Read, matcher document.Matcher) (protocol.Answer, []string) {
-	patience := protocol.MaxWatcherWait
-	if !m.store.HasPassed(read.Fence) {
+	if m.store.HasPassed(read.Fence) {
+		m.store.AwaitFresh(ctx, floorPatience, read)
+	}
+	patience := protocol.MaxWatcherWait - floorPatience
+	if m.store.NeedsCheck(read.Fence, read.Floor) {
 		m.fence.Hear(read.Fence)
-		m.fenceNeeded.Send()
+		m.checks.ask(read.Floor)
 		if read.IsGet() {
-			patience = getFencePatience
+			patience = getCheckPatience
 		}
 	}
 	m.store.AwaitFresh(ctx, patience, read)
-	return m.store.Read(read, matcher)
-}
-
-// passFences passes the latest fence whenever a read needs that. A kind that nobody reads
-// therefore costs the API server nothing, however many fences are issued.
-func (m *Mirror) passFences(ctx context.Context) {
-	for m.fenceNeeded.Await(ctx) {
-		fence := m.fence.Get()
-		if !m.store.HasPassed(fence) && m.catchUp(ctx) {
-			m.store.PassFence(fence)
+	answer, bodies := m.store.Read(read, matcher)
+	if answer.Refused {
+		answer.Delay = m.store.DelayOf(read)
+		if answer.Delay == protocol.DelayCatchingUp && m.checks.failing.Load() {
+			answer.Delay = ""
 		}
-		retry.Sleep(ctx, fenceInterval)
 	}
+	return answer, bodies
 }
 
-// catchUp waits until the store is as new as the API server was when the call began, and reports
-// whether it got there. It gives the open watch a moment, and then asks for a bookmark. If that fails
-// too, it asks for a new list and reports false: the store passes the fence when it takes that list.
-func (m *Mirror) catchUp(ctx context.Context) bool {
-	versions, err := m.source.VersionList(ctx, versionListObjects, "")
-	if err != nil {
-		return false
+// checkStore passes the latest fence and settles the highest floor whenever a read needs that. A kind
+// that nobody reads therefore costs the API server nothing, however many fences are issued.
+func (m *Mirror) checkStore(ctx context.Context) {
+	var failingSince time.Time
+	for m.checks.needed.Await(ctx) {
+		began, fence, floor := time.Now(), m.fence.Get(), m.checks.highestFloor()
+		if !m.store.NeedsCheck(fence, floor) {
+			m.checks.failing.Store(false)
+			failingSince = time.Time{}
+			continue
+		}
+		if m.catchUp(ctx) {
+			m.store.SettleFloor(floor)
+			m.store.PassFence(fence)
+			failingSince = time.Time{}
+		} else if failingSince.IsZero() {
+			failingSince = began
+		}
+		began = cmp.Or(failingSince, began)
+		m.checks.failing.Store(!failingSince.IsZero() && time.Since(failingSince) > failurePatience)
+		retry.Sleep(ctx, min(max(time.Since(began), shortestCheckInterval), longestCheckInterval))
 	}
-	if m.store.AwaitVersionList(ctx, catchUpPatience, versions) {
-		return true
-	}
-	m.requests.askForBookmark()
-	if m.store.AwaitVersionList(ctx, bookmarkPatience, versions) {
-		return true
-	}
-	m.requests.askForList()
-	return false
 }

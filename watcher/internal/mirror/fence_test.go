@@ -5,12 +5,17 @@ import (
 	"testing"
 	"time"
 
+	"github.com/crdbus/crdbus/internal/document"
 	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/watcher/internal/mirror"
 )
 
-// largeKind is more objects than one version list shows.
-const largeKind = 600
+const (
+	// largeKind is more objects than one page of a version list shows.
+	largeKind = 600
+	// hugeKind is more objects than are worth comparing before a bookmark has had its chance.
+	hugeKind = 10_001
+)
 
 func fence(count uint64) protocol.Fence { return protocol.Fence{Epoch: 1, Count: count} }
 
@@ -64,7 +69,7 @@ func TestAFencedReadSeesAWriteThatTheWatchDeliversLate(t *testing.T) {
 }
 
 func TestAGetGivesUpOnAFenceSoonerThanAList(t *testing.T) {
-	for want, read := range map[time.Duration]protocol.Read{500 * time.Millisecond: getA(1), protocol.MaxWatcherWait: firstOfList(1)} {
+	for want, read := range map[time.Duration]protocol.Read{250 * time.Millisecond: getA(1), 2900 * time.Millisecond: firstOfList(1)} {
 		inBubble(t, func(t *testing.T, f *fixture) {
 			f.startServing()
 			f.server.SetFaults(faults{HoldEvents: true})
@@ -78,26 +83,89 @@ func TestAGetGivesUpOnAFenceSoonerThanAList(t *testing.T) {
 	}
 }
 
-func TestALargeQuietKindPassesAFenceThroughABookmark(t *testing.T) {
-	inBubble(t, func(_ *testing.T, f *fixture) {
-		f.putMany(largeKind)
-		f.startServing()
-		f.server.WriteOtherKind()
-		f.wantRead(firstOfList(1), "first")
-		f.wantRequests(counts{VersionLists: 2, Watches: 1})
-	})
-}
-
-func TestWithoutBookmarksAFenceIsPassedByListingAgain(t *testing.T) {
+func TestALargeQuietKindPassesAFenceByItsMetadataAndNeedsNoBookmark(t *testing.T) {
 	inBubble(t, func(t *testing.T, f *fixture) {
 		f.putMany(largeKind)
 		f.server.SetFaults(faults{NoBookmarks: true})
 		f.startServing()
 		f.server.WriteOtherKind()
-		f.wantRead(firstOfList(1), "refused")
-		pass(4 * time.Second)
-		if got := f.server.Counts(); got.Pages == 0 || !f.store.HasPassed(fence(1)) {
-			t.Errorf("after %+v, the fence is passed: %v", got, f.store.HasPassed(fence(1)))
+		began := time.Now()
+		f.wantRead(firstOfList(1), "first")
+		if waited := time.Since(began); waited > 25*time.Millisecond {
+			t.Errorf("the read waited %v", waited)
+		}
+		pass(time.Minute)
+		f.wantRead(firstOfList(1), "first")
+		if got := f.server.Counts(); got.Pages != 0 || got.VersionLists != 2 {
+			t.Errorf("the fence cost %+v", got)
+		}
+	})
+}
+
+func TestAHugeQuietKindTriesABookmarkFirst(t *testing.T) {
+	for noBookmarks, versionLists := range map[bool]int{false: 1, true: 21} {
+		inBubble(t, func(_ *testing.T, f *fixture) {
+			f.mirror = mirror.New(mirror.Options{Source: f.server, Store: f.store, Fence: &f.fence, MaxBytes: 10 << 20, Report: func(protocol.Condition) {}})
+			f.putMany(hugeKind)
+			f.server.SetFaults(faults{NoBookmarks: noBookmarks})
+			f.start()
+			f.server.Counts()
+			f.server.WriteOtherKind()
+			f.delayOf(firstOfList(1))
+			pass(time.Second)
+			f.wantRead(firstOfList(1), "first")
+			f.wantRequests(counts{VersionLists: versionLists, Watches: 1})
+		})
+	}
+}
+
+func (f *fixture) delayOf(read protocol.Read) protocol.Delay {
+	all, _ := document.Compile(protocol.KindID{}, protocol.Filter{})
+	answer, _ := f.mirror.Read(f.t.Context(), &read, all)
+	return answer.Delay
+}
+
+func TestAWatchThatIsStuckIsReplacedByOneList(t *testing.T) {
+	inBubble(t, func(t *testing.T, f *fixture) {
+		f.startServing()
+		f.server.SetFaults(faults{HoldEvents: true})
+		f.server.Put("a", "second")
+		if delay := f.delayOf(firstOfList(1)); delay != protocol.DelayCatchingUp {
+			t.Errorf("the read's delay is %q", delay)
+		}
+		pass(time.Minute)
+		f.wantRead(firstOfList(1), "second")
+		f.wantRequests(counts{Pages: 1, VersionLists: 1, Watches: 1})
+	})
+}
+
+func TestAFloorCostsARequestOnlyIfNoEventBringsIt(t *testing.T) {
+	inBubble(t, func(_ *testing.T, f *fixture) {
+		f.startServing()
+		read := protocol.Read{Keys: []protocol.Key{{Name: "a"}}}
+		f.server.SetFaults(faults{HoldEvents: true})
+		read.Floor = protocol.Floor{Epoch: 1, Version: f.server.Put("a", "second")}
+		time.AfterFunc(50*time.Millisecond, func() { f.server.SetFaults(faults{}) })
+		f.wantRead(read, "second")
+		f.wantRequests(counts{})
+
+		read.Floor.Version = 1000 // It dates from before a restore of etcd.
+		f.wantRead(read, "second")
+		f.wantRead(read, "second")
+		f.wantRequests(counts{VersionLists: 1})
+	})
+}
+
+func TestReadersStopWaitingForChecksThatKeepFailing(t *testing.T) {
+	inBubble(t, func(t *testing.T, f *fixture) {
+		f.startServing()
+		f.server.SetFaults(faults{ListErr: errBusy})
+		began := time.Now()
+		for f.delayOf(firstOfList(1)) != "" && time.Since(began) < time.Minute {
+			pass(time.Millisecond)
+		}
+		if waited := time.Since(began); waited < 15*time.Second || waited > 25*time.Second {
+			t.Errorf("the reader was told to wait for %v", waited)
 		}
 	})
 }

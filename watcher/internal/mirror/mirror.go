@@ -5,7 +5,8 @@
 //   - A watch that ends, breaks or is refused for a while is resumed, and the store serves meanwhile.
 //   - A page that fails is asked for again, and a list holds one page at a time.
 //   - The store learns of a restore of etcd that took the server below its version, or changed its last event.
-//   - The store passes a fence only when it has every write that the fence stands for.
+//   - The store passes a fence only when it has every write that the fence stands for, and settles
+//     a floor only when it is as new as the API server was after a read named that floor.
 //   - Every failure is retried with back-off for as long as Run lasts, and one that persists is reported.
 package mirror
 
@@ -68,11 +69,11 @@ type Mirror struct {
 	fence    *LatestFence
 	maxBytes int64
 
-	reporter    *reporter
-	requests    requests
-	schema      schemaChanges
-	fenceNeeded notify.Signal
-	readiness   readiness
+	reporter  *reporter
+	requests  requests
+	schema    schemaChanges
+	checks    checks
+	readiness readiness
 	// rewound is signalled when the store has been listed in the past.
 	rewound notify.Signal
 	// bridged is the last position that bridge found to be as good as the end of its gap.
@@ -101,12 +102,12 @@ func New(opts Options) *Mirror {
 	}
 	return &Mirror{
 		source: opts.Source, store: opts.Store, fence: opts.Fence, maxBytes: opts.MaxBytes,
-		reporter:    reporter,
-		schema:      schemaChanges{added: notify.NewSignal()},
-		fenceNeeded: notify.NewSignal(),
-		readiness:   readiness{serve: serve},
-		rewound:     notify.NewSignal(),
-		since:       opts.Since, canRewind: opts.Since != 0,
+		reporter:  reporter,
+		schema:    schemaChanges{added: notify.NewSignal()},
+		checks:    checks{needed: notify.NewSignal()},
+		readiness: readiness{serve: serve},
+		rewound:   notify.NewSignal(),
+		since:     opts.Since, canRewind: opts.Since != 0,
 		backOff: retry.Schedule(firstRetry, longestRetry),
 	}
 }
@@ -116,7 +117,7 @@ func (m *Mirror) Run(ctx context.Context) {
 	var running sync.WaitGroup
 	defer running.Wait()
 	running.Go(func() { m.reporter.reportSlowStart(ctx) })
-	running.Go(func() { m.passFences(ctx) })
+	running.Go(func() { m.checkStore(ctx) })
 	running.Go(func() { m.listAfterSchemaChanges(ctx) })
 	running.Go(func() { m.reachPresent(ctx) })
 	m.follow(ctx)

@@ -9,20 +9,15 @@ import (
 // interrupts the open watch, so that the next attempt acts on it. The zero value is ready.
 type requests struct {
 	mu             sync.Mutex
-	list, bookmark bool
+	list           bool
 	interruptWatch context.CancelFunc
 }
 
 // askForList asks for a list that starts after this call.
-func (r *requests) askForList() { r.ask(&r.list) }
-
-// askForBookmark asks for a watch so short that the API server soon sends a bookmark.
-func (r *requests) askForBookmark() { r.ask(&r.bookmark) }
-
-func (r *requests) ask(request *bool) {
+func (r *requests) askForList() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	*request = true
+	r.list = true
 	if r.interruptWatch != nil {
 		r.interruptWatch()
 	}
@@ -37,16 +32,13 @@ func (r *requests) takeList() bool {
 	return asked
 }
 
-// beginWatch makes interrupt the way to end the open watch, and reports whether that watch must
-// bring a bookmark. If a list is waiting, it interrupts the watch at once.
-func (r *requests) beginWatch(interrupt context.CancelFunc) (bookmark bool) {
+// beginWatch makes interrupt the way to end the open watch. If a list is waiting, it interrupts the
+// watch at once.
+func (r *requests) beginWatch(interrupt context.CancelFunc) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.interruptWatch = interrupt
 	if r.list {
 		interrupt()
 	}
-	bookmark = r.bookmark
-	r.bookmark = false
-	return bookmark
 }

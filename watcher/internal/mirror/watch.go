@@ -14,9 +14,6 @@ import (
 const (
 	// A watch lasts between watchLength and twice that, so that the kinds do not reconnect together.
 	watchLength = 5 * time.Minute
-	// The API server sends a bookmark two seconds before a watch ends, so a watch of this length
-	// gets one after a second.
-	bookmarkWatchLength = 3 * time.Second
 	// repeatPatience is how long a watch has to repeat the last event, before the kind is listed again.
 	repeatPatience = 10 * time.Second
 )
@@ -28,7 +25,7 @@ func (e watchError) Unwrap() error { return e.error }
 
 // probe returns nil if the API server accepts a watch.
 func (m *Mirror) probe(ctx context.Context) error {
-	stream, err := m.source.Watch(ctx, m.place.resourceVersion, bookmarkWatchLength)
+	stream, err := m.source.Watch(ctx, m.place.resourceVersion, watchLength)
 	if err != nil {
 		return watchError{err}
 	}
@@ -41,9 +38,7 @@ func (m *Mirror) watch(ctx context.Context, resumed bool) error {
 	ctx, interrupt := context.WithCancel(ctx)
 	defer interrupt()
 	length := watchLength + rand.N(watchLength)
-	if m.requests.beginWatch(interrupt) {
-		length = bookmarkWatchLength
-	}
+	m.requests.beginWatch(interrupt)
 	from, check := m.place.start(m.store.Version())
 	var lasted time.Duration
 	stream, err := m.open(ctx, from, length, resumed)

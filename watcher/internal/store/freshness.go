@@ -21,30 +21,62 @@ func (s *Store) HasPassed(fence protocol.Fence) bool {
 	return s.hasPassed(fence)
 }
 
-// AwaitFresh waits until the store has the writes that a read's mark and fence stand for. It returns
-// at once if the store would refuse the read anyway, as it does while the kind is being listed: the
-// API server can answer sooner than that list would end.
+// NeedsCheck reports whether only a check against the API server can show that the store has what a
+// fence and a floor stand for. While the kind is being listed, that list may yet show it.
+func (s *Store) NeedsCheck(fence protocol.Fence, floor protocol.Floor) bool {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return s.isWatched() && (!s.hasPassed(fence) || !s.hasReached(floor))
+}
+
+// SettleFloor records that the store is as new as the API server was after a read had named floor.
+func (s *Store) SettleFloor(floor protocol.Floor) {
+	s.update(func() { s.settled = s.settled.Join(floor) })
+}
+
+// Relisting reports whether a list of the kind is under way.
+func (s *Store) Relisting() bool {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return s.relisting
+}
+
+// AwaitFresh waits until the store has the writes that a read's mark, floor and fence stand for. It
+// does not wait for a list, which may take far longer than a request may.
 func (s *Store) AwaitFresh(ctx context.Context, limit time.Duration, read *protocol.Read) {
-	s.await(ctx, limit, func() bool { return !s.isOpenTo(read) || s.canAnswer(read) })
+	s.await(ctx, limit, func() bool { return !s.isOpenTo(read) || s.relisting || s.canAnswer(read) })
+}
+
+// DelayOf says what a read that was refused is waiting for. It is "" for a mark that the watch has not
+// brought, since the store may never recognise it: it remembers only so many deletions.
+func (s *Store) DelayOf(read *protocol.Read) protocol.Delay {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	switch {
+	case !s.isOpenTo(read) || s.relisting:
+		return protocol.DelayListing
+	case s.unconfirmed:
+		return protocol.DelayNoWatcher
+	case !s.hasSeen(read.Mark):
+		return ""
+	}
+	return protocol.DelayCatchingUp
 }
 
 // AwaitMark waits up to limit for the writes of a mark, and gives the version at which the store has
-// them. A store that does not serve is not waited for, and gives zero.
+// them. A store that needs a list first is not waited for, and gives zero.
 func (s *Store) AwaitMark(ctx context.Context, limit time.Duration, mark protocol.Mark) (version uint64, inTime bool) {
 	inTime = s.await(ctx, limit, func() bool {
-		if s.state != serving {
-			return true
-		}
-		seen := s.hasSeen(mark)
+		seen := s.state == serving && s.hasSeen(mark)
 		if seen {
 			version = s.version
 		}
-		return seen
+		return seen || !s.isWatched()
 	})
 	return version, inTime
 }
 
-// VersionList is what the first page of a consistent list shows of a kind, without any bodies.
+// VersionList is what a consistent list, or one page of it, shows of a kind, without any bodies.
 type VersionList struct {
 	// Version is the resourceVersion of the list.
 	Version uint64
@@ -85,14 +117,21 @@ func (s *Store) isOpenTo(read *protocol.Read) bool {
 
 // canAnswer reports whether an answer would include every write that the read names.
 func (s *Store) canAnswer(read *protocol.Read) bool {
-	return s.isOpenTo(read) && s.hasSeen(read.Mark) && s.version >= read.Floor.Version && s.hasPassed(read.Fence)
+	return s.isOpenTo(read) && s.hasSeen(read.Mark) && s.hasReached(read.Floor) && s.hasPassed(read.Fence)
 }
 
 // hasSeen compares versions instead of looking for each write's event, because a write that
-// changes nothing makes no event.
+// changes nothing makes no event. That comparison means nothing if etcd may have been restored.
 func (s *Store) hasSeen(mark protocol.Mark) bool {
-	return s.version >= mark.Version && s.deletions.hasAll(mark.Gone)
+	return (mark.Version == 0 || (s.version >= mark.Version && !s.unconfirmed)) && s.deletions.hasAll(mark.Gone)
 }
+
+func (s *Store) hasReached(floor protocol.Floor) bool {
+	return s.version >= floor.Version || s.settled.Covers(floor)
+}
+
+// isWatched reports whether the store's next change will come from a watch, and not from a list.
+func (s *Store) isWatched() bool { return s.state == serving && !s.relisting }
 
 func (s *Store) hasPassed(fence protocol.Fence) bool { return s.fence.Compare(fence) >= 0 }
 

@@ -46,6 +46,16 @@ func TestAReadWaitsForItsWritesAndIsRefusedWithoutThem(t *testing.T) {
 			func(s *Store) { s.Put(thing{key: "b", version: 11}.doc()) },
 			func(s *Store) { s.Put(thing{key: "b", version: 12}.doc()) },
 		},
+		"a floor that a check settles, though not one from before another watcher led": {
+			protocol.Read{Floor: protocol.Floor{Epoch: 3, Version: 12}},
+			func(s *Store) { s.SettleFloor(protocol.Floor{Epoch: 1, Version: 20}) },
+			func(s *Store) { s.SettleFloor(protocol.Floor{Epoch: 3, Version: 12}) },
+		},
+		"a version that may be from after a restore of etcd": {
+			protocol.Read{Mark: protocol.Mark{Version: 12}},
+			func(s *Store) { s.SetUnconfirmed(true); s.Advance(20) },
+			func(s *Store) { s.SetUnconfirmed(false) },
+		},
 		"a fence": {
 			protocol.Read{Fence: fence},
 			func(s *Store) { s.PassFence(protocol.Fence{Epoch: 1, Count: 1}) },

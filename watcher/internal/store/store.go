@@ -5,7 +5,7 @@
 //   - Events are numbered and announced in order. A list makes events only of its differences.
 //   - The numbers jump only where nobody can tell what changed, as after a restore of etcd.
 //   - The history names every object that changed after a sequence or a position, or says that it cannot.
-//   - A read is refused, never stale, if the store lacks a write that the read's mark or fence stands for.
+//   - A read is refused, never stale, if the store lacks a write that the read's mark, floor or fence stands for.
 //   - A long list holds up neither changes nor other reads.
 package store
 
@@ -106,6 +106,8 @@ type Store struct {
 	unconfirmed bool
 	// fence is the latest fence that the store has passed.
 	fence protocol.Fence
+	// settled covers the floors that the store need not reach, because a check has shown that it lacks nothing.
+	settled protocol.Floor
 	// The bodies may lack fields while listedSchema is below expectedSchema.
 	expectedSchema, listedSchema uint64
 }

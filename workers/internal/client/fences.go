@@ -102,7 +102,11 @@ func (w *watcherSource) awaitFence(ctx context.Context, task *protocol.Task, kin
 	wait.expect(protocol.DelayCatchingUp)
 	for {
 		answer, _, err := w.read(ctx, kind, read)
-		if err == nil || answer.Delay != protocol.DelayCatchingUp || !wait.pause(ctx, answer.Delay) {
+		if err == nil {
+			return
+		}
+		// With no watcher, the task's Gets can still go to the API server.
+		if delay := wait.diagnose(&kind, answer.Delay); delay == "" || delay == protocol.DelayNoWatcher || !wait.pause(ctx, delay) {
 			return
 		}
 	}
