@@ -29,6 +29,7 @@ func (c *Catalog) withoutSetbacks(provisional []protocol.Kind) []protocol.Kind {
 		if _, kept := known[kind.KindID]; kept {
 			kind.Watch = 0
 			kind.Paths = nil
+			kind.Message = "a new watcher has yet to catch up with it"
 			merged = append(merged, kind)
 		}
 	}

@@ -132,10 +132,11 @@ func TestEachRoleIsRefusedWhatIsNotItsOwn(t *testing.T) {
 
 	for _, c := range []struct{ subject, publishers, subscribers string }{
 		{bus.EventSubject(kind, protocol.Lifecycle), "watcher", "dispatcher observer reader"},
-		{bus.KindSubject(kind), "watcher", "dispatcher worker observer reader"},
+		{bus.KindSubject(kind), "watcher", "watcher dispatcher worker observer reader"},
 		{bus.SubjectPulse, "watcher", "dispatcher worker observer reader"},
 		{bus.SubjectDemand, "dispatcher", "watcher"},
 		{bus.SubjectRead, "worker", "watcher"},
+		{bus.SubjectHistory, "dispatcher worker", "watcher"},
 		{bus.SubjectIndex, "worker", "watcher"},
 		{bus.SubjectHeartbeat, "worker", "dispatcher"},
 		{bus.SubjectForget, "worker", "dispatcher"},
