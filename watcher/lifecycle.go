@@ -52,7 +52,8 @@ func (l *lifecycle) change(ctx context.Context, input func(c *catalog.Catalog, n
 	if ctx.Err() != nil {
 		return
 	}
-	actions := input(l.catalog, time.Now())
+	now := time.Now()
+	actions := input(l.catalog, now)
 	for _, stop := range actions.Stop {
 		l.opts.watches.Stop(stop.Watch, stop.KindGone)
 	}
@@ -63,7 +64,7 @@ func (l *lifecycle) change(ctx context.Context, input func(c *catalog.Catalog, n
 		l.opts.watches.SchemaChanged(watch)
 	}
 
-	l.listing.Store(new(l.catalog.Listing()))
+	l.listing.Store(new(l.catalog.Listing(now)))
 	startWatches := func() {
 		for _, start := range actions.Start {
 			l.startWatch(ctx, start)

@@ -150,12 +150,15 @@ func (r *replica) maySend() bool {
 func (r *replica) losses() uint64 { return r.conn.Reconnects() + r.withheld.Load() }
 
 // warm fails while a term that began now could not serve every demanded kind at once. A kind that
-// cannot be listed at all does not count, or it would hold up every rolling update.
+// is broken does not count, or it would hold up every rolling update.
 func (r *replica) warm() error {
 	select {
 	case <-r.filled:
 	default:
 		return errors.New("still listing the CRDs and the API server's other kinds")
+	}
+	if crds := r.crds.condition.Load(); crds.Reason == protocol.ReasonUnreachable {
+		return fmt.Errorf("cannot list the CRDs: %s", crds.Message)
 	}
 	if !r.knowsDemand.Load() {
 		return errors.New("waiting for the dispatcher to say which kinds are needed")

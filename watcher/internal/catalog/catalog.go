@@ -135,6 +135,7 @@ func (c *Catalog) ReportWatch(kind protocol.KindID, number uint64, condition pro
 		return Actions{}
 	}
 	w.condition = condition
+	w.hasServed = w.hasServed || w.state() == serving
 	return c.refresh(now, kind.Group)
 }
 
@@ -149,11 +150,11 @@ func (c *Catalog) Tick(now time.Time) Actions {
 	return c.refresh(now, sets.List(groups)...)
 }
 
-// Listing names the resources whose watches have neither finished their first lists nor failed.
-func (c *Catalog) Listing() []string {
+// Listing names the resources whose first lists are worth waiting for.
+func (c *Catalog) Listing(now time.Time) []string {
 	var resources []string
 	for kind, w := range c.watches.byKind {
-		if w.state() == starting || w.condition.Reason == protocol.ReasonListing {
+		if w.isListing(now) {
 			resources = append(resources, kind.GroupResource().String())
 		}
 	}

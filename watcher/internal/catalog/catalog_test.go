@@ -225,16 +225,25 @@ func TestAWatchStartsFromTheOldestOfTheLatestPositionsInItsOwnCRD(t *testing.T) 
 	}
 }
 
-func TestAKindCountsAsListingUntilItsWatchServesOrFails(t *testing.T) {
+func TestAKindCountsAsListingUntilItsWatchServesOrIsBroken(t *testing.T) {
 	f := newFixture(t)
 	f.SetCRD(thingCRD(), f.now)
 	f.demand(protocol.Want{Ref: thingRef})
 	for _, step := range []struct {
 		report  protocol.Condition
+		age     time.Duration
 		listing bool
-	}{{protocol.Condition{}, true}, {kinds.Listing(), true}, {unreachable, false}, {kinds.Established(), false}} {
+	}{
+		{protocol.Condition{}, 0, true},
+		{kinds.Listing(), time.Hour, true},
+		{unreachable, 0, true},
+		{unreachable, listingPatience, false},
+		{protocol.Condition{State: protocol.Unavailable, Reason: protocol.ReasonForbidden}, 0, false},
+		{kinds.Established(), 0, false},
+		{unreachable, 0, false},
+	} {
 		f.ReportWatch(things, 1, step.report, f.now)
-		if got := f.Listing(); slices.Contains(got, "things."+group) != step.listing {
+		if got := f.Listing(f.now.Add(step.age)); slices.Contains(got, "things."+group) != step.listing {
 			t.Errorf("after %+v: got %q", step.report, got)
 		}
 	}

@@ -13,6 +13,10 @@ import (
 // and soon added again costs no list.
 const watchLinger = 5 * time.Second
 
+// listingPatience is how long a kind whose first list keeps failing, as it may on a strained API
+// server, still counts as being listed. One that fails for longer is taken to be broken.
+const listingPatience = time.Minute
+
 // watchState follows the watch's last report.
 type watchState int
 
@@ -34,6 +38,8 @@ type watch struct {
 	paths      []string
 	// condition is the watch's last report.
 	condition protocol.Condition
+	startedAt time.Time
+	hasServed bool
 	// unwantedSince is zero while the demand names the kind.
 	unwantedSince time.Time
 }
@@ -47,6 +53,13 @@ func (w *watch) state() watchState {
 	default:
 		return stalled
 	}
+}
+
+func (w *watch) isListing(now time.Time) bool {
+	if w.condition.Reason == protocol.ReasonUnreachable {
+		return !w.hasServed && now.Sub(w.startedAt) < listingPatience
+	}
+	return w.state() == starting || w.condition.Reason == protocol.ReasonListing
 }
 
 func (w *watch) setWanted(wanted bool, now time.Time) {
@@ -105,7 +118,7 @@ func (ws *watches) review(change *groupChange, cluster *cluster, id protocol.Kin
 func (ws *watches) start(change *groupChange, record protocol.Kind) {
 	ws.lastNumber++
 	need := change.wanted[record.KindID]
-	w := &watch{number: ws.lastNumber, uid: record.UID, generation: record.Generation, paths: need.paths}
+	w := &watch{number: ws.lastNumber, uid: record.UID, generation: record.Generation, paths: need.paths, startedAt: change.now}
 	ws.byKind[record.KindID] = w
 	old, _ := change.before.get(record.KindID)
 	change.actions.Start = append(change.actions.Start, Start{
