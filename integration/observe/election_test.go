@@ -20,6 +20,9 @@ import (
 
 const leaseName = "under-test"
 
+// short makes a Lease run out sooner than the default does.
+var short = election.Durations{LeaseDuration: 5 * time.Second, RenewDeadline: 3 * time.Second, RetryPeriod: time.Second}
+
 // candidate leads until it is told to stop, and passes on each term that it wins.
 type candidate struct {
 	*election.Election
@@ -37,7 +40,7 @@ func (c *candidate) Run(ctx context.Context) error {
 
 func newElection(t *testing.T, access testbed.Access, namespace string) *election.Election {
 	t.Helper()
-	e, err := election.New(election.Options{Config: access.Config, Namespace: namespace, Name: leaseName, Logger: slog.New(slog.DiscardHandler)})
+	e, err := election.New(election.Options{Config: access.Config, Namespace: namespace, Name: leaseName, Durations: short, Logger: slog.New(slog.DiscardHandler)})
 	testbed.Must(t, err)
 	return e
 }

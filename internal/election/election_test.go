@@ -209,7 +209,7 @@ func TestACutOffLeaderStopsBeforeItsSuccessorStarts(t *testing.T) {
 				leader.client.setFaults(faults{})
 				time.Sleep(time.Minute)
 				_ = standby.stop()
-				time.Sleep(overdueAfter(retryPeriod, 0) + retryPeriod)
+				time.Sleep(retryPeriod)
 				c.wantTerms(3)
 			})
 		})
@@ -257,7 +257,7 @@ func TestALongOutageOnlySuspendsTheTerm(t *testing.T) {
 					t.Error("someone is valid or ready without the API server")
 				}
 				setFaults(faults{}, leader, standby)
-				time.Sleep(validity)
+				time.Sleep(validity + 2*retryPeriod)
 				c.staysCalm(time.Minute, term, leader, standby)
 			})
 		})

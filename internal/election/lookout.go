@@ -49,7 +49,7 @@ type lookout struct {
 	warm func() bool
 	log  *slog.Logger
 	// alarm tells the standby to look at the evidence. woke tells the lookout that the leader has paused,
-	// and turned that it has a new suspect or term.
+	// and turned that it should probe or announce at once.
 	alarm, woke, turned notify.Signal
 
 	// Only the goroutine of run uses these.
@@ -167,23 +167,23 @@ func (l *lookout) confirm(ctx context.Context, term *Term) {
 }
 
 func (l *lookout) probe(ctx context.Context) {
+	l.mu.Lock()
+	before := l.findings
+	l.mu.Unlock()
+	if before.suspect.identity == "" {
+		return
+	}
 	if l.warm != nil && l.warm() {
 		l.bus.Announce(protocol.Announcement{})
 	}
-	l.mu.Lock()
-	target := l.findings.suspect
-	l.mu.Unlock()
-	if target.identity == "" {
-		return
-	}
-	presence, err := l.bus.Probe(ctx, target.identity)
+	presence, err := l.bus.Probe(ctx, before.suspect.identity)
 	trusted := err == nil && l.bus.Reconnects() == l.reconnects && time.Since(l.reconnectedAt) >= reconnectGrace
 
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	found := &l.findings
 	switch {
-	case found.suspect != target:
+	case *found != before: // The probe was sent too early to count.
 	case presence == protocol.Answered || !trusted:
 		found.heard = found.heard || presence == protocol.Answered
 		found.disconnected, found.unanswered = 0, 0
@@ -223,6 +223,26 @@ func (l *lookout) evidence() string {
 		return "it does not answer on the bus"
 	}
 	return ""
+}
+
+// evidenceStands probes the suspect afresh. Without that, a split bus that has just healed would look like
+// one where the workers are in reach, and the leader is not.
+func (l *lookout) evidenceStands(ctx context.Context) bool {
+	l.mu.Lock()
+	l.findings.disconnected = min(l.findings.disconnected, disconnectedProbes-1)
+	// The answer to one probe may be found only by the next.
+	l.findings.unanswered = min(l.findings.unanswered, unansweredProbes-2)
+	l.mu.Unlock()
+	l.turned.Send()
+
+	ctx, cancel := context.WithTimeout(ctx, 3*checkInterval)
+	defer cancel()
+	for l.evidence() == "" {
+		if !l.alarm.Await(ctx) {
+			return false
+		}
+	}
+	return true
 }
 
 func (l *lookout) hasHeardSuspect() bool {

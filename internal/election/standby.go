@@ -121,13 +121,15 @@ func (e *Election) refresh(ctx context.Context, s *standby) error {
 	if !s.readAt.IsZero() && (time.Since(lease.changedAt) < lease.overdueAfter() || time.Since(s.readAt) < lease.durations.RetryPeriod) {
 		return nil
 	}
+	hungFor := lease.timeout
 	if err := lease.read(ctx); err != nil {
 		return err
 	}
 	s.readAt = time.Now()
 	if !s.failingSince.IsZero() && time.Since(s.failingSince) > 2*lease.record.RetryPeriod {
-		// What kept this candidate from the API server probably kept the holder from it too.
-		s.graceEnds = s.readAt.Add(lease.overdueAfter())
+		// What kept this candidate from the API server probably kept the holder from it too, and
+		// the holder may still be waiting for a request that hangs.
+		s.graceEnds = s.readAt.Add(lease.overdueAfter() + hungFor)
 	}
 	return nil
 }
@@ -172,7 +174,6 @@ func (e *Election) findOpening(ctx context.Context, s *standby) (opening, bool) 
 	if !s.beganAt.IsZero() && !e.lookout.hasHeardSuspect() {
 		sides.electedElsewhere, sides.rosterMayGrow = true, now.Sub(s.beganAt) < lease.durations.RenewDeadline
 	}
-	// Asking the other roles takes a moment, in which the holder may have come back.
-	ok := e.lookout.bus.ReachesWork(ctx, &sides) && e.lookout.evidence() != ""
+	ok := e.lookout.bus.ReachesWork(ctx, &sides) && e.lookout.evidenceStands(ctx)
 	return opening{holderEnds: lease.vacantAt, evidence: evidence}, ok
 }

@@ -69,7 +69,7 @@ func TestASilentLeaderIsReplacedAfterTwoSecondsAndHearsOfIt(t *testing.T) {
 		leader.port.rewire(wiring{silent: true})
 		time.Sleep(2 * time.Second)
 		c.wantTerms(1)
-		time.Sleep(2 * checkInterval)
+		time.Sleep(3 * checkInterval)
 		c.wantTerms(2)
 
 		leader.port.rewire(wiring{})
