@@ -2,6 +2,7 @@ package testbed
 
 import (
 	"bufio"
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
@@ -60,7 +61,7 @@ func (p *APIProxy) Refuse(refusal Refusal) (stop func()) {
 
 // ExpireWatches ends the open watches whose path contains part with 410 Gone, as a compaction does,
 // and returns their number. What HoldWatches has kept back is dropped, so that only a list can find
-// it. A watch that is not in plain JSON just breaks.
+// it. A watch that is not in JSON just breaks.
 func (p *APIProxy) ExpireWatches(part string) (expired int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -134,7 +135,7 @@ type expiringWatch struct {
 }
 
 func expiring(response *http.Response) io.ReadCloser {
-	if !strings.HasPrefix(response.Header.Get("Content-Type"), "application/json") || response.Header.Get("Content-Encoding") != "" {
+	if !strings.HasPrefix(response.Header.Get("Content-Type"), "application/json") {
 		return response.Body
 	}
 	expired := func() bool { return errors.Is(context.Cause(response.Request.Context()), errExpired) }
@@ -144,6 +145,11 @@ func expiring(response *http.Response) io.ReadCloser {
 func (w *expiringWatch) Read(buffer []byte) (int, error) {
 	if len(w.unread) == 0 && w.err == nil {
 		w.unread, w.err = w.events.ReadBytes('\n')
+		// Whole events that have arrived too go along, since each Read costs the proxy a flush.
+		arrived, _ := w.events.Peek(w.events.Buffered())
+		whole := arrived[:bytes.LastIndexByte(arrived, '\n')+1]
+		w.unread = append(w.unread, whole...)
+		_, _ = w.events.Discard(len(whole))
 		if w.expired() {
 			w.unread, w.err = fmt.Appendf(nil, `{"type":"ERROR","object":%s}`+"\n", encodeStatus(errExpired)), io.EOF
 		}

@@ -71,7 +71,13 @@ func NewAPIProxy(t T, access Access, furtherServers ...string) *APIProxy {
 	quiet := log.New(io.Discard, "", 0) // broken connections are what the proxy is for
 	p := &APIProxy{watches: map[*Request]context.CancelCauseFunc{}}
 	p.forward = &httputil.ReverseProxy{
-		Rewrite:        func(r *httputil.ProxyRequest) { r.SetURL(targets[rand.N(len(targets))]) },
+		Rewrite: func(r *httputil.ProxyRequest) {
+			r.SetURL(targets[rand.N(len(targets))])
+			// ExpireWatches must see where events end, which compression would hide.
+			if (Request{Query: r.In.URL.Query()}).Watch() {
+				r.Out.Header.Set("Accept-Encoding", "identity")
+			}
+		},
 		Transport:      transport,
 		FlushInterval:  -1,
 		ErrorLog:       quiet,

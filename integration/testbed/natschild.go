@@ -50,25 +50,33 @@ func (n NATSNode) Command(t T) *exec.Cmd {
 	return Command(Build(t, "integration/cmd/natsnode"), []string{"GORACE=atexit_sleep_ms=0"}, path)
 }
 
-// SpawnNATS runs NATS servers as children, clustered if there are several, so that what they use
-// can be measured. The result has only a URL, which lists them all.
-func SpawnNATS(t T, count int) (*NATS, []*process.Process) {
+// NewNATSNodes prepares servers, clustered if there are several, and gives a URL that lists them all.
+func NewNATSNodes(t T, count int) (nodes []NATSNode, url string) {
 	t.Helper()
-	var nodes []NATSNode
 	var urls, routes []string
 	for i := range count {
 		node := NewNATSNode(t, fmt.Sprint("node", i), t.TempDir())
 		nodes = append(nodes, node)
 		urls, routes = append(urls, "nats://"+node.Address), append(routes, node.Route)
 	}
+	if count > 1 {
+		for i := range nodes {
+			nodes[i].Routes = routes
+		}
+	}
+	return nodes, strings.Join(urls, ",")
+}
+
+// SpawnNATS runs the servers of NewNATSNodes as children, so that what they use can be measured.
+// The result has only a URL.
+func SpawnNATS(t T, count int) (*NATS, []*process.Process) {
+	t.Helper()
+	nodes, url := NewNATSNodes(t, count)
 	var children []*process.Process
 	for _, node := range nodes {
-		if count > 1 {
-			node.Routes = routes
-		}
 		child := Spawn(t, node.Command(t))
 		Must(t, child.WaitForLog(t.Context(), NATSReady))
 		children = append(children, child)
 	}
-	return &NATS{URL: strings.Join(urls, ",")}, children
+	return &NATS{URL: url}, children
 }
