@@ -5,8 +5,12 @@ import (
 	"os"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/crdbus/crdbus/integration/devcluster"
 	"github.com/crdbus/crdbus/integration/testbed"
+	"github.com/crdbus/crdbus/internal/install"
+	"github.com/crdbus/crdbus/internal/kube"
 )
 
 // bench is what a row runs with. What it starts on its T lasts until the row ends.
@@ -31,6 +35,13 @@ func (b *bench) cluster() *testbed.Cluster {
 	return b.server
 }
 
+// installedCluster is cluster, with what `crdbus install` puts there.
+func (b *bench) installedCluster() *testbed.Cluster {
+	_, err := install.Run(b.Context(), install.Options{Config: b.cluster().Config, Namespace: kube.DefaultNamespace})
+	testbed.Must(b, err)
+	return b.cluster()
+}
+
 // size picks a load: full, or small under --small.
 func (b *bench) size(full, small int) int {
 	if b.settings.small {
@@ -49,6 +60,25 @@ func (b *bench) trials(sides ...func(testbed.T)) {
 	}
 }
 
+// together gives one side for trials that runs several at once. It suits sides that mostly wait.
+// Their samples are recorded in the order given.
+func (b *bench) together(sides ...func(*bench)) func(testbed.T) {
+	cluster := b.cluster()
+	return func(t testbed.T) {
+		results := make([]rowResult, len(sides))
+		group, ctx := errgroup.WithContext(t.Context())
+		for i, side := range sides {
+			group.Go(func() error {
+				return testbed.Run(ctx, func(t testbed.T) { side(&bench{T: t, settings: b.settings, result: &results[i], server: cluster}) })
+			})
+		}
+		testbed.Must(t, group.Wait())
+		for _, result := range results {
+			b.result.merge(result)
+		}
+	}
+}
+
 // record adds a sample. Each side is compared with the first that recorded the measure, so record
 // crdbus first.
 func (b *bench) record(m measure, side string, value float64) { b.result.series(m, side).add(value) }
@@ -59,6 +89,15 @@ func (b *bench) summary(m measure, side string) series { return *b.result.series
 // target notes whether a stated goal was met. A miss is reported, and is not an error.
 func (b *bench) target(met bool, format string, args ...any) {
 	b.result.Targets = append(b.result.Targets, target{Goal: fmt.Sprintf(format, args...), Met: met})
+}
+
+// atMost is the target that no sample of some sides exceeds limit.
+func (b *bench) atMost(m measure, limit float64, when string, sides ...string) {
+	worst := 0.0
+	for _, side := range sides {
+		worst = max(worst, b.summary(m, side).Max)
+	}
+	b.target(worst <= limit, "%s: %s (%s) is %s at worst, and may be %s", when, m.Name, m.Unit, figure(worst), figure(limit))
 }
 
 func milliseconds(d time.Duration) float64 { return float64(d) / float64(time.Millisecond) }

@@ -1,207 +1,160 @@
 package main
 
 import (
-	"context"
 	"fmt"
 	"slices"
-	"strconv"
-	"sync"
 	"time"
 
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-
-	"github.com/crdbus/crdbus/integration/chaos/history"
-	"github.com/crdbus/crdbus/integration/chaos/rig"
+	"github.com/crdbus/crdbus/integration/bench/load"
+	"github.com/crdbus/crdbus/integration/bench/system"
 	"github.com/crdbus/crdbus/integration/testbed"
-	"github.com/crdbus/crdbus/internal/install"
-	"github.com/crdbus/crdbus/internal/kube"
 )
 
 func init() {
-	register(row{name: "failover", about: "how long edits wait when a part is killed or everything is updated, under 40 edits/s of 50 ms each", run: failover})
-	register(row{name: "faults", about: "how long edits wait during each other kind of fault, under the same load", run: faultEffects})
+	const about = "kills, restarts and a rollout among %s objects, under 20 edits and 10 deletions a second"
+	register(row{name: "failover", about: fmt.Sprintf(about, "2,000"), run: failover})
+	register(row{name: "failover-large", about: fmt.Sprintf(about, "100,000"), run: failoverLarge})
 }
-
-const (
-	editedKeys = 200
-	editGap    = 25 * time.Millisecond
-	editWork   = 50 * time.Millisecond
-	// An edit counts as delayed past this, which is far above the usual wait and below any lease.
-	delayedAfter = 500 * time.Millisecond
-)
 
 var (
-	editedKind = testbed.NewCRDIn(history.Group, history.KindWidget)
-
-	failoverFaults = []history.Fault{rig.WorkerKill, rig.DispatcherKill, rig.WatcherKill, rig.RollingUpdate}
-	delayedEdits   = measure{"edits delayed over 0.5 s by a worker's kill -9", "edits"}
+	longestWait   = measure{"longest wait of an edit", "ms"}
+	needlessRuns  = measure{"reconciles of unchanged objects", "reconciles"}
+	lostDeletions = measure{"deletions never reconciled", "deletions"}
+	stepsBack     = measure{"reconciles on the old build after the new", "reconciles"}
+	widgetWatches = measure{"open watches of the reconciled kind", "watches"}
+	allWatches    = measure{"open watches of all kinds", "watches"}
 )
 
-func longestWait(fault history.Fault) measure { return measure{"longest wait: " + string(fault), "ms"} }
+// upset is something that happens to a system. What it stops stays down until edits flow again.
+type upset struct {
+	name   string
+	happen func(testbed.T, *system.System)
+}
+
+func kill(role system.Role) func(testbed.T, *system.System) {
+	return func(_ testbed.T, s *system.System) { s.Leader(role).Kill() }
+}
+
+func terminate(role system.Role) func(testbed.T, *system.System) {
+	return func(t testbed.T, s *system.System) { testbed.Must(t, s.Leader(role).Terminate(t.Context())) }
+}
+
+var (
+	watcherKilled     = upset{"watcher killed", kill(system.Watcher)}
+	dispatcherKilled  = upset{"dispatcher killed", kill(system.Dispatcher)}
+	managerKilled     = upset{"leader killed", kill(system.Manager)}
+	workerKilled      = upset{"worker killed", func(_ testbed.T, s *system.System) { s.Replicas(system.Worker)[0].Kill() }}
+	watcherStopped    = upset{"watcher gets SIGTERM", terminate(system.Watcher)}
+	dispatcherStopped = upset{"dispatcher gets SIGTERM", terminate(system.Dispatcher)}
+	natsRestarted     = upset{"all NATS nodes restart", func(_ testbed.T, s *system.System) {
+		for _, node := range s.Replicas(system.NATS) {
+			node.Kill()
+		}
+		s.Revive()
+	}}
+	watchesExpired = upset{"watches get 410", func(t testbed.T, s *system.System) {
+		release := s.API.HoldWatches(widgetsPath)
+		defer release()
+		time.Sleep(300 * time.Millisecond) // so that some changes can only be found by a list
+		if s.API.ExpireWatches(widgetsPath) == 0 {
+			t.Fatalf("no watch was open")
+		}
+	}}
+	rolledOut = upset{"rollout", func(_ testbed.T, s *system.System) {
+		s.RollOut()
+		s.AwaitBuild()
+	}}
+
+	restarts = []upset{watcherKilled, dispatcherKilled, workerKilled, watcherStopped, dispatcherStopped, natsRestarted, watchesExpired}
+	upsets   = map[load.Engine][]upset{
+		load.Crdbus: append(slices.Clone(restarts), rolledOut),
+		load.Typed:  {managerKilled, watchesExpired, rolledOut},
+	}
+)
+
+const widgetsPath = "/widgets"
 
 func failover(b *bench) {
-	const ours, baseline = "crdbus", "controller-runtime, default election"
-	cluster := clusterWithEditedKind(b)
-	side := func(name string, workload rig.Workload, faults ...history.Fault) func(testbed.T) {
-		return func(t testbed.T) {
-			e := startEditing(t, cluster, workload)
-			for _, fault := range rig.Faults {
-				if slices.Contains(faults, fault.Name) {
-					longest, delayed := e.during(t, fault)
-					b.record(longestWait(fault.Name), name, milliseconds(longest))
-					if fault.Name == rig.WorkerKill && name == ours {
-						b.record(delayedEdits, name, float64(delayed))
-					}
-				}
-			}
+	objects := b.size(2000, 200)
+	b.installedCluster()
+	side := func(engine load.Engine, again ...upset) func(*bench) {
+		return func(b *bench) { b.upset(engine, b.widgets(objects, kilobyte), objects, again...) }
+	}
+	b.trials(b.together(side(load.Crdbus, watcherKilled, dispatcherKilled), side(load.Typed)))
+	b.failoverTargets(objects)
+}
+
+// failoverLarge runs its sides in turn, since their lists fill the cores.
+func failoverLarge(b *bench) {
+	objects := b.size(100_000, 400)
+	b.installedCluster()
+	widgets := b.widgets(objects, kilobyte)
+	side := func(engine load.Engine) func(testbed.T) {
+		return b.together(func(b *bench) { b.upset(engine, widgets, objects) })
+	}
+	b.trials(side(load.Crdbus), side(load.Typed))
+	b.failoverTargets(objects)
+}
+
+func (b *bench) failoverTargets(objects int) {
+	ours := func(upsets ...upset) (sides []string) {
+		for _, u := range upsets {
+			sides = append(sides, sideOf(load.Crdbus, u.name))
 		}
+		return sides
 	}
-	b.trials(side(ours, rig.Observer, failoverFaults...), side(baseline, rig.Baseline, rig.WorkerKill, rig.RollingUpdate))
+	b.atMost(longestWait, 1500, "a watcher or dispatcher is killed", ours(watcherKilled, dispatcherKilled)...)
+	b.atMost(longestWait, 3000, "a worker is killed", ours(workerKilled)...)
+	b.atMost(longestWait, 1000, "a watcher or dispatcher gets SIGTERM", ours(watcherStopped, dispatcherStopped)...)
+	b.atMost(needlessRuns, 0, "any restart, or a 410", ours(restarts...)...)
+	b.atMost(needlessRuns, float64(objects), "a rollout", ours(rolledOut)...)
+	b.atMost(stepsBack, 0, "a rollout", ours(rolledOut)...)
+	b.atMost(lostDeletions, 0, "throughout", string(load.Crdbus))
+}
 
-	for i, limit := range []float64{3000, 8000, 8000, 1000} {
-		worst := b.summary(longestWait(failoverFaults[i]), ours).Max
-		b.target(worst <= limit, "%s: the longest wait of any trial, %s ms, is at most %s ms", failoverFaults[i], figure(worst), figure(limit))
+// upset takes one system through each of its engine's upsets, and then through some again.
+func (b *bench) upset(engine load.Engine, widgets testbed.CRD, objects int, again ...upset) {
+	s := b.system(engine, widgets, objects)
+	lost := 0
+	for _, u := range slices.Concat(upsets[engine], again) {
+		lost += b.measureUpset(s, u)
 	}
-	delayed := b.summary(delayedEdits, ours).Max
-	b.target(delayed <= history.Concurrency, "worker-kill: %s edits were delayed, no more than the worker's %d slots", figure(delayed), history.Concurrency)
+	b.record(lostDeletions, string(engine), float64(lost))
+	b.record(widgetWatches, string(engine), float64(len(s.API.OpenWatches(widgetsPath))))
+	b.record(allWatches, string(engine), float64(len(s.API.OpenWatches(""))))
 }
 
-func faultEffects(b *bench) {
-	wait := measure{"longest wait of an edit", "ms"}
-	cluster := clusterWithEditedKind(b)
-	faults := slices.DeleteFunc(slices.Clone(rig.Faults), func(f rig.Fault) bool { return slices.Contains(failoverFaults, f.Name) })
-	faults = faults[:b.size(len(faults), 3)]
-	b.trials(func(t testbed.T) {
-		e := startEditing(t, cluster, rig.Observer)
-		for _, fault := range faults {
-			longest, _ := e.during(t, fault)
-			b.record(wait, fmt.Sprintf("%s, held %.1f s", fault.Name, fault.MaxHold.Seconds()), milliseconds(longest))
-		}
-	})
-}
+// measureUpset returns once the system is whole again.
+func (b *bench) measureUpset(s *system.System, u upset) (lostDeletions int) {
+	const (
+		before, after = 400 * time.Millisecond, 1500 * time.Millisecond
+		// A deletion counts as lost this long after every edit is done and every replica is back.
+		deletionPatience = 5 * time.Second
+	)
+	setUp := s.Begin()
+	doomed := s.EditMany("doomed", b.size(100, 20), load.Edit{})
+	setUp.AwaitAll(doomed...)
 
-func clusterWithEditedKind(b *bench) *testbed.Cluster {
-	_, err := install.Run(b.Context(), install.Options{Config: b.cluster().Config, Namespace: kube.DefaultNamespace})
-	testbed.Must(b, err)
-	b.cluster().Install(b, editedKind)
-	return b.cluster()
-}
+	period := s.Begin()
+	stopEditing := s.KeepEditing(50 * time.Millisecond)
+	stopDeleting := s.Repeat(100*time.Millisecond, len(doomed), func(i int) system.Change { return s.Delete(doomed[i].Name) })
+	time.Sleep(before)
+	u.happen(b, s)
+	period.AwaitAll(s.Edit("probe", load.Edit{}))
+	time.Sleep(after)
+	edits, deletions := stopEditing(), stopDeleting()
+	waits := period.AwaitAll(edits...)
 
-// editor edits objects in turn. An edit's value is the time at which it was sent.
-type editor struct {
-	*rig.Rig
-	next int
-}
+	s.Revive()
+	s.AwaitReady()
+	s.AwaitQuiet()
+	_, lostDeletions = period.Await(deletionPatience, deletions...)
 
-func startEditing(t testbed.T, cluster *testbed.Cluster, workload rig.Workload) *editor {
-	e := &editor{Rig: rig.New(t, cluster, rig.Options{Workload: workload, Dir: t.TempDir()})}
-	if e.NATS != nil {
-		e.NATS.AwaitStorage()
+	side := sideOf(s.Engine, u.name)
+	b.record(longestWait, side, milliseconds(slices.Max(waits)))
+	b.record(needlessRuns, side, float64(period.Runs().OfBystanders()))
+	if u.name == rolledOut.name {
+		b.record(stepsBack, side, float64(period.Runs().StepsBack(s.Build)))
 	}
-	// Every object is edited once, so that each resync has all of them to go through.
-	e.waitsDuring(t, func() { time.Sleep(editedKeys * editGap) })
-	return e
-}
-
-// during aims a fault at the leader, and returns once all is well again.
-func (e *editor) during(t testbed.T, fault rig.Fault) (longest time.Duration, delayed int) {
-	waits := e.waitsDuring(t, func() {
-		e.Inject(rig.Shot{Fault: fault, Hold: fault.MaxHold, AtLeader: true})
-	})
-	for _, wait := range waits {
-		if wait > delayedAfter {
-			delayed++
-		}
-	}
-	return slices.Max(waits), delayed
-}
-
-// waitsDuring edits from a little before disturb until a little after, and gives each edit's wait.
-func (e *editor) waitsDuring(t testbed.T, disturb func()) (waits []time.Duration) {
-	const margin = 400 * time.Millisecond
-	ctx, stop := context.WithCancel(t.Context())
-	defer stop()
-	edits := map[string][]history.Time{}
-	var editing sync.WaitGroup
-	editing.Go(func() {
-		for tick := time.Tick(editGap); ctx.Err() == nil; <-tick {
-			name, sentAt := e.edit(t.Context())
-			edits[name] = append(edits[name], sentAt)
-		}
-	})
-	time.Sleep(margin)
-	disturb()
-	time.Sleep(margin)
-	stop()
-	editing.Wait()
-	e.dropUndone(t, edits)
-
-	testbed.Eventually(t, func() error {
-		events, err := e.History.Load()
-		if err == nil {
-			waits, err = waitsOf(edits, events)
-		}
-		return err
-	})
-	e.AwaitReady()
-	return waits
-}
-
-// dropUndone removes the edits that an etcd restore took back.
-func (e *editor) dropUndone(t testbed.T, edits map[string][]history.Time) {
-	list, err := e.Cluster.Objects(editedKind).List(t.Context(), metav1.ListOptions{})
-	testbed.Must(t, err)
-	stored := map[string]history.Time{}
-	for i := range list.Items {
-		stored[list.Items[i].GetName()] = timeOf(history.Describe(&list.Items[i]))
-	}
-	for name, times := range edits {
-		edits[name] = slices.DeleteFunc(times, func(sentAt history.Time) bool { return sentAt > stored[name] })
-	}
-}
-
-func timeOf(object history.Object) history.Time {
-	value, _ := strconv.ParseInt(object.Value, 10, 64)
-	return history.Time(value)
-}
-
-// edit retries while the API server is down, and that time counts as waiting.
-func (e *editor) edit(ctx context.Context) (name string, sentAt history.Time) {
-	e.next++
-	name, sentAt = fmt.Sprint("widget-", e.next%editedKeys), history.Now()
-	object := editedKind.Object(history.Namespace, name, map[string]any{
-		"value": strconv.FormatInt(int64(sentAt), 10), "workMillis": editWork.Milliseconds(),
-	})
-	for ctx.Err() == nil {
-		if _, err := e.Cluster.Objects(editedKind).Namespace(history.Namespace).Apply(ctx, name, object, metav1.ApplyOptions{FieldManager: "bench"}); err == nil {
-			break
-		}
-		time.Sleep(editGap)
-	}
-	return name, sentAt
-}
-
-// waitsOf runs from each edit to the first read of it, or of a later one, by a reconcile that ended.
-func waitsOf(edits map[string][]history.Time, events history.History) (waits []time.Duration, err error) {
-	ended, reads := map[string]bool{}, map[string][]history.Event{}
-	for _, event := range events {
-		switch event.Type {
-		case history.Ended:
-			ended[event.Run.ID] = true
-		case history.Read:
-			reads[event.Run.Key] = append(reads[event.Run.Key], event)
-		}
-	}
-	for name, times := range edits {
-		for _, sentAt := range times {
-			i := slices.IndexFunc(reads[name], func(read history.Event) bool {
-				return ended[read.Run.ID] && timeOf(read.Objects[0]) >= sentAt
-			})
-			if i < 0 {
-				return nil, fmt.Errorf("an edit of %s was never reconciled", name)
-			}
-			waits = append(waits, reads[name][i].At-sentAt)
-		}
-	}
-	return waits, nil
+	return lostDeletions
 }

@@ -12,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 
 	"github.com/crdbus/crdbus/integration/bench/load"
+	"github.com/crdbus/crdbus/integration/bench/system"
 	"github.com/crdbus/crdbus/integration/process"
 	"github.com/crdbus/crdbus/integration/testbed"
 	"github.com/crdbus/crdbus/integration/testbed/bulk"
@@ -22,7 +23,7 @@ const (
 	megabyte = 1 << 20
 	// sharedConcurrency is given to every side that is not measured one reconcile at a time.
 	sharedConcurrency = 8
-	slowPatience      = 5 * time.Minute
+	slowPatience      = system.Patience
 )
 
 var engines = []load.Engine{load.Crdbus, load.Typed, load.Unstructured}
@@ -57,7 +58,18 @@ func (b *bench) widgets(count, size int) testbed.CRD {
 	return crd
 }
 
-func widgetName(i int) string { return fmt.Sprintf("widget-%06d", i) }
+func widgetName(i int) string { return system.Bystander(i) }
+
+// system starts the operator as in production, behind a proxy of the API server.
+func (b *bench) system(engine load.Engine, widgets testbed.CRD, objects int) *system.System {
+	return system.Start(b, b.cluster(), system.Options{Engine: engine, Widgets: widgets, Objects: objects, Proxied: true})
+}
+
+// sideOf names an engine in some situation.
+func sideOf(engine load.Engine, situation string) string {
+	name, _, _ := strings.Cut(string(engine), ",")
+	return name + ": " + situation
+}
 
 // fleet is the processes of one side: for crdbus, NATS, a watcher and a dispatcher, and then operators.
 type fleet struct {
@@ -65,24 +77,25 @@ type fleet struct {
 	spec     load.Spec
 	pipeline *testbed.Pipeline
 	env      []string
-	// dispatcher is also among the processes.
-	dispatcher *process.Process
-	processes  []*process.Process
+	// watcher and dispatcher are also among the processes.
+	watcher, dispatcher *process.Process
+	processes           []*process.Process
 }
 
 func (b *bench) fleet(t testbed.T, spec load.Spec) *fleet { return b.fleetOn(t, spec, 1) }
 
 func (b *bench) fleetOn(t testbed.T, spec load.Spec, natsNodes int, env ...string) *fleet {
 	spec.Build = testbed.Unique("build")
-	f := &fleet{t: t, spec: spec, env: append(env, "KUBECONFIG="+b.cluster().Kubeconfig)}
+	f := &fleet{t: t, spec: spec, env: []string{"KUBECONFIG=" + b.cluster().Kubeconfig}}
 	if spec.Engine != load.Crdbus {
+		f.env = append(f.env, env...)
 		return f
 	}
 	server, nodes := testbed.SpawnNATS(t, natsNodes)
 	f.pipeline, f.processes = testbed.NewPipelineOn(t, b.cluster(), server), nodes
-	f.env = append(f.env, f.pipeline.Env()...)
+	f.env = append(f.pipeline.Env(), env...)
 	replicas := fmt.Sprint("--stream-replicas=", natsNodes)
-	f.spawn(testbed.Crdbus(t), "watcher", replicas)
+	f.watcher = f.spawn(testbed.Crdbus(t), "watcher", replicas)
 	f.dispatcher = f.spawn(testbed.Crdbus(t), "dispatcher", replicas)
 	return f
 }
@@ -91,6 +104,14 @@ func (f *fleet) spawn(executable string, args ...string) *process.Process {
 	child := testbed.Spawn(f.t, testbed.Command(executable, f.env, args...))
 	f.processes = append(f.processes, child)
 	return child
+}
+
+// standby adds a watcher or dispatcher, and returns once it is ready. A watcher then holds objects.
+func (f *fleet) standby(role system.Role, objects int) *process.Process {
+	standby := &system.Replica{Role: role, Address: testbed.FreeAddress(f.t)}
+	standby.Process = f.spawn(testbed.Crdbus(f.t), string(role), "--http-listen", standby.Address)
+	testbed.EventuallyWithin(f.t, slowPatience, func() error { return standby.Ready(f.t.Context(), objects) })
+	return standby.Process
 }
 
 func (f *fleet) usage() process.Usage { return usageOf(f.t, f.processes...) }

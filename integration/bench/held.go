@@ -1,12 +1,12 @@
 package main
 
 import (
-	"io"
 	"time"
 
 	"github.com/nats-io/nats.go"
 
 	"github.com/crdbus/crdbus/integration/bench/load"
+	"github.com/crdbus/crdbus/integration/bench/system"
 	"github.com/crdbus/crdbus/integration/testbed"
 	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/protocol"
@@ -26,9 +26,7 @@ func held(b *bench) {
 		f := b.fleet(t, load.Spec{Engine: load.Crdbus, Work: load.Read, Concurrency: sharedConcurrency, Group: crd.Spec.Group, Requires: true})
 		operator := f.operator()
 		awaitStored(t, f, keys)
-		standby := testbed.FreeAddress(t)
-		f.spawn(testbed.Crdbus(t), "dispatcher", "--http-listen", standby)
-		testbed.Eventually(t, func() error { return fetch(t, "http://"+standby+"/readyz", func(io.Reader) error { return nil }) })
+		f.standby(system.Dispatcher, 0)
 
 		began := time.Now()
 		testbed.Must(t, f.dispatcher.Terminate(t.Context()))

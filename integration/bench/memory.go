@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/crdbus/crdbus/integration/bench/load"
+	"github.com/crdbus/crdbus/integration/bench/system"
 	"github.com/crdbus/crdbus/integration/testbed"
 )
 
@@ -36,6 +37,13 @@ func (b *bench) measureMemory(objects int) memoryMeasures {
 		operator := f.operator()
 		stats := operator.await(objects)
 		b.record(m.worker, string(engine), megabytes(usageOf(t, operator.Process).Resident))
+		if engine == load.Crdbus {
+			f.standby(system.Dispatcher, 0)
+			standby := f.standby(system.Watcher, objects)
+			watcher := measure{"one watcher" + among, "MB"}
+			b.record(watcher, "crdbus, the leader", megabytes(usageOf(t, f.watcher).Resident))
+			b.record(watcher, "crdbus, the warm standby", megabytes(usageOf(t, standby).Resident))
+		}
 		// Warm replicas are alike, so two more are counted rather than run.
 		b.record(m.total, string(engine), megabytes(f.usage().Resident+2*usageOf(t, operator.Process).Resident))
 		if engine == load.Crdbus {

@@ -81,6 +81,16 @@ func (r *rowResult) series(m measure, side string) *series {
 	return c.Sides[i]
 }
 
+func (r *rowResult) merge(other rowResult) {
+	for _, c := range other.Measures {
+		for _, s := range c.Sides {
+			for _, sample := range s.Samples {
+				r.series(c.measure, s.Side).add(sample)
+			}
+		}
+	}
+}
+
 func (s *series) add(value float64) {
 	s.Samples = append(s.Samples, value)
 	sorted := slices.Sorted(slices.Values(s.Samples))

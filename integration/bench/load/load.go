@@ -27,6 +27,9 @@ const (
 	Read        Work = "read"
 	WriteStatus Work = "write"
 	Sleep       Work = "sleep"
+	// Follow carries out each new Edit: it lists a second kind, and writes the status. Every
+	// reconcile is recorded in Spec.Journal.
+	Follow Work = "follow"
 )
 
 // SleepFor is how long Sleep takes.
@@ -47,6 +50,8 @@ type Spec struct {
 	// Build tells starts apart: a new one resyncs, and writes a status of its own.
 	Build  string
 	Listen string
+	// Journal is the path of a file to which a Run is appended for each reconcile of Follow.
+	Journal string
 }
 
 // Stats is what the operator serves.
@@ -63,12 +68,13 @@ type Widget struct {
 	metav1.TypeMeta   `json:",inline"`
 	metav1.ObjectMeta `json:"metadata"`
 	Spec              struct {
-		// SentAt is in nanoseconds since 1970.
-		SentAt   int64             `json:"sentAt,omitempty"`
+		Edit     `json:",inline"`
 		Settings map[string]string `json:"settings,omitempty"`
 	} `json:"spec"`
 	Status struct {
 		Build string `json:"build,omitempty"`
+		// SentAt is that of the last Edit that was carried out.
+		SentAt int64 `json:"sentAt,omitempty"`
 	} `json:"status"`
 }
 

@@ -28,7 +28,8 @@ import (
 
 type reconciler struct {
 	load.Spec
-	client client.Client
+	client  client.Client
+	journal *os.File
 
 	mu    sync.Mutex
 	stats load.Stats
@@ -48,12 +49,19 @@ func main() {
 
 func (r *reconciler) run(ctx context.Context) error {
 	ctrl.SetLogger(logr.FromSlogHandler(slog.Default().Handler()))
-	server := &http.Server{Addr: r.Listen, ReadHeaderTimeout: time.Minute, Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+	if r.Work == load.Follow {
+		var err error
+		if r.journal, err = os.OpenFile(r.Journal, os.O_WRONLY|os.O_APPEND, 0); err != nil {
+			return err
+		}
+	}
+	http.HandleFunc("/{$}", func(w http.ResponseWriter, _ *http.Request) {
 		r.mu.Lock()
 		stats := r.stats
 		r.mu.Unlock()
 		_ = json.NewEncoder(w).Encode(stats)
-	})}
+	})
+	server := &http.Server{Addr: r.Listen, ReadHeaderTimeout: time.Minute}
 	go func() { panic(server.ListenAndServe()) }()
 
 	gv, scheme := schema.GroupVersion{Group: r.Group, Version: "v1"}, runtime.NewScheme()
@@ -61,26 +69,37 @@ func (r *reconciler) run(ctx context.Context) error {
 	metav1.AddToGroupVersion(scheme, gv)
 
 	if r.Engine == load.Crdbus {
-		w, err := workers.New(workers.Options{Scheme: scheme, Build: r.Build})
-		if err != nil {
-			return err
-		}
-		r.client = w.Client()
-		builder := w.Controller("widgets").For(r.object()).Concurrency(r.Concurrency)
-		if r.Requires {
-			builder.Requires(workers.Resource(gv.String(), "gates"))
-		}
-		if err := builder.Complete(r); err != nil {
-			return err
-		}
-		for _, group := range r.IdleGroups {
-			if err := w.Controller(group).For(workers.Resource(group+"/v1", "widgets")).Complete(r); err != nil {
-				return err
-			}
-		}
-		return w.Run(ctx)
+		return r.runWorker(ctx, scheme)
 	}
+	return r.runManager(ctx, scheme)
+}
 
+func (r *reconciler) runWorker(ctx context.Context, scheme *runtime.Scheme) error {
+	w, err := workers.New(workers.Options{Scheme: scheme, Build: r.Build})
+	if err != nil {
+		return err
+	}
+	r.client = w.Client()
+	builder := w.Controller("widgets").For(r.object()).Concurrency(r.Concurrency)
+	if r.Requires {
+		builder.Requires(workers.Resource(r.Group+"/v1", "gates"))
+	}
+	if r.Work == load.Follow {
+		builder.Reads(r.listedKind())
+	}
+	if err := builder.Complete(r); err != nil {
+		return err
+	}
+	for _, group := range r.IdleGroups {
+		if err := w.Controller(group).For(workers.Resource(group+"/v1", "widgets")).Complete(r); err != nil {
+			return err
+		}
+	}
+	serveCheck("/readyz", func(ctx context.Context) bool { return w.Ready(ctx) == nil })
+	return w.Run(ctx)
+}
+
+func (r *reconciler) runManager(ctx context.Context, scheme *runtime.Scheme) error {
 	mgr, err := ctrl.NewManager(ctrl.GetConfigOrDie(), ctrl.Options{
 		Scheme: scheme, Metrics: metricsserver.Options{BindAddress: "0"}, Client: client.Options{Cache: &client.CacheOptions{Unstructured: true}},
 		LeaderElection: r.ElectionNamespace != "", LeaderElectionNamespace: r.ElectionNamespace, LeaderElectionID: "subject",
@@ -89,10 +108,37 @@ func (r *reconciler) run(ctx context.Context) error {
 		return err
 	}
 	r.client = mgr.GetClient()
-	if err := ctrl.NewControllerManagedBy(mgr).For(r.object()).WithOptions(controller.Options{MaxConcurrentReconciles: r.Concurrency}).Complete(r); err != nil {
+	options := controller.Options{MaxConcurrentReconciles: r.Concurrency}
+	if r.Work == load.Follow {
+		// A standby then fills its caches and its queue, which gives the quickest takeover.
+		options.EnableWarmup = new(true)
+		for _, kind := range []client.Object{r.object(), r.listedKind()} {
+			if _, err := mgr.GetCache().GetInformer(ctx, kind); err != nil {
+				return err
+			}
+		}
+	}
+	if err := ctrl.NewControllerManagedBy(mgr).For(r.object()).WithOptions(options).Complete(r); err != nil {
 		return err
 	}
+	serveCheck("/readyz", mgr.GetCache().WaitForCacheSync)
+	serveCheck("/leads", func(context.Context) bool {
+		select {
+		case <-mgr.Elected():
+			return true
+		default:
+			return false
+		}
+	})
 	return mgr.Start(ctx)
+}
+
+func serveCheck(path string, passes func(context.Context) bool) {
+	http.HandleFunc(path, func(w http.ResponseWriter, request *http.Request) {
+		if !passes(request.Context()) {
+			w.WriteHeader(http.StatusServiceUnavailable)
+		}
+	})
 }
 
 func (r *reconciler) object() client.Object {
@@ -105,6 +151,9 @@ func (r *reconciler) object() client.Object {
 }
 
 func (r *reconciler) Reconcile(ctx context.Context, request ctrl.Request) (ctrl.Result, error) {
+	if r.Work == load.Follow {
+		return ctrl.Result{}, r.follow(ctx, request)
+	}
 	began, object := time.Now(), r.object()
 	if err := r.client.Get(ctx, request.NamespacedName, object); err != nil {
 		return ctrl.Result{}, client.IgnoreNotFound(err)
