@@ -17,7 +17,7 @@ GO_BUILD := $(CURDIR)/scripts/go-build
 # The race detector needs a C compiler, except on macOS.
 RACE ?= $(if $(filter 1 darwin,$(shell go env CGO_ENABLED GOOS)),-race)
 
-.PHONY: build lint test test-unit test-integration demo dev bench clean chaos
+.PHONY: build lint test test-unit test-integration demo dev bench steady clean chaos
 
 build:
 	@$(GO_BUILD) . build -o bin/crdbus ./cmd/crdbus
@@ -63,6 +63,10 @@ dev: bin/demo $(DEVCLUSTER)
 bench: bin/bench $(DEVCLUSTER)
 	@bin/bench $(BENCH)
 
+# make steady STEADY='--length 5m --busy=false'
+steady: bin/steady $(DEVCLUSTER)
+	@bin/steady $(STEADY)
+
 # Plays the hook scenarios on Metacontroller too, and has each program take over from the other.
 .PHONY: compare-metacontroller
 compare-metacontroller: $(DEVCLUSTER)
@@ -77,7 +81,7 @@ clean:
 	rm -rf bin
 
 # Go knows when these are up to date.
-bin/demo bin/bench: FORCE
+bin/demo bin/bench bin/steady: FORCE
 	@$(GO_BUILD) integration build -o ../$@ ./$(@F)
 
 bin/devcluster: integration/go.mod $(wildcard integration/cmd/devcluster/*.go)
