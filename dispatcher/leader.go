@@ -10,7 +10,6 @@ import (
 	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/controllerstatus"
 	"github.com/crdbus/crdbus/internal/election"
-	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // standstillInterval is how often a leader that may not act looks whether it may again.
@@ -20,10 +19,7 @@ const standstillInterval = 100 * time.Millisecond
 func (d *Dispatcher) Lead(ctx context.Context, term *election.Term) error {
 	conn := d.role.Conn
 	store := held.New(held.Options{Stream: conn, Replicas: d.replicas, Leading: term.Valid, Logger: d.role.Log})
-	start := core.Term{Epoch: term.Epoch, Previous: term.Previous}
-	if term.Previous != 0 {
-		start.Handover = store.ReadHandover(ctx)
-	}
+	start := core.Term{Epoch: term.Epoch, Previous: term.Previous, PreviousEnds: term.PreviousEnds, Roster: term.Roster, RosterKnown: term.RosterKnown}
 	state := newSharedCore(core.New(start, time.Now()))
 	status := controllerstatus.NewWriter(d.cluster, term, state, d.role.Log)
 	watcher := &watcherRequests{watcher: conn.Watcher(), state: state}
@@ -34,7 +30,7 @@ func (d *Dispatcher) Lead(ctx context.Context, term *election.Term) error {
 	}
 	defer stopMetrics()
 	l := &leader{conn: conn, term: term, state: state, watcher: watcher, metrics: metrics, reconnects: conn.Reconnects()}
-	l.server, err = conn.ServeDispatcher(&handler{term: term, state: state, watcher: watcher, status: status})
+	l.server, err = conn.ServeDispatcher(term.Epoch, &handler{term: term, state: state, watcher: watcher, status: status})
 	if err != nil {
 		return err
 	}
@@ -42,16 +38,15 @@ func (d *Dispatcher) Lead(ctx context.Context, term *election.Term) error {
 	var running sync.WaitGroup
 	running.Go(func() { store.Run(ctx, state.core, state.call) })
 	running.Go(func() { status.Run(ctx) })
+	running.Go(func() { l.followRoster(ctx) })
 	l.run(ctx)
 	l.server.Close()
 	running.Wait()
 
 	// The loop has ended, so nothing is granted after the leases have been listed.
-	var handover *protocol.Handover
-	if listed, ok := state.now().Handover(); ok {
-		handover = &listed
-	}
-	store.StepDown(context.WithoutCancel(ctx), state.core, handover)
+	state.now().StepDown()
+	l.storeRoster()
+	store.StepDown(context.WithoutCancel(ctx), state.core, nil)
 	return nil
 }
 
@@ -65,6 +60,8 @@ type leader struct {
 	metrics *metrics
 	// reconnects is the connection's count as of the last turn.
 	reconnects uint64
+	// standingStill says that the last turn found the leader unable to act.
+	standingStill bool
 }
 
 // run returns when ctx has ended, and so have the requests that it made.
@@ -77,11 +74,32 @@ func (l *leader) run(ctx context.Context) {
 	for l.server.Turn(ctx, l.state.calls, alarm.C) {
 		if !l.conn.Connected() || !l.term.Valid() {
 			// No worker can renew a lease now, so none may expire, and nothing may be granted.
+			l.standingStill = true
 			alarm.Reset(standstillInterval)
 			continue
 		}
 		l.act(ctx)
 		alarm.Reset(time.Until(l.state.core.NextTick()))
+	}
+}
+
+// storeRoster asks the election to store the roster, if it has changed.
+func (l *leader) storeRoster() {
+	if roster, changed := l.state.core.TakeRoster(); changed {
+		l.term.SetRoster(roster)
+		l.state.core.RosterStored(l.term.StoredRoster())
+	}
+}
+
+// followRoster tells the core what has been stored of the roster, until ctx ends.
+func (l *leader) followRoster(ctx context.Context) {
+	for {
+		select {
+		case <-l.term.RosterStored():
+			l.state.call(ctx, func() { l.state.core.RosterStored(l.term.StoredRoster()) })
+		case <-ctx.Done():
+			return
+		}
 	}
 }
 
@@ -91,8 +109,16 @@ func (l *leader) act(ctx context.Context) {
 		l.reconnects = reconnects
 		state.Reconnected()
 		l.server.Hello()
+	} else if l.standingStill {
+		state.StoodStill()
+		l.server.Hello()
 	}
+	l.standingStill = false
 	actions := state.Ready()
+	l.storeRoster()
+	for _, probe := range state.TakeProbes() {
+		l.server.Probe(probe.Worker, probe.Message)
+	}
 	for _, delivery := range actions.Deliveries {
 		traceWaits(ctx, delivery)
 		l.server.Grant(delivery.Worker, delivery.Kind, delivery.Grants)

@@ -20,9 +20,12 @@ func (c *Conn) Dispatcher() protocol.Dispatcher { return dispatcherClient{c} }
 type dispatcherClient struct{ conn *Conn }
 
 func (d dispatcherClient) Heartbeat(ctx context.Context, heartbeat protocol.Heartbeat, timeout time.Duration) (protocol.HeartbeatReply, error) {
-	reply, err := Request[protocol.HeartbeatReply](ctx, d.conn, SubjectHeartbeat, heartbeat, timeout)
-	if err == nil || ctx.Err() != nil || errors.Is(err, protocol.ErrInterrupted) || errors.Is(err, nats.ErrNoResponders) {
+	reply, err := d.conn.sendHeartbeat(ctx, heartbeat, timeout)
+	if err == nil || ctx.Err() != nil || errors.Is(err, protocol.ErrInterrupted) || errors.Is(err, protocol.ErrTooLarge) {
 		return reply, err
+	}
+	if errors.Is(err, nats.ErrNoResponders) {
+		return reply, fmt.Errorf("%w: %w", protocol.ErrNoDispatcher, err)
 	}
 	// A connection can look open long after it has stopped carrying anything.
 	if !d.conn.Connected() || d.conn.Flush(timeout) != nil {

@@ -34,7 +34,7 @@ type DispatcherHandler interface {
 	Status(protocol.None) protocol.Status
 	Explain(protocol.Explain) protocol.Explanation
 
-	// Undelivered says that a message of grants, named by its first token, had no subscriber.
+	// Undelivered says that a probe, or a message of grants named by its first token, had no subscriber.
 	Undelivered(message protocol.Token)
 }
 
@@ -42,6 +42,8 @@ type DispatcherHandler interface {
 // from Turn, one message at a time.
 type DispatcherServer struct {
 	conn           *Conn
+	epoch          uint64
+	partial        partialHeartbeats
 	handler        DispatcherHandler
 	feed, requests chan *nats.Msg
 	stopFeed       func()
@@ -49,8 +51,11 @@ type DispatcherServer struct {
 }
 
 // ServeDispatcher subscribes to the feed and to the dispatcher's subjects, until Close.
-func (c *Conn) ServeDispatcher(handler DispatcherHandler) (_ *DispatcherServer, err error) {
-	s := &DispatcherServer{conn: c, handler: handler, feed: make(chan *nats.Msg, feedCapacity), requests: make(chan *nats.Msg, requestCapacity)}
+func (c *Conn) ServeDispatcher(epoch uint64, handler DispatcherHandler) (_ *DispatcherServer, err error) {
+	s := &DispatcherServer{
+		conn: c, epoch: epoch, partial: partialHeartbeats{}, handler: handler,
+		feed: make(chan *nats.Msg, feedCapacity), requests: make(chan *nats.Msg, requestCapacity),
+	}
 	s.stopFeed, err = c.subscribeAll(s.feed, AllEvents, AllKinds, SubjectPulse)
 	if err != nil {
 		return nil, err
@@ -111,7 +116,13 @@ func (s *DispatcherServer) handleRequest(msg *nats.Msg) {
 	case SubjectReports:
 		answerIfLeading(s, msg, s.handler.Report)
 	case SubjectHeartbeat:
-		answerIfLeading(s, msg, s.handler.Heartbeat)
+		s.answerHeartbeat(msg)
+	case subjectHeartbeatPart:
+		Handle(s.conn, msg, func(part heartbeatPart) {
+			if whole, complete := s.partial.add(part, msg); complete {
+				s.answerHeartbeat(whole)
+			}
+		})
 	case SubjectWake:
 		answerIfLeading(s, msg, s.handler.Wake)
 	case SubjectForget:
@@ -127,6 +138,16 @@ func (s *DispatcherServer) handleRequest(msg *nats.Msg) {
 	}
 }
 
+// answerHeartbeat leaves alone a worker that follows a later leader. It takes only the first reply, which
+// must be that leader's.
+func (s *DispatcherServer) answerHeartbeat(msg *nats.Msg) {
+	Handle(s.conn, msg, func(heartbeat protocol.Heartbeat) {
+		if heartbeat.Epoch <= s.epoch && s.handler.Leading() {
+			Respond(s.conn, msg, s.handler.Heartbeat(heartbeat))
+		}
+	})
+}
+
 func answerIfLeading[Req, Reply any](s *DispatcherServer, msg *nats.Msg, handle func(Req) Reply) {
 	if s.handler.Leading() {
 		Handle(s.conn, msg, func(request Req) { Respond(s.conn, msg, handle(request)) })
@@ -134,7 +155,7 @@ func answerIfLeading[Req, Reply any](s *DispatcherServer, msg *nats.Msg, handle 
 }
 
 // Hello asks every worker for a heartbeat with all its controllers in it.
-func (s *DispatcherServer) Hello() { Publish(s.conn, SubjectHello, protocol.None{}) }
+func (s *DispatcherServer) Hello() { Publish(s.conn, SubjectHello, protocol.Hello{Epoch: s.epoch}) }
 
 // Demand tells the watcher which kinds to watch. Its pulse shows whether the message arrived.
 func (s *DispatcherServer) Demand(demand protocol.Demand) { Publish(s.conn, SubjectDemand, demand) }

@@ -19,8 +19,17 @@ const (
 
 // Grant sends a worker the keys of one kind or, if kind is zero, routing tasks.
 func (s *DispatcherServer) Grant(worker string, kind protocol.KindID, grants protocol.Grants) {
-	first := grants.Tasks[0].Token
-	s.conn.publish(grantSubject(worker, kind), fmt.Sprintf(undeliveredFormat, first.Epoch, first.Count), protocol.Encode(grants))
+	s.conn.publish(grantSubject(worker, kind), undeliveredSubject(grants.Tasks[0].Token), protocol.Encode(grants))
+}
+
+// Probe sends a worker a ping that it does not answer. If its connection has closed, the handler's
+// Undelivered is given the message's name, in order with the worker's heartbeats.
+func (s *DispatcherServer) Probe(worker string, message protocol.Token) {
+	s.conn.publish(pingPrefix+token(worker), undeliveredSubject(message), nil)
+}
+
+func undeliveredSubject(message protocol.Token) string {
+	return fmt.Sprintf(undeliveredFormat, message.Epoch, message.Count)
 }
 
 // GrantSpanAttributes describes a call of Grant for a trace.
@@ -35,7 +44,7 @@ func grantSubject(worker string, kind protocol.KindID) string {
 	return WorkSubject(kind, worker)
 }
 
-// undelivered gives the first token of the grants that the NATS server could not deliver.
+// undelivered gives the name of the message that the NATS server could not deliver.
 func undelivered(msg *nats.Msg) (first protocol.Token, ok bool) {
 	const noResponders = "503"
 	_, err := fmt.Sscanf(msg.Subject, undeliveredFormat, &first.Epoch, &first.Count)

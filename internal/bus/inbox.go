@@ -19,7 +19,7 @@ const subscribeTimeout = 500 * time.Millisecond
 type WorkerHandlers struct {
 	Grants func(protocol.Grants)
 	// Hello says that a dispatcher has started to lead, or has reconnected.
-	Hello func()
+	Hello func(protocol.Hello)
 	Kind  func(protocol.KindEvent)
 	Pulse func(protocol.Pulse)
 }
@@ -40,9 +40,9 @@ func (c *Conn) OpenWorkerInbox(worker string, handlers WorkerHandlers) (*WorkerI
 		grants: func(grants protocol.Grants, _ *nats.Msg) { handlers.Grants(grants) },
 	}
 	_, routeErr := Subscribe(c, RouteSubject(worker), inbox.grants)
-	_, helloErr := Subscribe(c, SubjectHello, func(protocol.None, *nats.Msg) {
+	_, helloErr := Subscribe(c, SubjectHello, func(hello protocol.Hello, _ *nats.Msg) {
 		c.HearHello()
-		handlers.Hello()
+		handlers.Hello(hello)
 	})
 	_, kindsErr := Subscribe(c, AllKinds, func(event protocol.KindEvent, _ *nats.Msg) { handlers.Kind(event) })
 	_, pulseErr := Subscribe(c, SubjectPulse, func(pulse protocol.Pulse, _ *nats.Msg) {

@@ -124,9 +124,7 @@ func (s Status) ready() metav1.Condition {
 	case protocol.ControllerNoWorker:
 		condition.Message = "no worker runs it"
 	case protocol.ControllerStopped:
-		if i := slices.IndexFunc(s.Problems, func(p protocol.Problem) bool { return p.Effect == protocol.ProblemStops }); i >= 0 {
-			condition.Reason, condition.Message = cmp.Or(s.Problems[i].Reason, condition.Reason), s.Problems[i].Message
-		}
+		s.explainStop(&condition)
 	case protocol.ControllerWaiting:
 		if i := slices.IndexFunc(s.Kinds, func(k Kind) bool { return k.Role.Gates() && k.holdsKeys() }); i >= 0 {
 			return s.Kinds[i].explain(ConditionReady, metav1.ConditionFalse)
@@ -135,8 +133,16 @@ func (s Status) ready() metav1.Condition {
 			return s.Kinds[i].explain(ConditionReady, metav1.ConditionFalse)
 		}
 		condition.Message = "the watcher is about to serve its kinds"
+		s.explainStop(&condition)
 	}
 	return condition
+}
+
+// explainStop gives a condition the reason of a problem that stops the controller, if it has one.
+func (s Status) explainStop(condition *metav1.Condition) {
+	if i := slices.IndexFunc(s.Problems, func(p protocol.Problem) bool { return p.Effect == protocol.ProblemStops }); i >= 0 {
+		condition.Reason, condition.Message = cmp.Or(s.Problems[i].Reason, condition.Reason), s.Problems[i].Message
+	}
 }
 
 // degraded is true while some of the controller's keys or sources make no progress.
@@ -145,9 +151,10 @@ func (s Status) degraded() metav1.Condition {
 	troubled := slices.IndexFunc(s.Kinds, func(k Kind) bool {
 		return k.State == protocol.Terminating || (!k.Role.Gates() && (k.holdsKeys() || k.State == protocol.Unavailable || k.Reason == protocol.ReasonMisnamed))
 	})
+	fault := slices.IndexFunc(s.Problems, func(p protocol.Problem) bool { return p.Effect != protocol.ProblemInforms })
 	switch {
-	case len(s.Problems) > 0 && s.State != protocol.ControllerStopped:
-		condition.Reason, condition.Message = cmp.Or(s.Problems[0].Reason, "Problem"), s.Problems[0].Message
+	case fault >= 0 && s.State != protocol.ControllerStopped:
+		condition.Reason, condition.Message = cmp.Or(s.Problems[fault].Reason, "Problem"), s.Problems[fault].Message
 	case troubled >= 0:
 		return s.Kinds[troubled].explain(ConditionDegraded, metav1.ConditionTrue)
 	case s.Message != "" && s.State != protocol.ControllerRefused:

@@ -4,8 +4,11 @@
 //     sent a heartbeat, and the dispatcher counts from when it received that heartbeat or later, so
 //     the worker always stops writing before the dispatcher gives the key away.
 //   - Passing the deadline loses nothing. Writes wait, and go on if the lease is renewed.
-//   - A lease is lost, for good, when the dispatcher refuses it, when it is past its deadline while
-//     the bus is down, or when no dispatcher has answered for [Patience] beyond its deadline.
+//   - A lease is lost, for good, when the dispatcher refuses it. While heartbeats go unanswered it is
+//     also lost shortly before the dispatcher may give its key away, unless its task is only waiting
+//     to write.
+//   - A lost lease is listed until its task's report is acknowledged, so its key waits for the task.
+//   - Once an epoch has been accepted, the grants and renewals of earlier ones are ignored.
 //   - After a heartbeat that disowns unlisted grants, a grant that was made before that heartbeat
 //     permits nothing unless the dispatcher renews it.
 //
@@ -21,69 +24,14 @@ import (
 	"github.com/crdbus/crdbus/internal/protocol"
 )
 
-// Patience is how long a lease outlives its deadline while the bus works but no dispatcher answers.
-// It must cover the election of a new dispatcher, which adopts the lease.
-const Patience = 30 * time.Second
+// epochMemory is how long an epoch shuts out earlier ones after its dispatcher was last heard. Every
+// deposed leader has stopped by then, so one with a lower epoch has been elected since. That happens if
+// the Lease was deleted and the new leader's clock is behind.
+const epochMemory = time.Minute
 
 // rememberedHeartbeats is how many heartbeats' times of sending are kept. A grant that names an
 // older one waits for a renewal.
 const rememberedHeartbeats = 64
-
-// The causes for which the rules give up a lease.
-var (
-	ErrRefused      = errors.New("the key's lease went to another worker")
-	ErrBusLost      = errors.New("the key's lease ran out while NATS was out of reach")
-	ErrNoDispatcher = errors.New("the key's lease ran out and no dispatcher came")
-)
-
-// State says what a lease permits at some moment. A lease moves between InForce and Lapsed any
-// number of times, and leaves them for Lost or Released for good.
-type State int
-
-// The states of a lease.
-const (
-	InForce  State = iota // It permits writes.
-	Lapsed                // Its deadline has passed, so writes wait for a renewal.
-	Lost                  // Its task has been told to stop.
-	Released              // The dispatcher has acknowledged its task's report.
-)
-
-// Lease is one grant, from its arrival until its report is acknowledged. Only its Table changes it.
-type Lease struct {
-	protocol.Lease
-	// usable is the part of the lease's length in which a write may start.
-	usable   time.Duration
-	deadline time.Time
-	cancel   func(cause error)
-	lost     error
-	released bool
-}
-
-// State gives the lease's state at a moment.
-func (l *Lease) State(now time.Time) State {
-	switch {
-	case l.lost != nil:
-		return Lost
-	case l.released:
-		return Released
-	case now.Before(l.deadline):
-		return InForce
-	}
-	return Lapsed
-}
-
-// Deadline is when the lease lapses, unless it is renewed first.
-func (l *Lease) Deadline() time.Time { return l.deadline }
-
-// Err says why the lease was lost, and is nil if it was not.
-func (l *Lease) Err() error { return l.lost }
-
-func (l *Lease) lose(cause error) {
-	if l.lost == nil {
-		l.lost = cause
-		l.cancel(cause)
-	}
-}
 
 // Grant is a lease as it arrives.
 type Grant struct {
@@ -102,6 +50,10 @@ type Table struct {
 	// sequence is that of the last heartbeat.
 	sequence uint64
 	sent     [rememberedHeartbeats]sentHeartbeat
+	// epoch is the latest that was accepted, and epochHeardAt when its dispatcher was last heard.
+	epoch        uint64
+	epochHeardAt time.Time
+	contact      contact
 }
 
 type sentHeartbeat struct {
@@ -109,17 +61,26 @@ type sentHeartbeat struct {
 	at       time.Time
 }
 
-// Accept takes a grant, and returns nil if the table has it already. The new lease is Lapsed if the
-// grant came late or was disowned; the next heartbeat then asks the dispatcher about it.
+// AcceptEpoch takes the epoch of a dispatcher's message, and reports false if a later one has deposed it.
+func (t *Table) AcceptEpoch(epoch uint64, now time.Time) (current bool) {
+	if epoch < t.epoch && now.Sub(t.epochHeardAt) < epochMemory {
+		return false
+	}
+	t.epoch, t.epochHeardAt = epoch, now
+	return true
+}
+
+// Accept takes a grant, and returns nil if the table has it already or its dispatcher is deposed. The new
+// lease is Lapsed if the grant came late or was disowned; the next heartbeat then asks the dispatcher about it.
 func (t *Table) Accept(grant Grant, now time.Time) *Lease {
-	if t.leases[grant.Token] != nil {
+	if t.leases[grant.Token] != nil || grant.Token.Epoch < t.epoch {
 		return nil
 	}
-	// The last tenth is left for a request that is being sent, and for clocks that run at different rates.
-	lease := &Lease{Lease: grant.Lease, usable: grant.Length * 9 / 10, deadline: now, cancel: grant.Cancel}
+	lease := &Lease{Lease: grant.Lease, length: grant.Length, arrivedAt: now, heldAt: now, cancel: grant.Cancel}
 	if sentAt, known := t.sentAt(grant.Heartbeat); known {
-		lease.deadline = sentAt.Add(lease.usable)
+		lease.heldAt, lease.renewedAt = sentAt, sentAt
 	}
+	lease.schedule(t.contact)
 	if t.leases == nil {
 		t.leases = map[protocol.Token]*Lease{}
 	}
@@ -132,8 +93,8 @@ func (t *Table) sentAt(sequence uint64) (_ time.Time, known bool) {
 	return sent.at, sequence != 0 && sent.sequence == sequence
 }
 
-// Send numbers a heartbeat that is about to be sent, and lists in it the leases that are not lost,
-// in no particular order. Set its DisownsUnlisted first.
+// Send numbers a heartbeat that is about to be sent, and lists the leases in it, in no particular
+// order. Set its DisownsUnlisted first.
 func (t *Table) Send(heartbeat *protocol.Heartbeat, now time.Time) {
 	if heartbeat.DisownsUnlisted {
 		// A grant that is still on its way names an earlier heartbeat, and now finds no time to count from.
@@ -142,39 +103,83 @@ func (t *Table) Send(heartbeat *protocol.Heartbeat, now time.Time) {
 	t.sequence++
 	t.sent[t.sequence%rememberedHeartbeats] = sentHeartbeat{t.sequence, now}
 	heartbeat.Sequence, heartbeat.Leases = t.sequence, nil
+	if now.Sub(t.epochHeardAt) >= epochMemory {
+		t.epoch = 0
+	}
+	heartbeat.Epoch = t.epoch
 	for _, lease := range t.leases {
-		if lease.lost == nil {
-			heartbeat.Leases = append(heartbeat.Leases, lease.Lease)
-		}
+		heartbeat.Leases = append(heartbeat.Leases, lease.list(now))
 	}
 }
 
-// Answered renews or loses the leases that a heartbeat listed, as the reply to it says.
-func (t *Table) Answered(heartbeat protocol.Heartbeat, reply protocol.HeartbeatReply) {
+// Answered renews or loses the leases that a heartbeat listed, as the reply to it says. It reports
+// false for the reply of a deposed dispatcher, which counts as silence.
+func (t *Table) Answered(heartbeat protocol.Heartbeat, reply protocol.HeartbeatReply, now time.Time) (current bool) {
+	if !t.AcceptEpoch(reply.Epoch, now) {
+		t.setContact(silent)
+		return false
+	}
 	sentAt, known := t.sentAt(heartbeat.Sequence)
 	for _, listed := range heartbeat.Leases {
 		switch lease := t.leases[listed.Token]; {
-		case lease == nil || slices.Contains(reply.Pending, listed.Token):
+		case lease == nil:
 		case slices.Contains(reply.Refused, listed.Token):
 			lease.lose(ErrRefused)
 		case known:
-			lease.deadline = sentAt.Add(lease.usable)
+			lease.heldAt, lease.heldAge = sentAt, listed.Age
+			if !slices.Contains(reply.Pending, listed.Token) {
+				lease.renewedAt = sentAt
+			}
 		}
+	}
+	t.setContact(answered)
+	return true
+}
+
+// Unanswered takes the error of a heartbeat that got no reply. Call Expire next.
+func (t *Table) Unanswered(err error) {
+	switch {
+	case errors.Is(err, protocol.ErrInterrupted):
+		// The next heartbeat will tell what is the matter.
+	case errors.Is(err, protocol.ErrBusDown):
+		t.setContact(cutOff)
+	case errors.Is(err, protocol.ErrNoDispatcher):
+		t.setContact(leaderless)
+	default:
+		t.setContact(silent)
 	}
 }
 
-// Unanswered takes the error of a heartbeat that got no reply. Without a bus the dispatcher may be
-// giving the worker's keys to others, so lapsed leases are lost at once. Without a dispatcher nobody
-// gives keys to anyone, so they are kept for its successor.
-func (t *Table) Unanswered(err error, now time.Time) {
-	if errors.Is(err, protocol.ErrInterrupted) {
-		return // The next heartbeat will tell which of the two it is.
+func (t *Table) setContact(contact contact) {
+	t.contact = contact
+	for _, lease := range t.leases {
+		lease.schedule(contact)
 	}
-	cause, patience := ErrNoDispatcher, Patience
-	if errors.Is(err, protocol.ErrBusDown) {
-		cause, patience = ErrBusLost, 0
+}
+
+// Expire loses the leases of running tasks whose keys may soon go to another worker. It says when to call
+// it again, or gives zero if there is no need until a heartbeat goes unanswered or a task stops waiting.
+func (t *Table) Expire(now time.Time) (next time.Time) {
+	if t.contact == answered {
+		return next
 	}
-	t.Revoke(cause, func(lease *Lease) bool { return now.Sub(lease.deadline) > patience })
+	for _, lease := range t.leases {
+		switch {
+		case lease.lost != nil || lease.ended || lease.waiting > 0:
+		case !now.Before(lease.cancelAt):
+			lease.lose(t.contact.cause())
+		case next.IsZero() || lease.cancelAt.Before(next):
+			next = lease.cancelAt
+		}
+	}
+	return next
+}
+
+// End says that a task's code has returned, or will never start.
+func (t *Table) End(token protocol.Token) {
+	if lease := t.leases[token]; lease != nil {
+		lease.ended = true
+	}
 }
 
 // Revoke loses the leases that match.

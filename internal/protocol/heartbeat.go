@@ -1,13 +1,36 @@
 package protocol
 
 import (
+	"errors"
 	"time"
 )
+
+// Revision numbers the rules by which workers and dispatchers talk. They work together only if theirs
+// are equal. The first release sent no number, which reads as zero.
+const Revision = 1
+
+// More ways in which a heartbeat fails.
+var (
+	// ErrNoDispatcher says that NATS knows of no dispatcher, as opposed to one that is silent.
+	ErrNoDispatcher = errors.New("no dispatcher leads")
+	// ErrTooLarge says that the heartbeat was not sent because of its size.
+	ErrTooLarge = errors.New("the worker's controllers are too large to declare")
+)
+
+// Hello asks every worker for a heartbeat with all its controllers in it.
+type Hello struct {
+	Epoch uint64 `json:"epoch"`
+}
 
 // Heartbeat renews a worker's leases, and says all that a new dispatcher needs to know of it.
 type Heartbeat struct {
 	Worker   string `json:"worker"`
 	Sequence uint64 `json:"sequence"`
+	// Protocol is the worker's Revision.
+	Protocol int `json:"protocol,omitempty"`
+	// Epoch is the latest that the worker has accepted. It ignores the grants and renewals of earlier
+	// ones, so Leases has all that it will ever hold from them.
+	Epoch uint64 `json:"epoch,omitempty"`
 	// Declaration numbers the worker's set of controllers, and rises when the set changes.
 	// Controllers is sent, with Declares set, only until the dispatcher has confirmed that number.
 	Declaration uint64       `json:"revision"`
@@ -20,7 +43,7 @@ type Heartbeat struct {
 	Problems map[string][]Problem `json:"problems,omitempty"`
 	// Prefetch is how many more leases than its concurrency each controller can take.
 	Prefetch map[string]int `json:"extra,omitempty"`
-	Leases   []Lease        `json:"leases,omitempty"`
+	Leases   []HeldLease    `json:"leases,omitempty"`
 	// DisownsUnlisted is set when grants may have been lost on their way. The worker promises not
 	// to start a grant that was made before this heartbeat and that Leases does not list, so the
 	// dispatcher can give those keys to another worker at once.
@@ -66,11 +89,13 @@ type HeldLease struct {
 // HeartbeatReply renews each of the heartbeat's leases, except those in Refused and Pending.
 type HeartbeatReply struct {
 	Epoch uint64 `json:"epoch"`
+	// Protocol is the dispatcher's Revision.
+	Protocol int `json:"protocol,omitempty"`
 	// Declaration is the last of the worker's declarations that the dispatcher has.
 	Declaration uint64 `json:"revision"`
 	// Refused leases are lost, and the worker must cancel their tasks.
 	Refused []Token `json:"refused,omitempty"`
-	// Pending leases are neither renewed nor lost: a new leader has yet to adopt them.
+	// Pending leases stay with the worker, but permit no write until a later reply renews them.
 	Pending []Token `json:"pending,omitempty"`
 	// Drained lists controllers whose kind is gone and whose work is done.
 	Drained []string `json:"drained,omitempty"`

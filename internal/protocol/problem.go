@@ -9,6 +9,8 @@ type Effect string
 const (
 	// ProblemDegrades leaves the controller at work.
 	ProblemDegrades Effect = ""
+	// ProblemInforms is worth showing, but may be as it should be.
+	ProblemInforms Effect = "Informs"
 	// ProblemWaits says that reconciles can do little until the kind Resource, which the controller
 	// declares but does not require, is usable. That kind's own state is the explanation.
 	ProblemWaits Effect = "Waits"

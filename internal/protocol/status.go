@@ -44,6 +44,11 @@ type KeyRecord struct {
 	Since      time.Time `json:"since,omitzero"`
 	Worker     string    `json:"worker,omitempty"`
 	Trace      string    `json:"traceparent,omitempty"`
+	// These say of a running key when it started, that its reconcile goes on although its context has
+	// ended, and that its worker's heartbeats are missing.
+	StartedAt    time.Time `json:"startedAt,omitzero"`
+	Hung         bool      `json:"hung,omitempty"`
+	WorkerSilent bool      `json:"workerSilent,omitempty"`
 }
 
 // ControllerState says whether a controller gets work.

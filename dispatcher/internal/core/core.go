@@ -48,6 +48,8 @@ type Core struct {
 	blockedBy map[protocol.Token][]string
 
 	suspects suspects
+	refused  refusals
+	probes   []Probe
 
 	outbox outbox
 }
@@ -55,22 +57,26 @@ type Core struct {
 // New starts a term.
 func New(term Term, now time.Time) *Core {
 	c := &Core{
-		takeover: newTakeover(term, now), now: now, nextSweep: now,
+		now: now, nextSweep: now,
 		demand:      protocol.Demand{ID: protocol.DemandID{Epoch: term.Epoch}},
 		controllers: controllers{byName: map[string]*controller{}},
 		leases:      leases.NewTable(term.Epoch), fences: leases.NewFences(term.Epoch), singletons: map[string]string{},
-		blockedBy: map[protocol.Token][]string{},
-		outbox:    outbox{pages: map[uint64]string{}},
+		blockedBy: map[protocol.Token][]string{}, refused: refusals{},
+		outbox: outbox{pages: map[uint64]string{}},
 	}
 	c.feeds = sources.NewFeeds(&c.catalog)
-	if c.takeover.predecessor == handedOver {
-		c.inherit(&term.Handover)
-	}
+	c.beginTakeover(term)
 	return c
 }
 
-// SetTime gives the time of the inputs that follow.
-func (c *Core) SetTime(now time.Time) { c.now = now }
+// SetTime gives the time of the inputs that follow. Call it at least at every NextTick: a longer gap
+// is taken for a pause of the dispatcher.
+func (c *Core) SetTime(now time.Time) {
+	if gap := now.Sub(c.now); gap >= ownPause {
+		c.excusePause(gap)
+	}
+	c.now = now
+}
 
 // NextTick is when Ready should be called if nothing happens before.
 func (c *Core) NextTick() time.Time {
@@ -104,7 +110,7 @@ func (c *Core) Ready() Actions {
 // Reconnected says that the bus was out of reach. Workers could not renew meanwhile, and events
 // may have been lost.
 func (c *Core) Reconnected() {
-	c.leases.Extend(c.now)
+	c.StoodStill()
 	for _, ctl := range c.controllers.ordered {
 		c.resync(ctl, "")
 	}

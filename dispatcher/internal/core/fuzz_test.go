@@ -10,7 +10,7 @@ import (
 // No message that decodes may crash the core, or cost a healthy controller its next wake-up.
 func FuzzMessages(f *testing.F) {
 	held := protocol.Lease{Token: protocol.Token{Epoch: 1, Count: 1}, Controller: "sites", Key: protocol.Key{Name: "a"}}
-	f.Add(protocol.Encode(protocol.Heartbeat{Worker: "x", Sequence: 1, Declaration: 1, Declares: true, Controllers: []protocol.Controller{{Name: "y"}}, Leases: []protocol.Lease{held}}))
+	f.Add(protocol.Encode(protocol.Heartbeat{Worker: "x", Protocol: protocol.Revision, Epoch: 1, Sequence: 1, Declaration: 1, Declares: true, Controllers: []protocol.Controller{{Name: "y"}}, Leases: []protocol.HeldLease{{Lease: held, Cancelled: true}}}))
 	f.Add(protocol.Encode(protocol.Reports{Worker: "w", Reports: []protocol.Report{{Lease: held, Interests: []protocol.Interest{{Names: []string{"n", "n"}}}}}}))
 	f.Add(protocol.Encode(protocol.Wakes{Controller: "sites", Wakes: []protocol.Wake{{Key: protocol.Key{Name: "b"}, After: -1}}}))
 	f.Add(protocol.Encode(protocol.KeyRecord{Controller: "sites", Key: protocol.Key{Name: "b"}, Attempts: -5, State: protocol.KeyGated}))

@@ -8,6 +8,7 @@ import (
 	"maps"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -19,8 +20,9 @@ import (
 const actionsPerTrial = 150
 
 // Two controllers share a kind by claims. One is gated, and has an old and a new build, of which the
-// new claims more and routes in Go code. Meanwhile messages are lost and delayed, workers pause and
-// restart, and both the dispatcher and the watcher are replaced.
+// new claims more and routes in Go code. Meanwhile messages are lost and delayed, reconciles hang, workers
+// pause, lose the bus and die, and both the dispatcher and the watcher are replaced. A deposed dispatcher
+// goes on for a while beside its successor.
 func TestPromisesHoldInAnyInterleaving(t *testing.T) {
 	for name, value := range map[string]string{"rapid.seed": "1", "rapid.checks": "300", "rapid.nofailfile": "true"} {
 		if f := flag.Lookup(name); f.Value.String() == f.DefValue {
@@ -47,12 +49,14 @@ const (
 	slowWorkerClock       fault = "a worker's clock runs at half speed"
 	pulseWithoutSequences fault = "the pulse does not show a lost last event"
 	forgetfulHeld         fault = "HELD drops the count of attempts"
+	fickleWorker          fault = "a worker takes grants from a deposed leader"
 	undeclaredClaim       fault = "the old build declares the new build's claim"
 )
 
 func TestTrialsCatchPlantedFaults(t *testing.T) {
 	for planted, want := range map[fault]error{
 		slowWorkerClock: errTwoAtOnce, pulseWithoutSequences: errLostWakeUp, forgetfulHeld: errLostWait, undeclaredClaim: errWrongBuild,
+		fickleWorker: errTwoAtOnce,
 	} {
 		caught := false
 		for seed := uint64(0); seed < 300 && !caught; seed++ {
@@ -115,6 +119,7 @@ func (t *trial) run() error {
 	actions := []func(){
 		t.editSite, t.editSite, t.editOther, t.deleteSite, t.toggleRequiredKind, t.changeWatcher, t.changeLeader, t.saveHeld, t.answerScans,
 		t.deliverSome, t.deliverSome, t.deliverSome, t.finishSome, t.finishSome, t.disturbWorker, t.disturbWorker, t.passTime,
+		t.storeRoster, t.disturbLeaders,
 	}
 	for range actionsPerTrial {
 		pick(t, actions...)()
@@ -213,23 +218,22 @@ func (t *trial) changeLeader() {
 	if !t.oneIn(3) {
 		return
 	}
-	var handover protocol.Handover
 	var waiting []protocol.KeyRecord
-	how := pick(t, "hands over", "crashes", "crashes unsaved", "is wiped")
+	how := pick(t, "hands over", "crashes", "crashes unsaved", "is wiped", "is deposed", "leaves no roster")
 	t.say("the leader %s", how)
 	switch how {
 	case "is wiped":
 		t.wipeHeld()
 	case "hands over", "crashes":
 		t.saveHeld()
-		if how == "hands over" {
-			handover, _ = t.core.Handover()
-		}
 		for _, name := range slices.Concat(movingSites, greenSites, []string{`""`}) {
 			waiting = append(waiting, t.explain(name)...)
 		}
 	}
-	t.elect(handover)
+	t.changeLeaderBy(strings.ReplaceAll(how, " ", "-"))
+	for _, worker := range t.live {
+		worker.stranded = t.deposed != nil && t.oneIn(3)
+	}
 	for _, before := range waiting {
 		t.fail(checkStillWaiting(before, t.explain(keyText(before.Key))))
 	}
@@ -250,6 +254,8 @@ func (t *trial) finishSome() {
 		for _, r := range worker.runs {
 			switch {
 			case !r.underWay() || t.oneIn(3):
+			case r.Route == nil && t.oneIn(10):
+				r.hangs = true
 			case r.Route != nil:
 				t.finish(r, t.route(worker, r.Route))
 			default:
@@ -266,7 +272,7 @@ func (t *trial) finishSome() {
 func (t *trial) disturbWorker() {
 	place := t.random.IntN(len(t.live))
 	worker := t.live[place]
-	switch what := pick(t, "pauses", "resumes", "resumes", "reconnects", "is heard", "is heard", "loses the bus", "restarts"); {
+	switch what := pick(t, "pauses", "resumes", "resumes", "reconnects", "is heard", "is heard", "loses the bus", "has the bus", "restarts", "is killed"); {
 	case worker.dead:
 		t.restart(place)
 	case what == "pauses" || what == "resumes":
@@ -276,8 +282,12 @@ func (t *trial) disturbWorker() {
 		worker.reconnected = true
 	case what == "is heard":
 		t.heartbeat(worker, t.lost())
-	case what == "loses the bus":
-		worker.leases.Unanswered(protocol.ErrBusDown, t.now)
+	case what == "loses the bus" || what == "has the bus":
+		worker.cutOff, worker.reconnected = what == "loses the bus", true
+		t.say("%s %s", worker.id, what)
+	case what == "is killed" && t.oneIn(2):
+		t.say("%s is killed", worker.id)
+		t.kill(worker)
 	default:
 		t.say("%s leaves", worker.id)
 		t.leave(worker)
@@ -291,12 +301,25 @@ func (t *trial) restart(place int) {
 	t.say("%s starts, claiming %v", t.live[place].id, spec.Claim.Values)
 }
 
+// disturbLeaders gives a deposed leader something to grant, or else may pause the real one.
+func (t *trial) disturbLeaders() {
+	switch {
+	case t.deposed != nil:
+		t.deposed.Wake(protocol.Wakes{Controller: pick(t, "red", "blue"), Wakes: []protocol.Wake{{Key: keyOf(t.anySite())}}})
+		t.runDeposed()
+	case t.oneIn(5):
+		length, busAway := step*time.Duration(10+t.random.IntN(200)), t.oneIn(2)
+		t.say("the leader stands still for %s, without the bus: %v", length, busAway)
+		t.standStill(length, busAway)
+	}
+}
+
 func (t *trial) passTime() { t.pass(step*time.Duration(1+t.random.IntN(60)), func() {}) }
 
 // heal ends the faults and lets all work succeed. It returns the timers that were still far off.
 func (t *trial) heal() (timers []protocol.KeyRecord) {
 	t.say("the faults end")
-	t.lossy, t.transit = false, nil
+	t.lossy, t.transit, t.deposed = false, nil, nil
 	if t.watcher.kinds["Route"] == nil {
 		t.setKind("Route", protocol.Established)
 	}
@@ -304,7 +327,7 @@ func (t *trial) heal() (timers []protocol.KeyRecord) {
 		if worker.dead {
 			t.restart(place)
 		} else {
-			worker.silent = false
+			worker.silent, worker.cutOff, worker.stranded = false, false, false
 		}
 	}
 	work := func() {
@@ -320,12 +343,15 @@ func (t *trial) heal() (timers []protocol.KeyRecord) {
 		}
 		t.saveHeld()
 	}
-	t.pass(4*lease, work)
+	t.pass(protocol.Patience+4*lease, work)
 	for _, record := range t.heldKeys {
 		if record.TimerAt.After(t.now) {
 			timers = append(timers, record)
 		}
 	}
 	t.pass(time.Minute+2*lease, work)
+	for len(t.heldKeys) > 0 && t.now.Sub(start) < 2*time.Hour {
+		t.pass(time.Minute, work) // A key that was running at several kills has a long back-off.
+	}
 	return timers
 }

@@ -35,8 +35,11 @@ func (c *Core) Wake(wakes protocol.Wakes) protocol.Verdict {
 // lease has ended, changes nothing but floors and fences.
 func (c *Core) Reports(reports protocol.Reports) bool {
 	w := c.leases.Worker(reports.Worker)
-	if w == nil || (w.Declaration == 0 && c.takeover.predecessor == crashed) {
+	if (w == nil || w.Declaration == 0) && c.takeover.mayHoldUnknownLeases(reports.Worker) {
 		return false // The worker's heartbeat must come first, since it may get these leases adopted.
+	}
+	if w == nil {
+		w = &leases.Worker{} // It was given up for dead or refused, so it holds nothing.
 	}
 	w.Prefetch = reports.Prefetch
 	for name := range w.Prefetch {

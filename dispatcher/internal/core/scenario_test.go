@@ -129,14 +129,23 @@ func (w *world) command(t *testing.T, verb string, args []string) {
 		w.worker(args[0]).reconnected = true
 		w.heartbeat(w.worker(args[0]), false)
 	case "kill":
-		w.worker(args[0]).silent, w.worker(args[0]).dead = true, true
+		w.kill(w.worker(args[0]))
+	case "cut-off", "rejoin":
+		w.worker(args[0]).cutOff, w.worker(args[0]).reconnected = verb == "cut-off", true
+	case "hang":
+		w.running(t, args[0], args[1]).hangs = true
+	case "write":
+		w.running(t, args[0], args[1]).lease.StartWaiting()
 	case "leader":
-		var handover protocol.Handover
-		if args[0] == "hands-over" {
-			handover, _ = w.core.Handover()
-		}
-		w.elect(handover)
+		w.changeLeaderBy(args[0])
 		w.greet()
+	case "pause-leader", "bus-away":
+		d, _ := time.ParseDuration(args[0])
+		w.standStill(d, verb == "bus-away")
+	case "slow-api":
+		w.rosterStalls = args[0] == "starts"
+	case "problems":
+		w.sayProblems()
 	case "wipe":
 		w.wipeHeld()
 	case "forget":
@@ -203,14 +212,27 @@ func (w *world) report(t *testing.T, verb, id, key string, opts options) {
 	if kind, name, ok := strings.Cut(opts["follows"], "/"); ok {
 		report.Interests = []protocol.Interest{{Ref: refTo(kind), Names: []string{name}}}
 	}
-	worker := w.worker(id)
-	i := slices.IndexFunc(worker.runs, func(r *run) bool { return r.Route == nil && r.Key == keyOf(key) && r.underWay() })
+	w.finish(w.running(t, id, key), report)
+	w.sendReports(w.worker(id), false)
+}
+
+func (w *world) running(t *testing.T, id, key string) *run {
+	t.Helper()
+	runs := w.worker(id).runs
+	i := slices.IndexFunc(runs, func(r *run) bool { return r.Route == nil && r.Key == keyOf(key) && r.underWay() })
 	if i < 0 {
-		t.Errorf("%s does not have %s", id, key)
-		return
+		t.Fatalf("at %s, %s does not have %s", w.now.Sub(start), id, key)
 	}
-	w.finish(worker.runs[i], report)
-	w.sendReports(worker, false)
+	return runs[i]
+}
+
+func (w *world) sayProblems() {
+	for _, c := range w.core.Status().Controllers {
+		w.say("%s is %s", c.Name, c.State)
+		for _, problem := range c.Problems {
+			w.say("%s: %s", problem.Reason, problem.Message)
+		}
+	}
 }
 
 func (w *world) sayHeld() {

@@ -22,8 +22,9 @@ type simWorker struct {
 	declaration uint64
 	leases      leaseholder.Table
 	runs        []*run
-	// A silent worker sends and receives nothing. A dead one has no subscription either.
-	silent, dead bool
+	// A silent worker sends and receives nothing, as in a pause. A dead one has no subscription either, nor
+	// has one that is cut off, which goes on running. A stranded one reaches only the deposed leader.
+	silent, dead, cutOff, stranded bool
 	// A stopped worker reports a problem that keeps it from taking keys.
 	stopped bool
 	// reconnected makes the next heartbeat disown the grants that it does not list.
@@ -40,6 +41,9 @@ type run struct {
 	// began is zero until the lease is first in force. saw is every object at that time, by kind and key.
 	began time.Time
 	saw   map[string]map[string]protocol.Object
+	// ended is when it returned. If it hangs, it does not return when it is cancelled.
+	ended time.Time
+	hangs bool
 	// pending says that the last reply neither renewed nor refused the lease.
 	pending bool
 	// writable are the times in which the worker would have let it write.
@@ -49,6 +53,8 @@ type run struct {
 }
 
 type span struct{ from, to time.Time }
+
+func (s *simWorker) connected() bool { return !s.dead && !s.cutOff && !s.stranded }
 
 func (w *world) addWorker(id string, spec protocol.Controller) *simWorker {
 	worker := &simWorker{id: id}
@@ -86,21 +92,27 @@ func (w *world) heartbeat(worker *simWorker, replyLost bool) {
 		declared.Claim = &protocol.Claim{Path: claimPath, Values: []string{"red", "green"}}
 	}
 	heartbeat := protocol.Heartbeat{
-		Worker: worker.id, Declaration: worker.declaration, Declares: true, Controllers: []protocol.Controller{declared},
+		Worker: worker.id, Protocol: protocol.Revision, Declaration: worker.declaration, Declares: true, Controllers: []protocol.Controller{declared},
 		Offers: map[string]protocol.KindID{worker.spec.Name: {Resource: "any"}}, DisownsUnlisted: worker.reconnected,
 	}
 	if worker.stopped {
 		heartbeat.Offers = nil
 		heartbeat.Problems = map[string][]protocol.Problem{worker.spec.Name: {{Effect: protocol.ProblemStops}}}
 	}
-	worker.reconnected, worker.heardAt = false, w.now
+	worker.reconnected = false
 	worker.leases.Send(&heartbeat, w.now)
-	slices.SortFunc(heartbeat.Leases, func(a, b protocol.Lease) int { return a.Token.Compare(b.Token) })
-	reply := w.core.Heartbeat(heartbeat)
-	if replyLost {
+	slices.SortFunc(heartbeat.Leases, func(a, b protocol.HeldLease) int { return a.Token.Compare(b.Token) })
+	reply, err := w.carry(worker, heartbeat)
+	switch {
+	case err != nil:
+		worker.leases.Unanswered(err)
+		return
+	case replyLost || !worker.leases.Answered(heartbeat, reply, w.now):
+		return
+	case reply.Epoch != heartbeat.Epoch:
+		w.heartbeat(worker, false)
 		return
 	}
-	worker.leases.Answered(heartbeat, reply)
 	for _, r := range worker.runs {
 		pending := slices.Contains(reply.Pending, r.Token)
 		switch {
@@ -118,16 +130,16 @@ func (w *world) heartbeat(worker *simWorker, replyLost bool) {
 // leave stops a worker in good order.
 func (w *world) leave(worker *simWorker) {
 	w.dropRuns(worker)
-	heartbeat := protocol.Heartbeat{Worker: worker.id, Leaving: true}
+	heartbeat := protocol.Heartbeat{Worker: worker.id, Protocol: protocol.Revision, Leaving: true}
 	worker.leases.Send(&heartbeat, w.now)
-	w.core.Heartbeat(heartbeat)
+	_, _ = w.carry(worker, heartbeat) // It leaves whether or not anybody hears.
 	worker.silent, worker.dead, worker.heardAt = true, true, time.Time{}
 }
 
 // dropRuns makes a worker forget its tasks without a report.
 func (w *world) dropRuns(worker *simWorker) {
 	for _, r := range worker.runs {
-		r.stopWriting(w.now)
+		r.end(w.now)
 		worker.leases.Release(r.Token)
 	}
 	worker.runs = nil
@@ -140,6 +152,9 @@ func (w *world) deliver(delivery *core.Delivery) {
 		grant := leaseholder.Grant{Lease: task.Lease, Heartbeat: delivery.Grants.Heartbeat, Length: lease, Cancel: func(error) { w.cancel(r) }}
 		if w.planted == slowWorkerClock {
 			grant.Length *= 2
+		}
+		if w.planted == fickleWorker {
+			grant.Token.Epoch = w.epoch
 		}
 		r.lease = worker.leases.Accept(grant, w.now)
 		if r.lease == nil {
@@ -191,6 +206,8 @@ func (w *world) cancel(r *run) {
 	}
 	switch {
 	case r.report != nil:
+	case r.hangs:
+		r.stopWriting(w.now)
 	case r.began.IsZero():
 		w.finish(r, protocol.Report{Outcome: protocol.Returned})
 	default:
@@ -211,7 +228,15 @@ func (r *run) underWay() bool { return !r.began.IsZero() && r.report == nil }
 func (w *world) finish(r *run, report protocol.Report) {
 	report.Lease = r.Lease
 	r.report, r.succeeded = &report, report.Outcome == protocol.Done
-	r.stopWriting(w.now)
+	r.end(w.now)
+	w.worker(r.worker).leases.End(r.Token)
+}
+
+func (r *run) end(now time.Time) {
+	r.stopWriting(now)
+	if r.ended.IsZero() {
+		r.ended = now
+	}
 }
 
 func (w *world) sendReports(worker *simWorker, replyLost bool) {
@@ -221,7 +246,7 @@ func (w *world) sendReports(worker *simWorker, replyLost bool) {
 			reports.Reports = append(reports.Reports, *r.report)
 		}
 	}
-	if len(reports.Reports) == 0 || !w.core.Reports(reports) || replyLost {
+	if len(reports.Reports) == 0 || !w.carryReports(worker, reports) || replyLost {
 		return
 	}
 	for _, report := range reports.Reports {

@@ -19,12 +19,13 @@ const (
 func (c *Core) Status() protocol.Status {
 	status := protocol.Status{
 		Epoch:     c.takeover.epoch,
-		Settled:   !c.takeover.awaitingHeld(c.now) && (c.takeover.predecessor == none || c.now.Sub(c.takeover.started) > settleTime),
+		Settled:   !c.takeover.awaitingHeld(c.now) && (c.takeover.first || c.now.Sub(c.takeover.started) > settleTime),
 		WatcherUp: c.now.Sub(c.watcherHeardAt) < protocol.PulseSilence,
 	}
 	for ctl := range c.controllers.allDeclared() {
 		status.Controllers = append(status.Controllers, c.describe(ctl))
 	}
+	status.Controllers = append(status.Controllers, c.onlyRefused()...)
 	slices.SortFunc(status.Controllers, func(a, b protocol.ControllerStatus) int { return strings.Compare(a.Name, b.Name) })
 	return status
 }
@@ -52,6 +53,7 @@ func (c *Core) describe(ctl *controller) protocol.ControllerStatus {
 	for i := range status.Failures {
 		c.addWorker(&status.Failures[i])
 	}
+	c.addLeaseProblems(ctl, &status)
 	status.Problems = append(status.Problems, c.rolloutProblems(ctl)...)
 	status.Problems = append(status.Problems, c.suspectProblems(ctl)...)
 	status.AddProblems(c.problemsOf(ctl))
@@ -69,13 +71,6 @@ func (c *Core) problemsOf(ctl *controller) (byWorker [][]protocol.Problem) {
 		}
 	}
 	return byWorker
-}
-
-// addWorker says in the record of a running key who has it.
-func (c *Core) addWorker(record *protocol.KeyRecord) {
-	if l := c.leases.OnKey(record.Controller, record.Key); l != nil {
-		record.Worker = l.Worker
-	}
 }
 
 // Explain says what each controller of a kind is doing with one object.

@@ -7,11 +7,17 @@ import (
 	"github.com/crdbus/crdbus/internal/protocol"
 )
 
-// Heartbeat takes a worker's heartbeat. Send the reply only while the term is valid.
+// Heartbeat takes a worker's heartbeat. Send the reply only while the term is valid, and only if the
+// heartbeat's epoch is no later than this one.
 func (c *Core) Heartbeat(heartbeat protocol.Heartbeat) protocol.HeartbeatReply {
+	reply := protocol.HeartbeatReply{Epoch: c.takeover.epoch, Protocol: protocol.Revision}
+	if heartbeat.Protocol != protocol.Revision {
+		c.refused.refuse(&heartbeat, &reply, c.now)
+		return reply
+	}
 	w := c.leases.Meet(heartbeat.Worker, c.now)
-	reply := protocol.HeartbeatReply{Epoch: c.takeover.epoch, Declaration: w.Declaration}
-	inOrder := w.Hear(&heartbeat, c.now)
+	reply.Declaration = w.Declaration
+	inOrder := c.leases.Hear(w, &heartbeat, c.now)
 	if !inOrder {
 		for _, listed := range heartbeat.Leases {
 			reply.Pending = append(reply.Pending, listed.Token)
@@ -22,18 +28,13 @@ func (c *Core) Heartbeat(heartbeat protocol.Heartbeat) protocol.HeartbeatReply {
 		c.removeWorker(w)
 		return reply
 	}
+	var declared []protocol.Controller
 	if heartbeat.Declares && heartbeat.Declaration != w.Declaration {
-		w.Declaration, reply.Declaration = heartbeat.Declaration, heartbeat.Declaration
-		c.declare(w, heartbeat.Controllers)
+		w.Declaration, reply.Declaration, declared = heartbeat.Declaration, heartbeat.Declaration, heartbeat.Controllers
+		c.declare(w, declared)
 	}
-	if heartbeat.DisownsUnlisted {
-		for _, l := range w.Unlisted(heartbeat.Leases) {
-			c.takeBack(l)
-		}
-	}
-	for _, listed := range heartbeat.Leases {
-		c.renew(w, listed, &reply)
-	}
+	c.leases.Enrol(w, declared, c.now)
+	c.takeLeases(w, &heartbeat, &reply)
 	for _, ctl := range c.controllers.ordered {
 		if r := ctl.replicaOn(w); r != nil {
 			c.controllers.activate(ctl)
@@ -43,28 +44,44 @@ func (c *Core) Heartbeat(heartbeat protocol.Heartbeat) protocol.HeartbeatReply {
 	return reply
 }
 
-func (c *Core) renew(w *leases.Worker, listed protocol.Lease, reply *protocol.HeartbeatReply) {
-	l := w.Lease(listed.Token)
-	if l == nil && c.takeover.mayAdopt(listed) {
-		if w.Declaration == 0 {
-			// The lease's controller may be unknown until this worker has declared it.
-			reply.Pending = append(reply.Pending, listed.Token)
-			return
+// takeLeases renews or adopts the leases that a heartbeat lists, and says in the reply which of them it does not confirm.
+func (c *Core) takeLeases(w *leases.Worker, heartbeat *protocol.Heartbeat, reply *protocol.HeartbeatReply) {
+	if heartbeat.DisownsUnlisted {
+		for _, l := range w.Unlisted(heartbeat.Leases) {
+			c.takeBack(l)
 		}
-		l = c.adopt(w, listed)
 	}
-	if l == nil {
-		reply.Refused = append(reply.Refused, listed.Token)
-		return
+	// A lease's controller may be unknown until the worker has declared it.
+	undeclared := w.Declaration == 0
+	for _, listed := range heartbeat.Leases {
+		if l := w.Lease(listed.Token); l != nil {
+			w.Renew(l, listed)
+		} else if !undeclared {
+			c.adoptListed(w, listed)
+		}
 	}
-	takenOver := true
-	if c.takeover.mayAdopt(l.Lease) {
-		takenOver = c.completeTakeover(c.controllers.byName[l.Controller])
+	if w.Following() && !undeclared {
+		c.stopAwaiting(w.ID)
 	}
-	confirmed := l.Renew(takenOver, c.now)
-	if !confirmed {
-		reply.Pending = append(reply.Pending, listed.Token)
+	for _, listed := range heartbeat.Leases {
+		switch l := w.Lease(listed.Token); {
+		case l == nil && (!undeclared || !c.takeover.mayHoldUnknownLeases(w.ID)):
+			reply.Refused = append(reply.Refused, listed.Token)
+		case l == nil || !c.confirm(w, l):
+			reply.Pending = append(reply.Pending, listed.Token)
+		}
 	}
+}
+
+// confirm reports whether a worker may be told to go on writing under a lease.
+func (c *Core) confirm(w *leases.Worker, l *leases.Lease) bool {
+	if l.Routing() {
+		return true
+	}
+	if l.Provisional() && c.completeTakeover(c.controllers.byName[l.Controller]) {
+		l.Settle()
+	}
+	return !l.Provisional() && w.Following() && w.Enrolled(l.Controller)
 }
 
 // tellReplica adds to a reply what the worker needs to know of one of its controllers.

@@ -30,6 +30,7 @@ type world struct {
 	now   time.Time
 	core  *core.Core
 	epoch uint64
+	election
 
 	watcher simWatcher
 	workers []*simWorker
@@ -54,7 +55,7 @@ func newWorld() *world {
 		now: start, watcher: simWatcher{epoch: 1, revision: 1, kinds: map[string]*simKind{}},
 		heldKeys: map[string]protocol.KeyRecord{}, heldControllers: map[string]protocol.ControllerRecord{},
 	}
-	w.elect(protocol.Handover{})
+	w.elect(w.now)
 	return w
 }
 
@@ -81,9 +82,9 @@ func (w *world) say(format string, args ...any) {
 	w.log = append(w.log, fmt.Sprintf("%6.2fs ", w.now.Sub(start).Seconds())+fmt.Sprintf(format, args...))
 }
 
-// elect starts a new leader from what HELD has.
-func (w *world) elect(handover protocol.Handover) {
-	w.core = core.New(core.Term{Epoch: w.epoch + 1, Previous: w.epoch, Handover: handover}, w.now)
+// elect starts a new leader from what the Lease and HELD have.
+func (w *world) elect(previousEnds time.Time) {
+	w.core = core.New(w.nextTerm(previousEnds), w.now)
 	w.epoch++
 	w.scans = nil
 	w.core.Catalog(w.watcher.catalog())
@@ -131,11 +132,13 @@ func (w *world) settle() {
 		for _, delivery := range actions.Deliveries {
 			w.send(delivery)
 		}
+		w.probe()
+		rosterStored := w.takeRoster()
 		w.scans = append(w.scans, actions.Scans...)
 		if !w.lossy {
 			w.answerScans()
 		}
-		if len(actions.Deliveries)+len(actions.Scans) == 0 {
+		if len(actions.Deliveries)+len(actions.Scans) == 0 && !rosterStored {
 			return
 		}
 	}
@@ -150,7 +153,7 @@ func (w *world) send(delivery *core.Delivery) {
 	switch {
 	case w.lossy:
 		w.transit = append(w.transit, delivery)
-	case w.worker(delivery.Worker).dead:
+	case !w.worker(delivery.Worker).connected():
 		w.core.Undelivered(delivery.Grants.Tasks[0].Token)
 	case !w.worker(delivery.Worker).silent:
 		w.deliver(delivery)
@@ -169,6 +172,9 @@ func (w *world) pass(d time.Duration, eachStep func()) {
 	for end := w.now.Add(d); w.now.Before(end); {
 		w.now = w.now.Add(step)
 		w.core.SetTime(w.now)
+		w.runDeposed()
+		w.expireLeases()
+		w.storeRoster()
 		if w.now.Sub(start)%heartbeatEvery == 0 {
 			w.pulse()
 			w.greet()

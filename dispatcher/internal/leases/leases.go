@@ -1,8 +1,10 @@
 // Package leases knows the workers, and which of them has the right to do which task. It guarantees:
 //
 //   - Tokens rise, through any change of leader.
-//   - A lease expires a whole length after the last heartbeat that listed it, or that came before its
-//     grant. The worker counts from when it sent that heartbeat, so it has stopped writing by then.
+//   - A lease on a key expires only when its worker has been silent for as long as package protocol
+//     allows, or has left it out of its heartbeats for a whole length. The worker counts from when it
+//     sent a heartbeat, so it has stopped by then.
+//   - A worker has room for a key only while the stored roster says that it may hold it.
 //   - A heartbeat that arrives after a later one changes nothing.
 //   - A fence that is required for a key is issued after it was required.
 //
@@ -10,103 +12,88 @@
 package leases
 
 import (
-	"slices"
+	"iter"
+	"maps"
 	"time"
 
 	"github.com/crdbus/crdbus/internal/protocol"
 )
 
-// state is what is known of a lease's holder. A lease starts as sent or provisional, and a heartbeat
-// that lists it makes it received.
-type state uint8
-
-const (
-	// sent means that the worker may never have got the grant.
-	sent state = iota
-	// received means that the worker has listed the lease.
-	received
-	// provisional means that the worker has listed a lease of a leader that crashed. That leader may
-	// have taken it back and given the key to another worker, so it stays provisional until every
-	// lease of that leader has either been listed or run out.
-	provisional
-)
-
 // Lease is a grant in force.
 type Lease struct {
-	protocol.Lease
+	// HeldLease is as in the last heartbeat that listed the lease.
+	protocol.HeldLease
 	Worker string
 	// Message is the first token of the message that carried the grant.
 	Message protocol.Token
 	// EventsSeen is how many events the dispatcher had seen when it made the grant.
 	EventsSeen uint64
+	// Started is roughly when the worker got the grant.
+	Started time.Time
 
-	state   state
-	length  time.Duration
-	expires time.Time
+	// provisional marks a lease of an earlier leader. That leader may have taken it back and given the key
+	// to another worker, so it stays provisional until every worker that could say so has been heard.
+	provisional bool
+	// heardAt is when the last heartbeat arrived that listed the lease, or that came before its grant.
+	heardAt time.Time
 }
 
-// Renew takes a heartbeat that lists the lease, and reports whether the worker may be told that the
-// lease is in force. takenOver says that no lease of an earlier leader can still be unknown.
-func (l *Lease) Renew(takenOver bool, now time.Time) (confirmed bool) {
-	l.expires = now.Add(l.length)
-	if l.state != provisional || takenOver {
-		l.state = received
-	}
-	return l.state == received
-}
+// Settle says that no lease of an earlier leader can still be unknown, so this one stands.
+func (l *Lease) Settle() { l.provisional = false }
+
+// Provisional reports whether the lease was adopted, and has yet to be settled.
+func (l *Lease) Provisional() bool { return l.provisional }
 
 // YieldsTo reports whether an earlier leader replaced this lease with the one that has the given token.
 func (l *Lease) YieldsTo(token protocol.Token) bool {
-	return l.state == provisional && l.Token.Compare(token) <= 0
+	return l.provisional && l.Token.Compare(token) <= 0
 }
 
 // Table is the workers and leases of one term.
 type Table struct {
 	last    protocol.Token
 	workers map[string]*Worker
-	// onKeys has every lease but those on routing tasks.
-	onKeys map[controllerKey]*Lease
-}
-
-type controllerKey struct {
-	controller string
-	key        protocol.Key
+	// onKeys has, by controller, every lease but those on routing tasks.
+	onKeys map[string]map[protocol.Key]*Lease
+	// rosterChanged says that some worker's entry has changed since TakeRoster.
+	rosterChanged bool
 }
 
 // NewTable starts the term with the given epoch.
 func NewTable(epoch uint64) *Table {
-	return &Table{last: protocol.Token{Epoch: epoch}, workers: map[string]*Worker{}, onKeys: map[controllerKey]*Lease{}}
+	return &Table{
+		last: protocol.Token{Epoch: epoch}, workers: map[string]*Worker{}, onKeys: map[string]map[protocol.Key]*Lease{},
+		rosterChanged: true,
+	}
+}
+
+func (t *Table) nextToken() protocol.Token {
+	t.last.Count++
+	return t.last
 }
 
 // Grant gives a worker a lease on what subject names, with a new token.
 func (t *Table) Grant(w *Worker, subject protocol.Lease, length time.Duration) *Lease {
-	t.last.Count++
-	subject.Token = t.last
-	return t.add(w, &Lease{Lease: subject, state: sent, length: length, expires: w.heardAt.Add(length)})
+	subject.Token = t.nextToken()
+	return t.add(w, &Lease{HeldLease: protocol.HeldLease{Lease: subject, Length: length}, Started: w.heardAt})
 }
 
-// Adopt takes on a lease that a worker has from a leader that crashed.
-func (t *Table) Adopt(w *Worker, listed protocol.Lease, length time.Duration, now time.Time) *Lease {
-	return t.add(w, &Lease{Lease: listed, state: provisional, length: length, expires: now.Add(length)})
-}
-
-// Inherit takes on a lease that the last leader handed over, and reports false if the key has one already.
-func (t *Table) Inherit(handed protocol.HandedLease, now time.Time) bool {
-	w := t.Meet(handed.Worker, now)
-	if handed.Routing() || w.leases[handed.Token] != nil || t.OnKey(handed.Controller, handed.Key) != nil {
-		return false
-	}
-	t.add(w, &Lease{Lease: handed.Lease, state: sent, length: handed.Length, expires: now.Add(handed.Length)})
-	return true
+// Adopt takes on, provisionally, a lease that the table did not grant or has ended.
+func (t *Table) Adopt(w *Worker, held protocol.HeldLease) *Lease {
+	return t.add(w, &Lease{HeldLease: held, Started: w.heardAt.Add(-held.Age), provisional: true})
 }
 
 func (t *Table) add(w *Worker, l *Lease) *Lease {
-	l.Worker = w.ID
+	l.Worker, l.heardAt = w.ID, w.heardAt
 	w.leases[l.Token] = l
-	if !l.Routing() {
-		t.onKeys[controllerKey{l.Controller, l.Key}] = l
-		w.keyCounts[l.Controller]++
+	w.count(l, 1)
+	if l.Routing() {
+		return l
 	}
+	if t.onKeys[l.Controller] == nil {
+		t.onKeys[l.Controller] = map[protocol.Key]*Lease{}
+	}
+	t.onKeys[l.Controller][l.Key] = l
 	return l
 }
 
@@ -114,48 +101,55 @@ func (t *Table) add(w *Worker, l *Lease) *Lease {
 func (t *Table) End(l *Lease) {
 	w := t.workers[l.Worker]
 	delete(w.leases, l.Token)
+	w.count(l, -1)
 	if l.Routing() {
 		return
 	}
-	delete(t.onKeys, controllerKey{l.Controller, l.Key})
-	w.keyCounts[l.Controller]--
-	if w.keyCounts[l.Controller] == 0 {
-		delete(w.keyCounts, l.Controller)
+	delete(t.onKeys[l.Controller], l.Key)
+	if len(t.onKeys[l.Controller]) == 0 {
+		delete(t.onKeys, l.Controller)
 	}
 }
 
 // OnKey gives a controller's lease on a key, or nil.
-func (t *Table) OnKey(controller string, key protocol.Key) *Lease {
-	return t.onKeys[controllerKey{controller, key}]
-}
+func (t *Table) OnKey(controller string, key protocol.Key) *Lease { return t.onKeys[controller][key] }
 
-// Undelivered is for a message of grants that had no subscriber, and gives the leases that it carried.
-// The worker is not responsive until it is heard from again.
-func (t *Table) Undelivered(message protocol.Token) []*Lease {
+// OnKeys yields a controller's leases on keys, in no particular order.
+func (t *Table) OnKeys(controller string) iter.Seq[*Lease] { return maps.Values(t.onKeys[controller]) }
+
+// Undelivered is for a message that had no subscriber: a probe, or grants, whose leases it gives. The
+// worker is not responsive until it is heard from again.
+func (t *Table) Undelivered(message protocol.Token, now time.Time) []*Lease {
 	for _, w := range t.workers {
-		if w.leases[message] != nil {
+		switch {
+		case w.leases[message] != nil:
 			w.unreachable = true
 			return w.leasesWhere(func(l *Lease) bool { return l.Message == message })
+		case w.probe == message && message != (protocol.Token{}):
+			w.unreachable, w.disconnectedAt = true, now
 		}
 	}
 	return nil
 }
 
-// Extend gives every lease and every worker its full time again, after a while in which nobody could renew.
-func (t *Table) Extend(now time.Time) {
+// Postpone leaves out of every worker's silence a while in which the dispatcher itself did not run.
+func (t *Table) Postpone(by time.Duration) {
 	for _, w := range t.workers {
-		w.rememberUntil = now.Add(workerMemory)
+		w.heardAt = w.heardAt.Add(by)
 		for _, l := range w.leases {
-			l.expires = now.Add(l.length)
+			l.heardAt = l.heardAt.Add(by)
 		}
 	}
 }
 
-// HandOver lists the leases on keys, for a successor. It starts its own routing tasks.
-func (t *Table) HandOver() (handed []protocol.HandedLease) {
-	for _, l := range t.onKeys {
-		handed = append(handed, protocol.HandedLease{Lease: l.Lease, Worker: l.Worker, Length: l.length})
+// Excuse starts every worker's silence afresh, after a while in which nobody could renew. Workers may
+// take longer to reconnect than the dispatcher did, so none counts as disconnected until it has been heard.
+func (t *Table) Excuse(now time.Time) {
+	for _, w := range t.workers {
+		w.heardAt, w.unreachable, w.excused = now, true, true
+		w.probe, w.disconnectedAt = protocol.Token{}, time.Time{}
+		for _, l := range w.leases {
+			l.heardAt = now
+		}
 	}
-	slices.SortFunc(handed, func(a, b protocol.HandedLease) int { return a.Token.Compare(b.Token) })
-	return handed
 }

@@ -23,41 +23,94 @@ func on(name string) protocol.Lease {
 	return protocol.LeaseOn("sites", protocol.Key{Name: name})
 }
 
-// newWorker has sent one heartbeat, at time zero.
+// newWorker has sent one heartbeat, at time zero, and is on the stored roster.
 func newWorker() (*leases.Table, *leases.Worker) {
 	table := leases.NewTable(2)
 	w := table.Meet("w", at(0))
-	hear(w, at(0))
+	hear(table, w, at(0))
+	table.Enrol(w, []protocol.Controller{{Name: "sites", Lease: length}}, at(0))
+	storeRoster(table)
 	return table, w
 }
 
-func hear(w *leases.Worker, now time.Time) {
-	w.Hear(&protocol.Heartbeat{Sequence: w.Heartbeat + 1, Offers: map[string]protocol.KindID{"sites": {}}}, now)
+func hear(table *leases.Table, w *leases.Worker, now time.Time) {
+	table.Hear(w, &protocol.Heartbeat{Sequence: w.Heartbeat + 1, Epoch: 2, Offers: map[string]protocol.KindID{"sites": {}}}, now)
 }
 
-func TestALeaseIsTimedFromTheLastHeartbeatThatCoversIt(t *testing.T) {
-	table, w := newWorker()
-	renewed, lost := table.Grant(w, on("a"), length), table.Grant(w, on("b"), length)
-	hear(w, at(1))
-	renewed.Renew(true, at(1))
-	for now, want := range map[float64]int{1.9: 0, 2: 1, 2.9: 1, 3: 2} {
-		if got := w.Expired(at(now)); len(got) != want {
-			t.Errorf("at %v s, %d have expired, want %d", now, len(got), want)
+func storeRoster(table *leases.Table) []string {
+	roster, _ := table.TakeRoster()
+	table.RosterStored(roster)
+	return roster
+}
+
+// expiredAt counts a worker's expired leases, after a probe that finds its connection closed, if it is.
+func expiredAt(table *leases.Table, w *leases.Worker, seconds float64, closed bool) int {
+	if probe, due := table.Probe(w, at(seconds)); due && closed {
+		table.Undelivered(probe, at(seconds))
+	}
+	return len(w.Expired(at(seconds)))
+}
+
+func TestHowLongASilentWorkerKeepsALease(t *testing.T) {
+	for name, test := range map[string]struct {
+		length, age time.Duration
+		closed      bool
+		want        float64
+	}{
+		"paused":                     {length, 0, false, 15},
+		"paused, with a long lease":  {time.Minute, 0, false, 60},
+		"killed":                     {length, time.Second, true, 2},
+		"killed, after a while":      {length, 5 * time.Second, true, 5},
+		"killed, after a long while": {length, time.Hour, true, 14},
+		"killed, with a long lease":  {time.Minute, time.Hour, true, 60},
+	} {
+		table, w := newWorker()
+		l := table.Grant(w, on("a"), test.length)
+		w.Renew(l, protocol.HeldLease{Age: test.age})
+		if expiredAt(table, w, test.want-0.1, test.closed) != 0 || expiredAt(table, w, test.want, test.closed) != 1 || !w.FellSilentWith(l) {
+			t.Errorf("%s: the lease does not expire at %v s", name, test.want)
 		}
 	}
-	if !w.MayHaveStarted(renewed) || w.MayHaveStarted(lost) {
-		t.Error("only a grant that later heartbeats left out is known not to have started")
+}
+
+func TestAConnectionMustStillBeClosedWhenTheTimeIsUp(t *testing.T) {
+	table, w := newWorker()
+	table.Grant(w, on("a"), length)
+	if expiredAt(table, w, 1, true)+expiredAt(table, w, 3, false) > 0 {
+		t.Error("a worker that has reconnected lost its lease")
 	}
-	table.Extend(at(10))
-	if got := w.Expired(at(11.9)); len(got) > 0 {
-		t.Errorf("%d expired after an extension", len(got))
+}
+
+func TestAGrantThatHeartbeatsLeaveOutWasLost(t *testing.T) {
+	table, w := newWorker()
+	lost := table.Grant(w, on("a"), length)
+	hear(table, w, at(1))
+	if expiredAt(table, w, 8, false) > 0 {
+		t.Error("it expired, although it may have arrived just before the worker paused")
+	}
+	hear(table, w, at(8))
+	if expiredAt(table, w, 8, false) != 1 || w.FellSilentWith(lost) {
+		t.Error("it should be known never to have started")
+	}
+}
+
+func TestTheDispatchersOwnAbsenceDoesNotCount(t *testing.T) {
+	table, w := newWorker()
+	table.Grant(w, on("a"), length)
+	table.Postpone(10 * time.Second)
+	if expiredAt(table, w, 11.9, true) != 0 || expiredAt(table, w, 12, true) != 1 {
+		t.Error("after a pause of 10 s, the lease should expire at 12 s")
+	}
+	table.Excuse(at(20))
+	if expiredAt(table, w, 34.9, true) != 0 || expiredAt(table, w, 35, true) != 1 {
+		t.Error("after an outage, a worker should have the whole patience to reconnect")
 	}
 }
 
 func TestALateHeartbeatChangesNothing(t *testing.T) {
-	_, w := newWorker()
-	heard := w.Hear(&protocol.Heartbeat{Sequence: 1, Draining: true}, at(5))
-	if heard || w.Draining || w.Alive(length, at(5)) {
+	table, w := newWorker()
+	heard := table.Hear(w, &protocol.Heartbeat{Sequence: 1, Draining: true}, at(5))
+	if heard || w.Draining || w.Silence(at(5)) != 5*time.Second {
 		t.Errorf("the worker is now %+v", w)
 	}
 }
@@ -65,11 +118,11 @@ func TestALateHeartbeatChangesNothing(t *testing.T) {
 func TestRoutingTasksTakeNoRoomAndAreNotOnTheEmptyKey(t *testing.T) {
 	table, w := newWorker()
 	table.Grant(w, protocol.Lease{Controller: "sites"}, length)
-	if !w.HasRoom("sites", 1) || table.OnKey("sites", protocol.Key{}) != nil || len(table.HandOver()) > 0 {
+	if !w.HasRoom("sites", 1) || table.OnKey("sites", protocol.Key{}) != nil {
 		t.Fatal("a routing task counts as a key")
 	}
 	empty := table.Grant(w, on(""), length)
-	if w.HasRoom("sites", 1) || table.OnKey("sites", protocol.Key{}) != empty || len(table.HandOver()) != 1 {
+	if w.HasRoom("sites", 1) || table.OnKey("sites", protocol.Key{}) != empty {
 		t.Fatal("the empty key does not count as a key")
 	}
 	table.End(empty)
@@ -82,46 +135,65 @@ func TestAnUndeliveredMessageMakesItsWorkerUnresponsive(t *testing.T) {
 	table, w := newWorker()
 	earlier, first, second := table.Grant(w, on("a"), length), table.Grant(w, on("b"), length), table.Grant(w, on("c"), length)
 	earlier.Message, first.Message, second.Message = earlier.Token, first.Token, first.Token
-	if got := table.Undelivered(first.Token); len(got) != 2 || got[0] != first || got[1] != second {
+	if got := table.Undelivered(first.Token, at(0)); len(got) != 2 || got[0] != first || got[1] != second {
 		t.Errorf("got %+v", got)
 	}
 	if w.Responsive(length, at(0)) {
 		t.Error("it is still responsive")
 	}
-	hear(w, at(1))
-	if !w.Responsive(length, at(1.9)) || w.Responsive(length, at(2)) {
-		t.Error("it should be responsive for half a lease after a heartbeat")
+	hear(table, w, at(1))
+	if !w.Responsive(time.Minute, at(1.7)) || w.Responsive(time.Minute, at(1.75)) {
+		t.Error("however long the lease, it should be responsive only until a heartbeat is overdue")
 	}
 }
 
-func TestAnAdoptedLeaseIsProvisionalUntilTheTakeoverEnds(t *testing.T) {
+func TestAnAdoptedLeaseIsProvisionalUntilItIsSettled(t *testing.T) {
 	table, w := newWorker()
-	listed := on("a")
+	listed := protocol.HeldLease{Lease: on("a")}
 	listed.Token = protocol.Token{Epoch: 1, Count: 5}
-	adopted := table.Adopt(w, listed, length, at(0))
+	adopted := table.Adopt(w, listed)
 	earlier, later := protocol.Token{Epoch: 1, Count: 4}, protocol.Token{Epoch: 1, Count: 6}
-	if confirmed := adopted.Renew(false, at(1)); confirmed || adopted.YieldsTo(earlier) || !adopted.YieldsTo(later) {
-		t.Error("during the takeover, it should be unconfirmed and yield only to a later token")
+	if adopted.YieldsTo(earlier) || !adopted.YieldsTo(later) {
+		t.Error("during the takeover, it should yield only to a later token")
 	}
-	if confirmed := adopted.Renew(true, at(2)); !confirmed || adopted.YieldsTo(later) {
-		t.Error("after the takeover, it should be confirmed and yield to nothing")
+	adopted.Settle()
+	if adopted.YieldsTo(later) {
+		t.Error("after the takeover, it should yield to nothing")
 	}
 }
 
-func TestAHandedLeaseGetsAWholeLength(t *testing.T) {
+func TestAWorkerIsEnrolledOnlyForWhatHasBeenStored(t *testing.T) {
 	table, w := newWorker()
-	granted := table.Grant(w, on("a"), length)
-	next := leases.NewTable(3)
-	handed := table.HandOver()[0]
-	if first, again := next.Inherit(handed, at(1)), next.Inherit(handed, at(1)); !first || again {
-		t.Fatalf("inherited: %v, and again: %v", first, again)
+	table.Enrol(w, []protocol.Controller{{Name: "pages", Lease: length}}, at(0))
+	if !w.Enrolled("sites") || w.Enrolled("pages") {
+		t.Error("a new controller should wait for the roster, and hold up no other")
 	}
-	w = next.Worker("w")
-	if w.Lease(granted.Token) == nil || len(w.Expired(at(2.9))) > 0 || len(w.Expired(at(3))) != 1 {
-		t.Errorf("the successor has %+v", w.Leases())
+	storeRoster(table)
+	table.Grant(w, on("a"), length)
+	table.Seal(w)
+	entries, err := protocol.DecodeRoster(storeRoster(table))
+	if err != nil || !entries[0].Sealed || len(entries[0].Leases) != 1 || w.Enrolled("sites") {
+		t.Errorf("sealed, the roster is %+v, %v", entries, err)
 	}
-	if w.Gone(at(60)) {
-		t.Error("a worker that holds a lease counts as gone")
+	table.Enrol(w, nil, at(1))
+	if w.Enrolled("sites") {
+		t.Error("it is enrolled while a successor would still find it sealed")
+	}
+	storeRoster(table)
+	if !w.Enrolled("sites") || !w.Enrolled("pages") {
+		t.Error("it is not enrolled once its entry has been reopened")
+	}
+}
+
+func TestTheRosterStaysSmall(t *testing.T) {
+	table, w := newWorker()
+	for i := range 1000 {
+		table.Enrol(w, []protocol.Controller{{Name: fmt.Sprint("controller-", i), Lease: length}}, at(0))
+		table.Grant(w, on(fmt.Sprint(i)), length)
+	}
+	table.Seal(w)
+	if roster := storeRoster(table); len(roster[0]) > 100 || !w.Enrolled("controller-999") {
+		t.Errorf("the entry should stay open and stand for every controller, but is %s", roster[0])
 	}
 }
 

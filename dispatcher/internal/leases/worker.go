@@ -9,9 +9,9 @@ import (
 	"github.com/crdbus/crdbus/internal/protocol"
 )
 
-// workerMemory is how long a silent worker is remembered. Its build counts as live for that long, so
-// that a pause causes no resync and sends none of its keys to another build.
-const workerMemory = 10 * time.Second
+// overdueAfter is the silence after which a worker gets no more grants, and is probed. It is one and a
+// half times the longest time between heartbeats.
+const overdueAfter = 750 * time.Millisecond
 
 // Worker is one worker process, as its heartbeats describe it.
 type Worker struct {
@@ -26,12 +26,22 @@ type Worker struct {
 	Prefetch          map[string]int
 	Problems          map[string][]protocol.Problem
 
-	heardAt, rememberUntil time.Time
-	// unreachable says that a message to it has found no subscriber since its last heartbeat.
+	heardAt time.Time
+	// following says that it has accepted this term's epoch.
+	following bool
+	// unreachable says that there is reason to think that messages do not reach it.
 	unreachable bool
-	leases      map[protocol.Token]*Lease
-	// keyCounts counts its leases on keys, by controller.
+	// probe names the probes of its present silence, and disconnectedAt is when one last found no
+	// subscriber. Both are zero until then. An excused worker is not probed.
+	probe          protocol.Token
+	disconnectedAt time.Time
+	excused        bool
+
+	leases map[protocol.Token]*Lease
+	// keyCounts counts, by controller, its leases on keys that take up its room.
 	keyCounts map[string]int
+
+	enrolment
 }
 
 // Worker gives the worker with an ID, or nil.
@@ -41,7 +51,7 @@ func (t *Table) Worker(id string) *Worker { return t.workers[id] }
 func (t *Table) Meet(id string, now time.Time) *Worker {
 	w := t.workers[id]
 	if w == nil {
-		w = &Worker{ID: id, heardAt: now, rememberUntil: now.Add(workerMemory), leases: map[protocol.Token]*Lease{}, keyCounts: map[string]int{}}
+		w = &Worker{ID: id, heardAt: now, unreachable: true, leases: map[protocol.Token]*Lease{}, keyCounts: map[string]int{}}
 		t.workers[id] = w
 	}
 	return w
@@ -53,30 +63,81 @@ func (t *Table) Workers() []*Worker {
 }
 
 // Remove forgets a worker whose leases have all ended.
-func (t *Table) Remove(w *Worker) { delete(t.workers, w.ID) }
+func (t *Table) Remove(w *Worker) {
+	delete(t.workers, w.ID)
+	t.rosterChanged = true
+}
 
-// Hear takes a heartbeat, and reports false if a later one has overtaken it.
-func (w *Worker) Hear(heartbeat *protocol.Heartbeat, now time.Time) bool {
+// Hear takes a worker's heartbeat, and reports false if a later one has overtaken it.
+func (t *Table) Hear(w *Worker, heartbeat *protocol.Heartbeat, now time.Time) bool {
 	if heartbeat.Sequence <= w.Heartbeat {
 		return false
 	}
-	w.Heartbeat, w.heardAt, w.rememberUntil, w.unreachable = heartbeat.Sequence, now, now.Add(workerMemory), false
+	w.Heartbeat, w.heardAt, w.following = heartbeat.Sequence, now, heartbeat.Epoch == t.last.Epoch
+	w.unreachable, w.excused, w.probe, w.disconnectedAt = false, false, protocol.Token{}, time.Time{}
 	w.Serving, w.Draining, w.Offers, w.Prefetch = heartbeat.Serving, heartbeat.Draining, heartbeat.Offers, heartbeat.Prefetch
 	w.Problems = heartbeat.Problems
 	return true
 }
 
-// Alive reports whether the worker was heard from within one length of a lease.
-func (w *Worker) Alive(length time.Duration, now time.Time) bool { return now.Sub(w.heardAt) < length }
+// Renew takes what the worker's last heartbeat says of one of its leases.
+func (w *Worker) Renew(l *Lease, listed protocol.HeldLease) {
+	w.count(l, -1)
+	l.heardAt, l.Age, l.Cancelled, l.Hung = w.heardAt, listed.Age, listed.Cancelled, listed.Hung
+	w.count(l, 1)
+}
+
+// count leaves out a cancelled lease, because the worker lowers its prefetch for that task already.
+func (w *Worker) count(l *Lease, change int) {
+	if l.Routing() || l.Cancelled {
+		return
+	}
+	w.keyCounts[l.Controller] += change
+	if w.keyCounts[l.Controller] == 0 {
+		delete(w.keyCounts, l.Controller)
+	}
+}
+
+// Probe reports whether to find out if a worker is still connected, and names the message that does so.
+func (t *Table) Probe(w *Worker, now time.Time) (message protocol.Token, due bool) {
+	if w.excused || (!w.unreachable && w.Silence(now) < overdueAfter) {
+		return message, false
+	}
+	if w.probe == (protocol.Token{}) {
+		w.probe = t.nextToken()
+	}
+	return w.probe, true
+}
+
+// Following reports whether the worker has accepted this term's epoch, and so ignores earlier leaders.
+func (w *Worker) Following() bool { return w.following }
+
+// Silence is how long the worker has not been heard, without the times when the dispatcher could not listen.
+func (w *Worker) Silence(now time.Time) time.Duration { return now.Sub(w.heardAt) }
+
+// Disconnected reports whether the worker's connection has been found closed since its last heartbeat.
+func (w *Worker) Disconnected() bool { return !w.disconnectedAt.IsZero() }
+
+// Alive reports whether the worker would still keep a young lease of this length. A paused one would.
+func (w *Worker) Alive(length time.Duration, now time.Time) bool {
+	return w.keeps(w.heardAt, length, 0, now)
+}
+
+// keeps reports whether a lease that was last heard of at heardAt is still the worker's. A closed
+// connection counts only if it was found closed when the time was up, since the worker may have come back.
+func (w *Worker) keeps(heardAt time.Time, length, age time.Duration, now time.Time) bool {
+	return now.Sub(heardAt) < protocol.KeptIfSilent(length) &&
+		(!w.Disconnected() || w.disconnectedAt.Sub(heardAt) < protocol.KeptIfDisconnected(length, age))
+}
 
 // Responsive reports whether the worker should be given a lease of this length. A lease is timed from
 // the worker's last heartbeat, so at least half of it must be left.
 func (w *Worker) Responsive(length time.Duration, now time.Time) bool {
-	return !w.Draining && !w.unreachable && w.Alive(length/2, now)
+	return w.following && !w.Draining && !w.unreachable && w.Silence(now) < min(length/2, overdueAfter)
 }
 
-// Gone reports whether the worker holds nothing and has been silent for long enough to be forgotten.
-func (w *Worker) Gone(now time.Time) bool { return w.Idle() && now.After(w.rememberUntil) }
+// Gone reports whether the worker holds nothing, and is dead as far as any of its controllers can tell.
+func (w *Worker) Gone(now time.Time) bool { return w.Idle() && !w.Alive(w.entry.Lease, now) }
 
 // Idle reports whether the worker holds no lease.
 func (w *Worker) Idle() bool { return len(w.leases) == 0 }
@@ -87,7 +148,7 @@ func (w *Worker) Load(controller string) int { return w.keyCounts[controller] }
 // HasRoom reports whether the worker takes a controller's keys, and could hold one more.
 func (w *Worker) HasRoom(controller string, concurrency int) bool {
 	_, offered := w.Offers[controller]
-	return offered && w.keyCounts[controller] < concurrency+w.Prefetch[controller]
+	return offered && w.keyCounts[controller] < concurrency+w.Prefetch[controller] && w.Enrolled(controller)
 }
 
 // Lease gives the worker's lease with a token, or nil.
@@ -97,7 +158,7 @@ func (w *Worker) Lease(token protocol.Token) *Lease { return w.leases[token] }
 func (w *Worker) Leases() []*Lease { return w.leasesWhere(func(*Lease) bool { return true }) }
 
 // Unlisted gives the worker's leases that a heartbeat does not list.
-func (w *Worker) Unlisted(listed []protocol.Lease) []*Lease {
+func (w *Worker) Unlisted(listed []protocol.HeldLease) []*Lease {
 	tokens := make(map[protocol.Token]bool, len(listed))
 	for _, l := range listed {
 		tokens[l.Token] = true
@@ -105,17 +166,18 @@ func (w *Worker) Unlisted(listed []protocol.Lease) []*Lease {
 	return w.leasesWhere(func(l *Lease) bool { return !tokens[l.Token] })
 }
 
-// Expired gives the worker's leases that have run out.
+// Expired gives the worker's leases that have run out. A routing task gets no patience: it holds up every
+// change of its source, and doing it twice is harmless.
 func (w *Worker) Expired(now time.Time) []*Lease {
-	return w.leasesWhere(func(l *Lease) bool { return !now.Before(l.expires) })
+	return w.leasesWhere(func(l *Lease) bool {
+		neverArrived := w.heardAt.Sub(l.heardAt) >= l.Length
+		return neverArrived || !w.keeps(l.heardAt, l.Length, l.Age, now) || (l.Routing() && now.Sub(l.heardAt) >= l.Length)
+	})
 }
 
-// MayHaveStarted reports whether the worker may have begun the task of an expired lease. It has not
-// if it has sent heartbeats since the grant and none of them listed it: the grant was lost on its way.
-func (w *Worker) MayHaveStarted(l *Lease) bool {
-	timedFrom := l.expires.Add(-l.length)
-	return l.state != sent || !w.heardAt.After(timedFrom)
-}
+// FellSilentWith reports whether the worker had a lease when it was last heard, or was given it afterwards.
+// Otherwise its later heartbeats left the lease out, so the grant was lost on its way.
+func (w *Worker) FellSilentWith(l *Lease) bool { return !w.heardAt.After(l.heardAt) }
 
 func (w *Worker) leasesWhere(match func(*Lease) bool) (found []*Lease) {
 	for _, l := range w.leases {

@@ -30,7 +30,7 @@ const (
 )
 
 var (
-	errNoResponders = errors.New("no responders")
+	errNoResponders = protocol.ErrNoDispatcher
 	widgets         = protocol.KindID{Group: "example.com", Version: "v1", Resource: "widgets"}
 )
 
@@ -71,6 +71,7 @@ type world struct {
 func inWorld(t *testing.T, test func(*world)) {
 	synctest.Test(t, func(t *testing.T) {
 		w := &world{t: t}
+		w.reply.Protocol = protocol.Revision
 		w.kind = protocol.Kind{KindID: widgets, Watch: 1, Condition: protocol.Condition{State: protocol.Established}}
 		w.state = lease.State{Declaration: 1, Controllers: []lease.Controller{{
 			Spec: protocol.Controller{Name: "widgets", Lease: length, Sources: []protocol.Source{{Role: protocol.For}}},
@@ -102,6 +103,13 @@ func (w *world) with(f func(*script)) {
 func (w *world) lastHeartbeat() (last protocol.Heartbeat) {
 	w.with(func(s *script) { last = s.heartbeats[len(s.heartbeats)-1] })
 	return last
+}
+
+func (w *world) listed() (leases []protocol.Lease) {
+	for _, held := range w.lastHeartbeat().Leases {
+		leases = append(leases, held.Lease)
+	}
+	return leases
 }
 
 func (w *world) setKind(state protocol.State, reason protocol.Reason) {

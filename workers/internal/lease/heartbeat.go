@@ -15,6 +15,8 @@ const (
 	slowestPace = 2 * time.Second
 	// leaveTimeout bounds the wait for the reply to the last heartbeat.
 	leaveTimeout = time.Second
+	// pendingPace is the time between heartbeats while writes wait for the dispatcher to confirm a lease.
+	pendingPace = 100 * time.Millisecond
 )
 
 // sendHeartbeats sends one heartbeat at a time until ctx ends.
@@ -25,7 +27,11 @@ func (h *Holder) sendHeartbeats(ctx context.Context, inbox Inbox, work Work) {
 	defer timer.Stop()
 	for due := true; ; {
 		kindsChanged, busChanged := h.opts.Catalog.Changed(), inbox.Changed()
-		state, problems := work.State(), h.problems.all()
+		state := work.State()
+		problems := h.problems.withWaitsOf(state.Controllers)
+		if h.confirmed.dispatcherTooOld() {
+			state.Draining, problems = true, stoppedByOldDispatcher(state.Controllers)
+		}
 		waits.update(state.Controllers)
 		offersChanged := offers.update(state.Controllers, problems)
 		if due || offersChanged {
@@ -34,6 +40,9 @@ func (h *Holder) sendHeartbeats(ctx context.Context, inbox Inbox, work Work) {
 			heartbeat := h.declare(state)
 			heartbeat.Offers, heartbeat.Problems, heartbeat.Prefetch = offers.current, problems, work.Prefetch()
 			reply := h.exchange(ctx, heartbeat, timeout)
+			if len(reply.Pending) > 0 {
+				timer.Reset(pendingPace)
+			}
 			offers.drained = reply.Drained
 			for controller, at := range reply.Resynced {
 				work.Resynced(ctx, controller, at)
@@ -66,7 +75,9 @@ func shortestLease(controllers []Controller) time.Duration {
 
 // declare starts a heartbeat, with the controllers in it unless the dispatcher has them.
 func (h *Holder) declare(state State) protocol.Heartbeat {
-	heartbeat := protocol.Heartbeat{Worker: h.opts.Worker, Declaration: state.Declaration, Serving: state.Serving, Draining: state.Draining}
+	heartbeat := protocol.Heartbeat{
+		Worker: h.opts.Worker, Protocol: protocol.Revision, Declaration: state.Declaration, Serving: state.Serving, Draining: state.Draining,
+	}
 	if !h.confirmed.has(state.Declaration) {
 		// Whatever made the dispatcher miss the declaration may have lost some of its grants too.
 		heartbeat.Declares, heartbeat.DisownsUnlisted = true, true
@@ -87,28 +98,56 @@ func (h *Holder) exchange(ctx context.Context, heartbeat protocol.Heartbeat, tim
 		}
 		return protocol.HeartbeatReply{}
 	}
-	h.leases.update(func(rules *leaseholder.Table) { rules.Answered(heartbeat, reply) })
+	current := false
+	h.leases.update(func(rules *leaseholder.Table) { current = rules.Answered(heartbeat, reply, time.Now()) })
+	if !current {
+		h.leases.expiryDue.Send()
+		return protocol.HeartbeatReply{}
+	}
+	wasTooOld := h.confirmed.dispatcherTooOld()
 	for controller, reason := range h.confirmed.record(reply) {
 		h.opts.Log.Error("the dispatcher refuses a controller", "controller", controller, "reason", reason)
 	}
-	if reply.Declaration != heartbeat.Declaration && !heartbeat.Declares {
-		h.HeartbeatNow() // This dispatcher does not know the worker's controllers yet.
+	tooOld := h.confirmed.dispatcherTooOld()
+	if tooOld && !wasTooOld {
+		h.opts.Log.Error("this worker takes no work", "error", errOldDispatcher)
+	}
+	lacksControllers := reply.Declaration != heartbeat.Declaration && !heartbeat.Declares
+	if lacksControllers || reply.Epoch != heartbeat.Epoch || tooOld != wasTooOld {
+		h.HeartbeatNow() // The dispatcher has something to learn before work can go on.
 	}
 	return reply
 }
 
 func (h *Holder) unanswered(err error) {
-	h.leases.update(func(rules *leaseholder.Table) { rules.Unanswered(err, time.Now()) })
-	// The connection logs its own faults.
-	if !errors.Is(err, protocol.ErrInterrupted) && !errors.Is(err, protocol.ErrBusDown) && h.opts.ShouldLog("dispatcher") {
+	h.leases.update(func(rules *leaseholder.Table) { rules.Unanswered(err) })
+	h.leases.expiryDue.Send()
+	switch {
+	case errors.Is(err, protocol.ErrInterrupted), errors.Is(err, protocol.ErrBusDown):
+		// The connection logs its own faults.
+	case errors.Is(err, protocol.ErrTooLarge):
+		h.confirmed.fail(err)
+		if h.opts.ShouldLog("declaration") {
+			h.opts.Log.Error("this worker takes no work", "error", err)
+		}
+	case h.opts.ShouldLog("dispatcher"):
 		h.opts.Log.Info("waiting for a dispatcher", "error", err)
 	}
+}
+
+// stoppedByOldDispatcher makes a dispatcher of an earlier release show why it gets no offers.
+func stoppedByOldDispatcher(controllers []Controller) map[string][]protocol.Problem {
+	problems := map[string][]protocol.Problem{}
+	for _, c := range controllers {
+		problems[c.Spec.Name] = []protocol.Problem{{Effect: protocol.ProblemStops, Reason: "DispatcherTooOld", Message: errOldDispatcher.Error()}}
+	}
+	return problems
 }
 
 // leave lets the dispatcher give this worker's keys to others at once.
 func (h *Holder) leave(ctx context.Context) {
 	h.Revoke(All, ErrShuttingDown)
-	heartbeat := protocol.Heartbeat{Worker: h.opts.Worker, Leaving: true}
+	heartbeat := protocol.Heartbeat{Worker: h.opts.Worker, Protocol: protocol.Revision, Leaving: true}
 	h.leases.update(func(rules *leaseholder.Table) { rules.Send(&heartbeat, time.Now()) })
 	// If this is lost, the dispatcher takes the keys back when their leases run out.
 	_, _ = h.opts.Dispatcher.Heartbeat(ctx, heartbeat, leaveTimeout)

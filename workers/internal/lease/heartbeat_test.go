@@ -119,3 +119,39 @@ func TestWorkHearsOfResyncs(t *testing.T) {
 		w.with(func(s *script) { w.equal("the resyncs", resynced, s.resynced) })
 	})
 }
+
+func TestANewEpochIsAcknowledgedAtOnce(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.with(func(s *script) { s.reply.Epoch = 7 })
+		time.Sleep(every)
+		w.equal("the epoch after a reply", uint64(7), w.lastHeartbeat().Epoch)
+		w.holder.HearHello(protocol.Hello{Epoch: 8})
+		w.equal("the epoch after a hello", uint64(8), w.lastHeartbeat().Epoch)
+	})
+}
+
+func TestADispatcherOfTheFirstReleaseGetsNoOffers(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.with(func(s *script) { s.reply.Protocol = 0 })
+		time.Sleep(2 * every)
+		last := w.lastHeartbeat()
+		w.equal("it drains, offers nothing and says why", true, last.Draining && len(last.Offers) == 0 && protocol.Stops(last.Problems["widgets"]))
+		w.equal("the worker is unready", true, strings.Contains(w.holder.Rejections().Error(), "the dispatcher is too old"))
+		w.with(func(s *script) {
+			w.equal("lines in the log", 1, strings.Count(s.log.String(), "the dispatcher is too old"))
+			s.reply.Protocol = protocol.Revision
+		})
+		time.Sleep(every)
+		w.equal("offers after the upgrade", 1, len(w.lastHeartbeat().Offers))
+		w.equal("rejections after the upgrade", nil, w.holder.Rejections())
+	})
+}
+
+func TestADeclarationBeyondTheLimitMakesTheWorkerUnready(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.with(func(s *script) { s.failure = protocol.ErrTooLarge })
+		time.Sleep(every)
+		w.with(func(s *script) { w.equal("it is logged", true, strings.Contains(s.log.String(), "too large")) })
+		w.equal("the rejection", protocol.ErrTooLarge, w.holder.Rejections())
+	})
+}

@@ -4,6 +4,7 @@
 //   - [Lease.Confirm] returns nil only while the lease is in force. Past the deadline it waits for a
 //     renewal, and it fails once the lease is lost.
 //   - A report is repeated until a dispatcher acknowledges it, and its lease is renewed until then.
+//     So a task that ignores its cancellation goes on holding its key.
 //   - The worker is subscribed to a kind's keys before a heartbeat offers to take them.
 //   - A dispatcher that is new, or that was out of reach, is told everything again at once.
 //   - Every lease has been given up before the dispatcher is told that the worker is leaving.
@@ -66,6 +67,8 @@ type Controller struct {
 	Spec protocol.Controller
 	// Removing says that it takes no more keys, and will be gone once its tasks have ended.
 	Removing bool
+	// Waits says why its tasks wait for the watcher.
+	Waits []protocol.Problem
 }
 
 // Options configures a Holder. Every field is required.
@@ -93,7 +96,7 @@ type Holder struct {
 // New makes a Holder, which sends nothing until Run.
 func New(opts Options) *Holder {
 	return &Holder{
-		opts: opts, reports: reportQueue{due: notify.NewSignal()},
+		opts: opts, leases: table{expiryDue: notify.NewSignal()}, reports: reportQueue{due: notify.NewSignal()},
 		heartbeatDue: notify.NewSignal(), helloHeard: notify.NewSignal(),
 	}
 }
@@ -103,13 +106,14 @@ func New(opts Options) *Holder {
 func (h *Holder) Run(ctx context.Context, inbox Inbox, work Work) {
 	var loops sync.WaitGroup
 	loops.Go(func() { h.sendReports(ctx, work) })
+	loops.Go(func() { h.leases.expire(ctx) })
 	h.sendHeartbeats(ctx, inbox, work)
 	loops.Wait()
 	h.leave(context.WithoutCancel(ctx))
 }
 
-// Accept takes a grant, and reports false if the worker has it already. The lease must end in
-// exactly one Report.
+// Accept takes a grant, and reports false if the worker has it already or it is from a deposed
+// dispatcher. Otherwise the lease must end in exactly one Report.
 func (h *Holder) Accept(grant leaseholder.Grant) (_ Lease, isNew bool) {
 	lease, state := h.leases.accept(grant)
 	if lease == nil {
@@ -123,7 +127,10 @@ func (h *Holder) Accept(grant leaseholder.Grant) (_ Lease, isNew bool) {
 
 // Report ends tasks. It does not wait for the dispatcher. Reports that are passed together travel
 // together, so the keys that replace them are granted and read together too.
-func (h *Holder) Report(reports ...protocol.Report) { h.reports.add(reports) }
+func (h *Holder) Report(reports ...protocol.Report) {
+	h.leases.end(reports)
+	h.reports.add(reports)
+}
 
 // ReportPrefetch tells the dispatcher of free slots now, without waiting for a task to report.
 func (h *Holder) ReportPrefetch() { h.reports.due.Send() }
@@ -132,7 +139,10 @@ func (h *Holder) ReportPrefetch() { h.reports.due.Send() }
 func (h *Holder) HeartbeatNow() { h.heartbeatDue.Send() }
 
 // HearHello takes the news that a dispatcher has started to lead, or has reconnected.
-func (h *Holder) HearHello() { h.helloHeard.Send() }
+func (h *Holder) HearHello(hello protocol.Hello) {
+	h.leases.update(func(rules *leaseholder.Table) { rules.AcceptEpoch(hello.Epoch, time.Now()) })
+	h.helloHeard.Send()
+}
 
 // Match selects leases.
 type Match func(protocol.Lease) bool

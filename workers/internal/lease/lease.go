@@ -8,6 +8,7 @@ import (
 
 	"github.com/crdbus/crdbus/internal/leaseholder"
 	"github.com/crdbus/crdbus/internal/notify"
+	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // ErrReleased is what a write gets when it uses the context of a task that has been reported.
@@ -22,12 +23,23 @@ type Lease struct {
 // Confirm returns nil once the lease is in force. Past the deadline it waits for a renewal.
 func (l *Lease) Confirm(ctx context.Context) error {
 	var state leaseholder.State
+	waiting := false
 	decided := l.table.changed.Await(ctx, func() bool {
 		l.table.mu.Lock()
 		defer l.table.mu.Unlock()
 		state = l.held.State(time.Now())
+		if state == leaseholder.Lapsed && !waiting {
+			waiting = true
+			l.held.StartWaiting()
+		}
 		return state != leaseholder.Lapsed
 	})
+	if waiting {
+		l.table.mu.Lock()
+		l.held.StopWaiting()
+		l.table.mu.Unlock()
+		l.table.expiryDue.Send() // If the write gave up, the task is running again and may be overdue.
+	}
 	switch {
 	case !decided:
 		return context.Cause(ctx)
@@ -46,12 +58,58 @@ func (l *Lease) Lost() error {
 	return l.held.Err()
 }
 
+// End says that the task's code has returned, and gives what Lost does. The lease is then kept for the
+// task's report, however long the dispatcher is away.
+func (l *Lease) End() (lost error) {
+	l.table.mu.Lock()
+	defer l.table.mu.Unlock()
+	l.table.rules.End(l.held.Token)
+	return l.held.Err()
+}
+
+// TimedOut says that the task's context has reached its time limit, so that it should return soon.
+func (l *Lease) TimedOut() {
+	l.table.mu.Lock()
+	defer l.table.mu.Unlock()
+	l.held.TimedOut()
+}
+
 // table makes the lease rules safe for concurrent use, and lets callers wait for a change.
 type table struct {
 	// mu also guards every lease that the rules have handed out.
 	mu      sync.Mutex
 	rules   leaseholder.Table
 	changed notify.Broadcast
+	// expiryDue says that some task may have to be cancelled sooner than expire thought.
+	expiryDue notify.Signal
+}
+
+// expire cancels tasks before their keys can go to other workers, until ctx ends. It has a goroutine
+// of its own because a heartbeat may be waiting for its reply at that moment.
+func (t *table) expire(ctx context.Context) {
+	var alarm <-chan time.Time
+	for {
+		select {
+		case <-t.expiryDue:
+		case <-alarm:
+		case <-ctx.Done():
+			return
+		}
+		alarm = nil
+		t.update(func(rules *leaseholder.Table) {
+			if next := rules.Expire(time.Now()); !next.IsZero() {
+				alarm = time.After(time.Until(next))
+			}
+		})
+	}
+}
+
+func (t *table) end(reports []protocol.Report) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for i := range reports {
+		t.rules.End(reports[i].Token)
+	}
 }
 
 // accept wakes nobody, since nobody can be waiting for a lease that is new.

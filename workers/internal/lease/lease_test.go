@@ -17,7 +17,7 @@ func TestHeartbeatsKeepALeaseInForce(t *testing.T) {
 			time.Sleep(length / 3)
 			w.equal("a write", nil, task.write()())
 		}
-		w.equal("the leases listed", []protocol.Lease{task.name}, w.lastHeartbeat().Leases)
+		w.equal("the leases listed", []protocol.Lease{task.name}, w.listed())
 	})
 }
 
@@ -68,7 +68,9 @@ func TestRefusalCancelsOnlyItsTask(t *testing.T) {
 		w.equal("the cancellation", leaseholder.ErrRefused, refused.cancelledBy())
 		w.equal("a write that ignores the context", leaseholder.ErrRefused, refused.Confirm(context.Background()))
 		w.equal("the other task's write", nil, kept.write()())
-		w.equal("the leases listed", []protocol.Lease{kept.name}, w.lastHeartbeat().Leases)
+		w.holder.Report(protocol.Report{Lease: refused.name})
+		time.Sleep(every)
+		w.equal("the leases listed once it has returned", []protocol.Lease{kept.name}, w.listed())
 	})
 }
 
@@ -77,29 +79,49 @@ func TestSilenceCancelsOnlyWhenPatienceEnds(t *testing.T) {
 		failure, cause error
 		patience       time.Duration
 	}{
-		"lost bus":        {protocol.ErrBusDown, leaseholder.ErrBusLost, 0},
-		"lost dispatcher": {errNoResponders, leaseholder.ErrNoDispatcher, leaseholder.Patience},
+		"lost bus":          {protocol.ErrBusDown, leaseholder.ErrBusLost, usable},
+		"silent dispatcher": {context.DeadlineExceeded, leaseholder.ErrNoDispatcher, protocol.Patience * 9 / 10},
+		"no dispatcher":     {errNoResponders, leaseholder.ErrNoDispatcher, usable + leaseholder.LeaderlessPatience},
 	} {
 		t.Run(name, func(t *testing.T) {
 			inWorld(t, func(w *world) {
-				task := w.grant()
+				running, writing, ended := w.grant(), w.grant(), w.grant()
+				w.equal("the loss at a task's end", nil, ended.End())
 				w.with(func(s *script) { s.failure = test.failure })
-				time.Sleep(usable + test.patience)
-				write := task.write()
-				w.equal("the cancellation as patience ends", nil, task.cancelledBy())
+				time.Sleep(test.patience - time.Nanosecond)
+				write := writing.write()
+				w.equal("the write just before patience ends", errWaits, write())
+				w.equal("the cancellation then", nil, running.cancelledBy())
+				time.Sleep(time.Nanosecond)
+				w.equal("the cancellation as it ends", test.cause, running.cancelledBy())
+				w.equal("the loss", test.cause, running.Lost())
+
+				time.Sleep(time.Minute)
+				w.with(func(s *script) { s.failure = nil })
 				time.Sleep(every)
-				w.equal("the cancellation a heartbeat later", test.cause, task.cancelledBy())
-				w.equal("the write that waited", test.cause, write())
-				w.equal("the loss", test.cause, task.Lost())
+				w.equal("the write that only waited", nil, write())
+				w.equal("the loss of the task that had ended", nil, ended.Lost())
 			})
 		})
 	}
 }
 
+func TestATaskThatGivesUpItsWriteIsCancelledIfOverdue(t *testing.T) {
+	inWorld(t, func(w *world) {
+		task := w.grant()
+		w.with(func(s *script) { s.failure = protocol.ErrBusDown })
+		time.Sleep(length / 2)
+		ctx, cancel := context.WithTimeout(task.ctx, 2*length+time.Millisecond)
+		defer cancel()
+		w.equal("the write", context.DeadlineExceeded, task.Confirm(ctx))
+		w.equal("the cancellation", leaseholder.ErrBusLost, task.cancelledBy())
+	})
+}
+
 func TestDisownedGrantNeverStarts(t *testing.T) {
 	for name, lose := range map[string]func(*world){
 		"a reconnect":      func(w *world) { w.connection.Notify() },
-		"a new dispatcher": func(w *world) { w.holder.HearHello() },
+		"a new dispatcher": func(w *world) { w.holder.HearHello(protocol.Hello{}) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			inWorld(t, func(w *world) {
@@ -108,7 +130,7 @@ func TestDisownedGrantNeverStarts(t *testing.T) {
 				lose(w)
 				heartbeat := w.lastHeartbeat()
 				w.equal("it declares and disowns", true, heartbeat.Declares && heartbeat.DisownsUnlisted)
-				w.equal("the leases listed", []protocol.Lease{received.name}, heartbeat.Leases)
+				w.equal("the leases listed", []protocol.Lease{received.name}, w.listed())
 
 				// The dispatcher has taken the next token back, but its grant was still on the way.
 				w.with(func(s *script) { s.delay, s.reply.Refused = time.Millisecond, []protocol.Token{{Epoch: 1, Count: 2}} })
@@ -143,7 +165,9 @@ func TestLeavingGivesUpEveryLeaseFirst(t *testing.T) {
 		task := w.grant()
 		w.with(func(s *script) { s.delay = time.Millisecond })
 		go w.stop()
-		w.equal("the last heartbeat", protocol.Heartbeat{Worker: "one", Sequence: 2, Leaving: true}, w.lastHeartbeat())
+		last := w.lastHeartbeat()
+		last.Leases = nil
+		w.equal("the last heartbeat", protocol.Heartbeat{Worker: "one", Protocol: protocol.Revision, Sequence: 2, Leaving: true}, last)
 		w.equal("the cancellation, before any reply", lease.ErrShuttingDown, task.cancelledBy())
 	})
 }

@@ -20,8 +20,7 @@ func (h *Holder) SetProblems(controller string, problems []protocol.Problem) {
 
 // problemSet holds the problems of each controller. Its zero value is empty.
 type problemSet struct {
-	mu sync.Mutex
-	// byController is replaced and never modified, so heartbeats can share it.
+	mu           sync.Mutex
 	byController map[string][]protocol.Problem
 }
 
@@ -32,20 +31,25 @@ func (s *problemSet) set(controller string, problems []protocol.Problem) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if slices.Equal(s.byController[controller], problems) {
-		return
+	if s.byController == nil {
+		s.byController = map[string][]protocol.Problem{}
 	}
-	changed := map[string][]protocol.Problem{}
-	maps.Copy(changed, s.byController)
-	changed[controller] = problems
+	s.byController[controller] = problems
 	if len(problems) == 0 {
-		delete(changed, controller)
+		delete(s.byController, controller)
 	}
-	s.byController = changed
 }
 
-func (s *problemSet) all() map[string][]protocol.Problem {
+// withWaitsOf gives every problem, by controller, followed by that controller's waits.
+func (s *problemSet) withWaitsOf(controllers []Controller) map[string][]protocol.Problem {
+	all := map[string][]protocol.Problem{}
 	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.byController
+	maps.Copy(all, s.byController)
+	s.mu.Unlock()
+	for _, c := range controllers {
+		if len(c.Waits) > 0 {
+			all[c.Spec.Name] = slices.Concat(all[c.Spec.Name], c.Waits)
+		}
+	}
+	return all
 }

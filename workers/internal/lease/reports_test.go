@@ -22,13 +22,13 @@ func TestReportIsRepeatedUntilAcknowledged(t *testing.T) {
 				report := protocol.Report{Lease: task.name, After: time.Minute}
 				w.holder.Report(report)
 				time.Sleep(length)
-				w.equal("the leases listed meanwhile", []protocol.Lease{task.name}, w.lastHeartbeat().Leases)
+				w.equal("the leases listed meanwhile", []protocol.Lease{task.name}, w.listed())
 
 				w.with(func(s *script) { s.failure, s.verdict, s.reports = nil, protocol.Verdict{}, nil })
 				w.holder.AwaitReleased(w.t.Context(), lease.All, time.Hour)
 				w.equal("a write afterwards", lease.ErrReleased, task.Confirm(context.Background()))
 				time.Sleep(length)
-				w.equal("the leases listed afterwards", []protocol.Lease{}, w.lastHeartbeat().Leases)
+				w.equal("the leases listed afterwards", []protocol.Lease{}, w.listed())
 				w.with(func(s *script) {
 					w.equal("what was sent since the fault ended", []protocol.Reports{{Worker: "one", Reports: []protocol.Report{report}}}, s.reports)
 				})

@@ -50,12 +50,14 @@ func (r *reconciler) run(t *task) (protocol.Report, *client.Journal) {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeoutCause(ctx, r.timeout, fmt.Errorf("the reconcile took over %s: %w", r.timeout, context.DeadlineExceeded))
 		defer cancel()
+		stopWatching := context.AfterFunc(ctx, t.held.TimedOut)
+		defer stopWatching()
 	}
 
 	began := r.metrics.begin(ctx)
 	result, err := r.call(ctx, t.Key)
 	// A reconciler that was cancelled may have stopped short and still returned nil.
-	lost := t.held.Lost()
+	lost := t.held.End()
 	if lost != nil {
 		err = lost
 	}

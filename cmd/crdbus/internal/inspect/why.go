@@ -167,7 +167,7 @@ func (s Style) describeKey(handling Handling) (state, reason string) {
 	case protocol.KeyQueued:
 		return "Queued for " + s.age(record.Since), "it waits for a free worker"
 	case protocol.KeyRunning:
-		return "Running", "on worker " + record.Worker
+		return "Running", s.describeRun(record)
 	case protocol.KeyRetrying:
 		return "Backing off", "the next attempt is in " + s.until(record.RetryAt)
 	case protocol.KeyFailed:
@@ -180,6 +180,20 @@ func (s Style) describeKey(handling Handling) (state, reason string) {
 		return "Idle", "nothing is pending"
 	}
 	return string(record.State), ""
+}
+
+func (s Style) describeRun(record protocol.KeyRecord) string {
+	text := "on worker " + record.Worker
+	if !record.StartedAt.IsZero() {
+		text += " for " + s.age(record.StartedAt)
+	}
+	switch {
+	case record.WorkerSilent:
+		text += "; that worker is silent, and keeps the key until it answers or the lease runs out"
+	case record.Hung:
+		text += "; it is hung: its context has ended, but it has not returned"
+	}
+	return text
 }
 
 func (s Style) until(due time.Time) string { return Style{Now: due}.age(s.Now) }
