@@ -127,6 +127,8 @@ func (s *DispatcherServer) handleRequest(msg *nats.Msg) {
 		answerIfLeading(s, msg, s.handler.Wake)
 	case SubjectForget:
 		answerIfLeading(s, msg, s.handler.Forget)
+	case subjectFindDispatcher:
+		answerIfLeading(s, msg, func(protocol.None) protocol.None { return protocol.None{} })
 	case SubjectStatus:
 		answerIfLeading(s, msg, s.handler.Status)
 	case SubjectExplain:

@@ -49,7 +49,7 @@ func (c *Conn) OpenWorkerInbox(worker string, handlers WorkerHandlers) (*WorkerI
 		c.HearPulse(pulse)
 		handlers.Pulse(pulse)
 	})
-	return inbox, errors.Join(routeErr, helloErr, kindsErr, pulseErr, c.answerPings(worker))
+	return inbox, errors.Join(routeErr, helloErr, kindsErr, pulseErr, c.receiveProbes(worker), c.answerRollCalls(worker))
 }
 
 // Subscribe makes these the kinds whose keys can reach the worker. Grants of other kinds that have

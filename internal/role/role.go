@@ -62,10 +62,7 @@ func New(name string, opts Options) (_ *Role, err error) {
 	}
 	candidacy := election.Options{
 		Config: r.Config, Namespace: r.Namespace, Name: "crdbus-" + name, Durations: opts.Durations,
-		Warm: opts.Warm, Logger: r.Log,
-	}
-	if name != "dispatcher" {
-		candidacy.Join = r.Conn.JoinElection
+		Warm: opts.Warm, Join: r.Conn.JoinElection, Logger: r.Log,
 	}
 	r.election, err = election.New(candidacy)
 	if err != nil {
