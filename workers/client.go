@@ -13,7 +13,8 @@ import (
 )
 
 // Client reads the kinds that this worker's controllers declare from the watcher, and all else,
-// Secrets included, from the API server. It writes to the API server.
+// Secrets included, from the API server. It writes to the API server. A List of a declared kind waits
+// while the watcher is away, or is listing the kind.
 //
 // Touching a kind that is not installed gives an error for which meta.IsNoMatchError is true, and
 // wakes the key when the kind arrives, whether or not the reconciler returns the error.

@@ -35,10 +35,7 @@ func (l *Lease) Confirm(ctx context.Context) error {
 		return state != leaseholder.Lapsed
 	})
 	if waiting {
-		l.table.mu.Lock()
-		l.held.StopWaiting()
-		l.table.mu.Unlock()
-		l.table.expiryDue.Send() // If the write gave up, the task is running again and may be overdue.
+		l.stopWaiting()
 	}
 	switch {
 	case !decided:
@@ -49,6 +46,24 @@ func (l *Lease) Confirm(ctx context.Context) error {
 		return ErrReleased
 	}
 	return nil
+}
+
+// Idle runs a wait during which the task does nothing, and then confirms the lease. Like a write that
+// waits, it keeps the task from being cancelled just because the dispatcher is out of reach.
+func (l *Lease) Idle(ctx context.Context, wait func()) error {
+	l.table.mu.Lock()
+	l.held.StartWaiting()
+	l.table.mu.Unlock()
+	defer l.stopWaiting()
+	wait()
+	return l.Confirm(ctx)
+}
+
+func (l *Lease) stopWaiting() {
+	l.table.mu.Lock()
+	l.held.StopWaiting()
+	l.table.mu.Unlock()
+	l.table.expiryDue.Send() // If the wait was given up, the task is running again and may be overdue.
 }
 
 // Lost says why the lease was lost, and is nil if it was not.

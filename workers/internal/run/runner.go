@@ -215,7 +215,7 @@ func (r *Runner) State() lease.State {
 	state := lease.State{Declaration: r.declaration, Serving: r.serving.Load(), Draining: r.phase == stopping}
 	for _, name := range slices.Sorted(maps.Keys(r.controllers)) {
 		c := r.controllers[name]
-		state.Controllers = append(state.Controllers, lease.Controller{Spec: c.spec, Removing: c.phase == stopping})
+		state.Controllers = append(state.Controllers, lease.Controller{Spec: c.spec, Removing: c.phase == stopping, Waits: r.opts.Client.Waits(name)})
 	}
 	return state
 }
