@@ -47,7 +47,10 @@ func (r *rowResult) markdown(trials int) string {
 		for i, s := range c.Sides {
 			ratio, spread := "", ""
 			if i > 0 {
-				title, ratio = "", figure(s.Ratio)
+				title = ""
+			}
+			if i > 0 && c.Sides[0].Median != 0 {
+				ratio = figure(s.Ratio)
 			}
 			if s.Min != s.Max {
 				spread = figure(s.Min) + " to " + figure(s.Max)
