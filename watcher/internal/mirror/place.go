@@ -17,9 +17,11 @@ import (
 type place struct {
 	// resourceVersion is that of the last list, event or bookmark. It need not be a number.
 	resourceVersion string
-	// Between checkFrom and resourceVersion, the only event was last, which is empty if there was none.
+	// The first event after checkFrom was last, which is empty if there has been none. Only its siblings
+	// have followed it: the events that one transaction in etcd gave the same version.
 	checkFrom uint64
 	last      watchEvent
+	siblings  int
 	// doubted says that the next watch must check the server's past.
 	doubted bool
 }
@@ -35,12 +37,15 @@ func listedAt(resourceVersion string) place {
 
 // advance moves past an event or a bookmark.
 func (p *place) advance(event watchEvent, object protocol.Object) {
+	switch before := max(object.Version(), 1) - 1; {
+	case event.eventType == watch.Bookmark:
+	case p.last.doc != "" && before == p.checkFrom:
+		p.siblings++
+	default:
+		*p = place{checkFrom: before, last: event}
+	}
 	p.resourceVersion = object.ResourceVersion
 	p.doubted = false
-	if event.eventType != watch.Bookmark {
-		p.checkFrom = max(object.Version(), 1) - 1
-		p.last = event
-	}
 }
 
 // check is the comparison of a watch's first events with what the store has had already.
@@ -49,6 +54,9 @@ type check struct {
 	through uint64
 	// awaited is empty once that event has come again.
 	awaited watchEvent
+	// siblings counts the events of version lastVersion that have yet to come again.
+	lastVersion uint64
+	siblings    int
 }
 
 // start gives the resourceVersion to watch from, and what to expect of that watch. reached is the
@@ -57,7 +65,9 @@ func (p *place) start(reached uint64) (string, check) {
 	if !p.doubted || reached == 0 || p.checkFrom == 0 {
 		return p.resourceVersion, check{}
 	}
-	return strconv.FormatUint(p.checkFrom, 10), check{through: reached, awaited: p.last}
+	return strconv.FormatUint(p.checkFrom, 10), check{
+		through: reached, awaited: p.last, lastVersion: p.last.doc.Summary().Version(), siblings: p.siblings,
+	}
 }
 
 // take reports whether an event is news. Its error says that the server's past is not the store's.
@@ -67,14 +77,13 @@ func (c *check) take(event watchEvent, object protocol.Object) (news bool, _ err
 	}
 	version, bookmark := object.Version(), event.eventType == watch.Bookmark
 	if c.awaited.doc != "" {
-		awaited := c.awaited.doc.Summary()
 		switch {
-		case bookmark && version < awaited.Version():
+		case bookmark && version < c.lastVersion:
 			return false, nil
 		case event == c.awaited:
 			c.awaited = watchEvent{}
 			return false, nil
-		case event.eventType == c.awaited.eventType && version == awaited.Version() && object.UID == awaited.UID:
+		case event.eventType == c.awaited.eventType && version == c.lastVersion && object.UID == c.awaited.doc.Summary().UID:
 			return false, errRewritten
 		default:
 			return false, errRestored
@@ -83,6 +92,9 @@ func (c *check) take(event watchEvent, object protocol.Object) (news bool, _ err
 	switch {
 	case bookmark && version < c.through:
 		return false, nil
+	case !bookmark && version == c.lastVersion:
+		c.siblings--
+		return c.siblings < 0, nil
 	case !bookmark && version <= c.through:
 		return false, errRestored
 	}
