@@ -7,38 +7,48 @@ import (
 	"github.com/crdbus/crdbus/internal/protocol"
 )
 
-// countPatience is how long a request for history waits for the API server. It is below
-// protocol.MaxWatcherWait, so that the asker gets an answer either way.
+// countPatience is how long the API server has to count a kind's objects. It is below
+// protocol.MaxWatcherWait, so that whoever asked for history gets an answer either way.
 const countPatience = 2 * time.Second
 
 // History gives a page of past events, without their epoch and watch. It may ask the API server.
 func (m *Mirror) History(ctx context.Context, request protocol.HistoryRequest) protocol.History {
-	return m.store.History(request.AfterSequence, m.bridge(ctx, request.AfterSequence, request.AfterVersion))
+	page := m.store.History(request.AfterSequence, request.AfterVersion)
+	page.DeletionsMissed = page.DeletionsMissed && !m.bridges(ctx, request.AfterSequence, request.AfterVersion)
+	return page
 }
 
 // Changes gives a page of past changes with their bodies. It may ask the API server.
 func (m *Mirror) Changes(ctx context.Context, request protocol.ChangesRequest) (protocol.Changes, []string) {
-	return m.store.Changes(request.After, m.bridge(ctx, request.After, request.AfterVersion))
+	page, bodies := m.store.Changes(request.After, request.AfterVersion)
+	page.DeletionsMissed = page.DeletionsMissed && !m.bridges(ctx, request.After, request.AfterVersion)
+	return page, bodies
 }
 
-// bridge moves a position to the end of the store's gap around it, if the kind was the same at both.
+// bridges reports whether the kind was the same at a position as at the end of the store's gap around it.
 //
 // Two watchers list a kind at different versions, so the position of a quiet kind often lies in a gap
 // of the next leader. If no listed object is newer than the position, they all existed then, and
 // if the kind had no more objects then, none has been deleted.
-func (m *Mirror) bridge(ctx context.Context, sequence, position uint64) uint64 {
+func (m *Mirror) bridges(ctx context.Context, sequence, position uint64) bool {
 	gap, inside := m.store.GapAround(sequence, position)
 	if !inside || gap.Newest > position {
-		return position
+		return false
 	}
 	if m.bridged.Load() == position {
-		return gap.To
+		return true
 	}
-	ctx, cancel := context.WithTimeout(ctx, countPatience)
-	defer cancel()
-	if count, err := m.source.CountAt(ctx, position); err != nil || count != gap.Objects {
-		return position
+	if count, known := m.countAt(ctx, position); !known || count != gap.Objects {
+		return false
 	}
 	m.bridged.Store(position)
-	return gap.To
+	return true
+}
+
+// countAt counts the objects that the kind had at a version, if the API server soon tells.
+func (m *Mirror) countAt(ctx context.Context, version uint64) (count int, known bool) {
+	ctx, cancel := context.WithTimeout(ctx, countPatience)
+	defer cancel()
+	count, err := m.source.CountAt(ctx, version)
+	return count, err == nil
 }

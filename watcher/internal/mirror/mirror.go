@@ -4,7 +4,8 @@
 //   - The store begins to serve only once it is as new as the API server was after Run began.
 //   - A watch that ends, breaks or is refused for a while is resumed, and the store serves meanwhile.
 //   - A page that fails is asked for again, and a list holds one page at a time.
-//   - The store learns of a restore of etcd that took the server below its version, or changed its last event.
+//   - The store learns of a restore of etcd that took the server below its version, or changed
+//     its last event, its number of objects, or an object that a list then shows.
 //   - The store passes a fence only when it has every write that the fence stands for, and settles
 //     a floor only when it is as new as the API server was after a read named that floor.
 //   - Every failure is retried with back-off for as long as Run lasts, and one that persists is reported.
@@ -76,7 +77,7 @@ type Mirror struct {
 	readiness readiness
 	// rewound is signalled when the store has been listed in the past.
 	rewound notify.Signal
-	// bridged is the last position that bridge found to be as good as the end of its gap.
+	// bridged is the last position that bridges found to be as good as the end of its gap.
 	bridged atomic.Uint64
 
 	// Only the goroutine of follow uses these.

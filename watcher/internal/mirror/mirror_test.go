@@ -171,7 +171,7 @@ func TestAWatchThatEndsIsResumedWithNoListAndNoGap(t *testing.T) {
 		f.server.EndWatches(io.EOF)
 		f.server.Put("a", "second")
 		pass(time.Second)
-		f.wantRequests(counts{VersionLists: 1, Watches: 1})
+		f.wantRequests(counts{VersionLists: 1, CountsAt: 1, Watches: 1})
 		f.wantEvents("1 modified a")
 
 		pass(time.Hour)

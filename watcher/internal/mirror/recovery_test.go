@@ -172,6 +172,9 @@ func TestARestoreIsFoundAlthoughTheServerHasPassedTheStore(t *testing.T) {
 		"another event has its version": {
 			func(s *mirrortest.Server) { s.Put("a", "lost") }, func(s *mirrortest.Server) { s.Put("b", "new") }, "backed-up new",
 		},
+		"a creation is lost, and the watch is too old": {
+			func(s *mirrortest.Server) { s.Put("b", "lost") }, func(s *mirrortest.Server) { s.WriteOtherKind(); s.Compact() }, "backed-up",
+		},
 		"an event is hidden below a bookmark": {
 			func(s *mirrortest.Server) { s.WriteOtherKind() }, func(s *mirrortest.Server) { s.Put("b", "new") }, "backed-up new",
 		},

@@ -52,7 +52,7 @@ func TestAListThatBeganBeforeASchemaChangeIsNotTrusted(t *testing.T) {
 }
 
 func TestAWatchThatTheServerEndsSoonAfterASchemaChangeLeadsToAList(t *testing.T) {
-	for after, want := range map[time.Duration]counts{10 * time.Second: {Pages: 1, Watches: 1}, 2 * time.Minute: {VersionLists: 1, Watches: 1}} {
+	for after, want := range map[time.Duration]counts{10 * time.Second: {Pages: 1, Watches: 1}, 2 * time.Minute: {VersionLists: 1, CountsAt: 1, Watches: 1}} {
 		inBubble(t, func(_ *testing.T, f *fixture) {
 			f.startServing()
 			f.mirror.SchemaChanged()

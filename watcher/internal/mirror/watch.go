@@ -65,19 +65,12 @@ func (m *Mirror) watch(ctx context.Context, resumed bool) error {
 	return err
 }
 
-// open starts a watch. For a resumed one it also checks that the API server has reached the store's
-// version. After a restore of etcd it would accept the watch, and drop every event until it got there.
+// open starts a watch. For a resumed one it also looks for a restore of etcd, at the same time.
 func (m *Mirror) open(ctx context.Context, from string, length time.Duration, resumed bool) (Stream, error) {
 	var checking sync.WaitGroup
 	var checkErr error
 	if reached := m.store.Version(); resumed && reached != 0 {
-		checking.Go(func() {
-			versions, err := m.source.VersionList(ctx, 1, "")
-			checkErr = err
-			if err == nil && versions.Version < reached {
-				checkErr = errRestored
-			}
-		})
+		checking.Go(func() { checkErr = m.checkServer(ctx, reached) })
 	}
 	stream, err := m.source.Watch(ctx, from, length)
 	checking.Wait()
@@ -90,6 +83,27 @@ func (m *Mirror) open(ctx context.Context, from string, length time.Duration, re
 		return nil, watchError{err}
 	}
 	return nil, checkErr
+}
+
+// checkServer returns errRestored if the API server is below the store's version. It would accept a
+// watch all the same, and drop every event until it got there.
+//
+// After a break, the server must also have had as many objects at that version as the store. That
+// finds a restore even if the server has passed the store, and is too far on to repeat the last event.
+func (m *Mirror) checkServer(ctx context.Context, reached uint64) error {
+	versions, err := m.source.VersionList(ctx, 1, "")
+	if err != nil {
+		return err
+	}
+	if versions.Version < reached {
+		return errRestored
+	}
+	if m.place.doubted {
+		if count, known := m.countAt(ctx, reached); known && int64(count) != m.store.Len() {
+			return errRestored
+		}
+	}
+	return nil
 }
 
 // apply gives a watch's events to the store.
