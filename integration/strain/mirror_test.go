@@ -143,10 +143,14 @@ func TestARefusedConnectionResumesTheWatchAndReadsGoOn(t *testing.T) {
 		m.proxy.Cut()
 		return func() {
 			testbed.Consistently(t, 4*time.Second, served)
+			m.awaitStatus(func(c protocol.ControllerStatus) bool {
+				return c.Kinds[0].State == protocol.Established && strings.Contains(c.Kinds[0].Message, "changes wait")
+			})
 			m.proxy.Restore(t)
 		}
 	})
 	m.wantLists(lists, 0)
+	m.awaitStatus(func(c protocol.ControllerStatus) bool { return c.Kinds[0].Message == "" })
 }
 
 func TestAnExpiredWatchCostsOneListAndRunsOnlyWhatChanged(t *testing.T) {

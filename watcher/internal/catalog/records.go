@@ -1,6 +1,7 @@
 package catalog
 
 import (
+	"cmp"
 	"maps"
 	"reflect"
 	"slices"
@@ -65,6 +66,7 @@ func (c *Catalog) addWatchState(change *groupChange, record *protocol.Kind) {
 	case serving:
 		record.Watch = w.number
 		record.Paths = w.paths
+		record.Message = cmp.Or(w.condition.Message, record.Message)
 	case stalled:
 		record.Condition = w.condition
 	case starting:

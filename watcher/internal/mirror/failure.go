@@ -15,6 +15,8 @@ const (
 	// outagePatience is how long a kind stays established while the API server fails or is out of
 	// reach. The store answers from what it has meanwhile, as an informer does.
 	outagePatience = 30 * time.Second
+	// blipLength is how long that goes on before the kind's record mentions it.
+	blipLength = 5 * time.Second
 	// longestRetryAfter bounds how long the API server can put a request off.
 	longestRetryAfter = time.Minute
 	// tooLargeRetry is long because each attempt reads as much as the limit allows.
@@ -53,6 +55,8 @@ func (m *Mirror) handleFailure(err error) time.Duration {
 			m.startOver(err)
 		}
 		m.reporter.report(condition)
+	} else if m.failedFor() >= blipLength {
+		m.reporter.reportRetrying()
 	}
 	if errors.Is(err, ErrTooLarge) {
 		m.store.Discard()

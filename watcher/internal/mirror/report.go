@@ -35,6 +35,15 @@ func (r *reporter) report(condition protocol.Condition) {
 
 func (r *reporter) reportServing() { r.report(kinds.Established()) }
 
+// reportRetrying explains why an established kind has no events, and leaves its state alone.
+func (r *reporter) reportRetrying() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.state == protocol.Established {
+		r.send(protocol.Condition{State: r.state, Message: "the API server is failing or out of reach, so changes wait; the watcher is retrying"})
+	}
+}
+
 func (r *reporter) isServing() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
