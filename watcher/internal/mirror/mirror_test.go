@@ -68,9 +68,19 @@ func newFixture(t *testing.T, server *mirrortest.Server, since uint64) *fixture 
 	}})
 	f.mirror = mirror.New(mirror.Options{
 		Source: f.server, Store: f.store, Fence: &f.fence, MaxBytes: maxBytes, Since: since,
-		Report: func(c protocol.Condition) { f.note(&f.reports, strings.TrimSpace(fmt.Sprint(c.State, " ", c.Reason))) },
+		Report: func(c protocol.Condition) { f.note(&f.reports, describe(c)) },
 	})
 	return f
+}
+
+// retrying describes a kind that is established, and says why its changes wait.
+const retrying = "Established, with a message"
+
+func describe(c protocol.Condition) string {
+	if c.State == protocol.Established && c.Message != "" {
+		return retrying
+	}
+	return strings.TrimSpace(fmt.Sprint(c.State, " ", c.Reason))
 }
 
 func (f *fixture) note(list *[]string, text string) {
@@ -218,12 +228,12 @@ func TestEachFailureHasItsConditionAndEndsByItself(t *testing.T) {
 		atOnce, later []string
 	}{
 		"forbidden":   {errForbidden, []string{"Unavailable Forbidden"}, []string{"Unavailable Forbidden"}},
-		"unreachable": {errRefused, nil, []string{"Unknown Unreachable"}},
+		"unreachable": {errRefused, nil, []string{retrying, "Unknown Unreachable"}},
 		"conversion": {
 			errors.New("conversion webhook for x failed"), []string{"Unavailable ConversionFailing"}, []string{"Unavailable ConversionFailing"},
 		},
 		"not found": {errNotFound, nil, []string{"Pending NotEstablished"}},
-		"busy":      {errBusy, nil, []string{"Unknown Unreachable"}},
+		"busy":      {errBusy, nil, []string{retrying, "Unknown Unreachable"}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			inBubble(t, func(t *testing.T, f *fixture) {
