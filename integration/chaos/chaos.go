@@ -1,7 +1,8 @@
 // Package chaos runs seeded traffic against crdbus, injects seeded faults, and checks the promises.
 //
 // A run goes in rounds. Within one, faults overlap and none waits for crdbus to recover. After each,
-// the traffic stops and the checkers must come true with no help. See docs/faults.md.
+// the traffic stops and the checkers must come true with no help. Most rounds have only faults that
+// crdbus must ride out. See docs/faults.md.
 package chaos
 
 import (
@@ -22,7 +23,7 @@ import (
 )
 
 const (
-	// maxOverlap is how many faults are in force at once.
+	// maxOverlap is how many brief faults are in force at once.
 	maxOverlap = 4
 	// settlePatience is how long a promise may stay false after a round before it counts as broken.
 	settlePatience = 2 * testbed.Patience
@@ -43,14 +44,13 @@ func Run(t testbed.T, plan Plan, dir string) check.Totals {
 	r.settle(true)
 	var events history.History
 	for i, round := range plan.Rounds {
-		// The early rounds kill anything. The later ones spare a replica of each role, to watch it age.
-		r.Spare.Store(i > len(plan.Rounds)*2/5+1)
+		r.Spare.Store(round.Spare)
 		began := time.Now()
 		r.play(round)
 		healed := time.Now()
-		events = r.settle(slices.ContainsFunc(round.Steps, func(s Step) bool { return check.LosesHeld(s.Fault.Name) }))
+		events = r.settle(slices.ContainsFunc(round.Main, func(s Step) bool { return check.LosesHeld(s.Fault.Name) }))
 		totals := check.Count(events)
-		t.Logf("round %d of %d: %s of faults, at rest %s later; %d faults and %d reconciles so far", i+1, len(plan.Rounds),
+		t.Logf("round %d of %d (%s): %s of faults, at rest %s later; %d faults and %d reconciles so far", i+1, len(plan.Rounds), round.Theme,
 			healed.Sub(began).Round(time.Second), time.Since(healed).Round(100*time.Millisecond), totals.Faults, totals.Reconciles)
 	}
 	return check.Count(events)
@@ -68,6 +68,7 @@ func start(t testbed.T, dir string) *run {
 		BeforeWipe: func() { testbed.Must(t, r.search.files(history.BusStore, r.NATS.StoreDir)) },
 	})
 	r.traffic.history = r.History
+	serveHooks(t, cluster, r.History)
 	r.bus, err = bus.Connect(bus.Options{URL: r.NATS.URL, Role: "reader", Logger: quiet})
 	testbed.Must(t, err)
 	t.Cleanup(r.bus.Close)
@@ -77,30 +78,42 @@ func start(t testbed.T, dir string) *run {
 // play keeps the traffic going until the round's last fault is lifted.
 func (r *run) play(round Round) {
 	ctx, stopTraffic := context.WithCancel(r.t.Context())
-	var traffic, faults sync.WaitGroup
+	var traffic, lanes sync.WaitGroup
 	traffic.Go(func() { r.traffic.run(ctx, round.TrafficSeed) })
-	slots := make(chan struct{}, maxOverlap)
-	for _, step := range round.Steps {
+	lanes.Go(func() { r.inject(round.Brief, maxOverlap) })
+	if round.Calm {
+		r.inject(round.Main, 1)
+	} else {
+		r.inject(round.Main, len(round.Main))
+	}
+	lanes.Wait()
+	stopTraffic()
+	traffic.Wait()
+}
+
+// inject plays steps, up to overlap of them at once. A step's gap starts when there is room for it.
+func (r *run) inject(steps []Step, overlap int) {
+	var faults sync.WaitGroup
+	slots := make(chan struct{}, overlap)
+	for _, step := range steps {
 		if r.Crashed() || r.t.Failed() {
 			break
 		}
-		time.Sleep(step.Gap)
 		slots <- struct{}{}
+		time.Sleep(step.Gap)
 		faults.Go(func() {
 			defer func() { <-slots }()
 			r.Inject(step.Shot)
 		})
 	}
 	faults.Wait()
-	stopTraffic()
-	traffic.Wait()
 }
 
 // settle waits for the promises, and records a checkpoint. Nothing is edited until the state has
 // converged, because any edit could make up for a lost wake-up.
 func (r *run) settle(timersLost bool) history.History {
 	healedAt := history.Now()
-	collectors := []collector{r.collectWidgets, r.collectGadgets, r.collectDeferred}
+	collectors := []collector{r.collectWidgets, r.collectGadgets, r.collectDeferred, r.collectBundles, r.collectTickets}
 	r.await(healedAt, collectors, func(*history.Checkpoint) {}, check.Converged)
 	testbed.Eventually(r.t, func() error { return r.traffic.edit(r.t.Context(), history.BystanderKey, history.Spec{}) })
 
@@ -128,7 +141,7 @@ func (r *run) await(healedAt history.Time, collectors []collector, unsatisfied f
 		if err == nil {
 			events, loadErr := r.History.Load()
 			testbed.Must(r.t, loadErr)
-			last, err = at, check.Run(append(events, history.Event{Type: history.Checked, Checkpoint: at}), checkers...)
+			last, err = at, check.Run(append(events, history.Event{Type: history.Checked, At: history.Now(), Checkpoint: at}), checkers...)
 		}
 		switch {
 		case err == nil:

@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"slices"
 	"testing"
 
 	"github.com/crdbus/crdbus/integration/chaos/check"
@@ -41,8 +42,15 @@ func TestPromisesHoldUnderFaults(t *testing.T) {
 	if totals.Faults != *faults {
 		t.Errorf("%d faults were injected, not %d", totals.Faults, *faults)
 	}
-	if len(plan.Rounds) >= 20 && totals.FlatProcesses < 3 {
+	if len(plan.Rounds) >= spareCycle && totals.FlatProcesses < 3 {
 		t.Errorf("only %d processes lived long enough to show a leak", totals.FlatProcesses)
+	}
+	for name, cases := range map[string]check.Cases{
+		"cancellations": totals.Cancellations, "untouched keys": totals.UntouchedKeys, "deletions": totals.Deletions, "steps back": totals.StepsBack,
+	} {
+		if *faults >= len(rig.Faults) && cases.Judged == 0 {
+			t.Errorf("the checker of %s judged nothing, and excused %d cases", name, cases.Excused)
+		}
 	}
 }
 
@@ -80,7 +88,7 @@ func judge(t *testing.T, dir string) {
 func TestASeedDecidesThePlan(t *testing.T) {
 	describe := func(plan Plan) (steps []string) {
 		for _, round := range plan.Rounds {
-			for _, s := range round.Steps {
+			for _, s := range slices.Concat(round.Main, round.Brief) {
 				steps = append(steps, fmt.Sprint(round.TrafficSeed, s.Fault.Name, s.Gap, s.Hold, s.Pick, s.AtLeader))
 			}
 		}
@@ -92,6 +100,49 @@ func TestASeedDecidesThePlan(t *testing.T) {
 	}
 	if fmt.Sprint(short) == fmt.Sprint(other) {
 		t.Error("two seeds give one plan")
+	}
+}
+
+func TestAPlanStartsWithEachKindOfFaultOnce(t *testing.T) {
+	count := map[history.Fault]int{}
+	for _, round := range NewPlan(7, len(rig.Faults)).Rounds {
+		for _, step := range slices.Concat(round.Main, round.Brief) {
+			count[step.Fault.Name]++
+		}
+	}
+	for _, fault := range rig.Faults {
+		if count[fault.Name] != 1 {
+			t.Errorf("%s comes %d times", fault.Name, count[fault.Name])
+		}
+	}
+}
+
+// A calm round is played out on paper: the main faults in turn, and every brief one throughout.
+func TestACalmRoundExcusesNoReconcileAndNoDeletion(t *testing.T) {
+	for _, round := range NewPlan(7, 5000).Rounds {
+		if !round.Calm {
+			continue
+		}
+		events := history.History{
+			{Type: history.Began, Run: history.Run{ID: "first", Key: history.UntouchedName(0)}},
+			{Type: history.Checked, Checkpoint: &history.Checkpoint{Tickets: []string{"ticket"}}},
+		}
+		var now history.Time
+		for _, step := range round.Main {
+			now += step.Gap + step.Hold
+			events = append(events, history.Event{Type: history.FaultEnded, Effects: step.Fault.Effects, Since: now - step.Hold, At: now})
+		}
+		for _, step := range round.Brief {
+			events = append(events, history.Event{Type: history.FaultEnded, Effects: step.Fault.Effects, At: now})
+			if name := step.Fault.Name; name == "watcher-kill" || name == "watcher-sigterm" {
+				stopped := history.Host{Replica: fmt.Sprint("watcher-", step.Pick%history.Watchers)}
+				events = append(events, history.Event{Type: history.Stopping, Run: history.Run{Host: stopped}})
+			}
+		}
+		totals := check.Count(append(events, history.Event{Type: history.Checked, At: now, Checkpoint: &history.Checkpoint{}}))
+		if judged := (check.Cases{Judged: 1}); totals.UntouchedKeys != judged || totals.Deletions != judged {
+			t.Fatalf("a round of %s gives %+v", round.Theme, totals)
+		}
 	}
 }
 

@@ -34,7 +34,7 @@ type collector func(context.Context, *history.Checkpoint) error
 func (r *run) checkpoint(healedAt history.Time, collectors ...collector) (*history.Checkpoint, error) {
 	ctx, cancel := context.WithTimeout(r.t.Context(), 15*busTimeout)
 	defer cancel()
-	at := &history.Checkpoint{HealedAt: healedAt, Waits: map[string]history.Wait{}}
+	at := &history.Checkpoint{HealedAt: healedAt, Release: r.Release(), Waits: map[string]history.Wait{}}
 	for _, collect := range collectors {
 		if err := collect(ctx, at); err != nil {
 			return nil, err
@@ -73,6 +73,34 @@ func (r *run) collectWidgets(ctx context.Context, at *history.Checkpoint) error 
 		at.Widgets = append(at.Widgets, widget)
 	}
 	return nil
+}
+
+func (r *run) collectBundles(ctx context.Context, at *history.Checkpoint) error {
+	objects, bundlesErr := r.list(ctx, bundles)
+	configMaps, childrenErr := r.list(ctx, children)
+	for i := range objects {
+		parent := &objects[i]
+		bundle := history.Bundle{
+			Name: parent.GetName(), Deleting: parent.GetDeletionTimestamp() != nil,
+			Spec: history.Text(parent, "spec", "value"), Status: history.Text(parent, "status", "value"),
+			Annotation: parent.GetAnnotations()[history.DecoratedAnnotation],
+		}
+		for j := range configMaps {
+			if metav1.IsControlledBy(&configMaps[j], parent) {
+				bundle.Child = history.Describe(&configMaps[j]).Value
+			}
+		}
+		at.Bundles = append(at.Bundles, bundle)
+	}
+	return errors.Join(bundlesErr, childrenErr)
+}
+
+func (r *run) collectTickets(ctx context.Context, at *history.Checkpoint) error {
+	objects, err := r.list(ctx, tickets)
+	for i := range objects {
+		at.Tickets = append(at.Tickets, objects[i].GetName())
+	}
+	return err
 }
 
 func (r *run) collectGadgets(ctx context.Context, at *history.Checkpoint) error {

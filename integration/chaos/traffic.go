@@ -2,8 +2,10 @@ package chaos
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"strconv"
 	"time"
 
@@ -23,15 +25,27 @@ import (
 const (
 	widgetCount   = 16
 	deferredCount = 3
-	maxEditGap    = 200 * time.Millisecond
+	bundleCount   = 4
+	// ticketCount is how many tickets exist before the oldest is deleted, beside the untouched ones.
+	ticketCount = 8
+	maxEditGap  = 150 * time.Millisecond
 )
 
 var (
 	widgetCRD = testbed.NewCRDIn(history.Group, history.KindWidget)
 	gadgetCRD = testbed.NewCRDIn(history.Group, history.KindGadget)
+	choreCRD  = testbed.NewCRDIn(history.Group, history.KindChore)
+	ticketCRD = testbed.NewCRDIn(history.Group, history.KindTicket)
+	relicCRD  = testbed.NewCRDIn(history.Group, history.KindRelic)
+	bundleCRD = testbed.NewCRDIn(history.Group, history.KindBundle)
+
+	// choreLengths make sure that a fault meets reconciles of every age.
+	choreLengths = []time.Duration{3 * time.Second, 12 * time.Second, 30 * time.Second, time.Minute, 2 * time.Minute, 5 * time.Minute}
 
 	widgets   = widgetCRD.GVR()
 	gadgets   = gadgetCRD.GVR()
+	tickets   = ticketCRD.GVR()
+	bundles   = bundleCRD.GVR()
 	children  = corev1.SchemeGroupVersion.WithResource("configmaps")
 	deferreds = schema.GroupVersionResource{Group: "crdbus.dev", Version: "v1alpha1", Resource: "deferreds"}
 )
@@ -42,6 +56,8 @@ type traffic struct {
 	cluster *testbed.Cluster
 	history *history.File
 	values  int
+	// tickets has the names that may be in use, oldest first.
+	tickets []string
 }
 
 func (t *traffic) objects(resource schema.GroupVersionResource) dynamic.ResourceInterface {
@@ -58,7 +74,7 @@ func secret() *corev1.Secret {
 }
 
 func (t *traffic) populate(test testbed.T, planted string) {
-	t.cluster.Install(test, widgetCRD)
+	t.cluster.Install(test, widgetCRD, choreCRD, ticketCRD, relicCRD, bundleCRD)
 	s := secret()
 	s.Data = map[string][]byte{history.SecretKey: []byte(planted), "value": []byte(t.nextValue())}
 	s.Annotations = map[string]string{corev1.LastAppliedConfigAnnotation: fmt.Sprintf(`{"stringData":{%q:%q}}`, history.SecretKey, planted)}
@@ -69,13 +85,24 @@ func (t *traffic) populate(test testbed.T, planted string) {
 	for i := range widgetCount {
 		testbed.Must(test, t.editWidget(test.Context(), i, 0))
 	}
+	for i, length := range choreLengths {
+		t.cluster.Apply(test, choreCRD.Object(history.Namespace, fmt.Sprint("chore-", i), object{"workMillis": length.Milliseconds()}))
+	}
+	for i := range history.UntouchedCount {
+		name := history.UntouchedName(i)
+		t.cluster.Apply(test, ticketCRD.Object(history.Namespace, name, nil), relicCRD.Object(history.Namespace, name, nil))
+		testbed.Must(test, t.editBundle(test.Context(), name))
+	}
+	for range ticketCount {
+		testbed.Must(test, t.turnTickets(test.Context()))
+	}
 }
 
 func (t *traffic) run(ctx context.Context, seed uint64) {
 	random := rand.New(rand.NewPCG(seed, 0))
 	for ctx.Err() == nil {
 		stepCtx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 5*time.Second)
-		what, err := t.step(stepCtx, random.IntN(100), random.IntN(widgetCount), between(random, 0, 600*time.Millisecond))
+		what, err := t.step(stepCtx, random.IntN(130), random.IntN(widgetCount), between(random, 0, 600*time.Millisecond))
 		cancel()
 		if err == nil {
 			t.history.Record(history.Event{Type: history.Edited, Detail: what})
@@ -84,28 +111,52 @@ func (t *traffic) run(ctx context.Context, seed uint64) {
 	}
 }
 
-func (t *traffic) step(ctx context.Context, percent, i int, work time.Duration) (what string, err error) {
-	widget, deferred := widgetName(i), fmt.Sprint("deferred-", i%deferredCount)
+// step does one thing, which draw chooses by falling into its share of the numbers below 130.
+func (t *traffic) step(ctx context.Context, draw, i int, work time.Duration) (what string, err error) {
+	widget, deferred, bundle := widgetName(i), fmt.Sprint("deferred-", i%deferredCount), fmt.Sprint("bundle-", i%bundleCount)
 	switch {
-	case percent < 15:
+	case draw < 15:
 		return "edit " + widget + " slowly", t.editWidget(ctx, i, work)
-	case percent < 62:
+	case draw < 62:
 		return "edit " + widget, t.editWidget(ctx, i, 0)
-	case percent < 68:
+	case draw < 68:
 		return "delete " + widget, t.objects(widgets).Delete(ctx, widget, metav1.DeleteOptions{})
-	case percent < 85:
+	case draw < 85:
 		return "delete a child", t.deleteChild(ctx, i)
-	case percent < 88:
+	case draw < 88:
 		patch := fmt.Appendf(nil, `{"stringData":{"value":%q}}`, t.nextValue())
 		return "edit the Secret", t.cluster.Client.Patch(ctx, secret(), client.RawPatch(types.MergePatchType, patch))
-	case percent < 95:
+	case draw < 95:
 		return "edit " + deferred, t.editDeferred(ctx, deferred)
-	case percent < 96:
+	case draw < 96:
 		return "delete " + deferred, t.objects(deferreds).Delete(ctx, deferred, metav1.DeleteOptions{})
-	case percent < 98:
+	case draw < 98:
 		return "install gadgets", t.cluster.Client.Create(ctx, gadgetCRD.DeepCopy())
+	case draw < 100:
+		return "remove gadgets", t.cluster.Client.Delete(ctx, gadgetCRD.DeepCopy())
+	case draw < 108:
+		return "edit " + bundle, t.editBundle(ctx, bundle)
+	case draw < 110:
+		return "delete " + bundle, t.objects(bundles).Delete(ctx, bundle, metav1.DeleteOptions{})
 	}
-	return "remove gadgets", t.cluster.Client.Delete(ctx, gadgetCRD.DeepCopy())
+	return "turn the tickets", t.turnTickets(ctx)
+}
+
+func (t *traffic) editBundle(ctx context.Context, name string) error {
+	return t.apply(ctx, bundles, bundleCRD.Object(history.Namespace, name, object{"value": t.nextValue()}))
+}
+
+// turnTickets creates a ticket, and deletes the oldest.
+func (t *traffic) turnTickets(ctx context.Context) error {
+	name := "ticket-" + t.nextValue()
+	t.tickets = append(t.tickets, name)
+	err := t.apply(ctx, tickets, ticketCRD.Object(history.Namespace, name, nil))
+	if len(t.tickets) <= ticketCount {
+		return err
+	}
+	oldest := t.tickets[0]
+	t.tickets = t.tickets[1:]
+	return errors.Join(err, t.objects(tickets).Delete(ctx, oldest, metav1.DeleteOptions{}))
 }
 
 func widgetName(i int) string { return fmt.Sprint("widget-", i) }
@@ -139,8 +190,12 @@ func (t *traffic) apply(ctx context.Context, resource schema.GroupVersionResourc
 
 func (t *traffic) deleteChild(ctx context.Context, i int) error {
 	list, err := t.objects(children).List(ctx, metav1.ListOptions{})
-	if err != nil || len(list.Items) == 0 {
+	if err != nil {
 		return err
 	}
-	return t.objects(children).Delete(ctx, list.Items[i*len(list.Items)/widgetCount].GetName(), metav1.DeleteOptions{})
+	touchable := slices.DeleteFunc(list.Items, func(child unstructured.Unstructured) bool { return history.IsUntouched(child.GetName()) })
+	if len(touchable) == 0 {
+		return nil
+	}
+	return t.objects(children).Delete(ctx, touchable[i*len(touchable)/widgetCount].GetName(), metav1.DeleteOptions{})
 }

@@ -1,12 +1,15 @@
 // Package check judges the history of a fault run, with one checker for each promise.
 //
-// No checker compares a duration with a limit. They go by the order of events alone, so a slow
-// machine cannot make a correct history fail.
+// No checker requires that anything happen within a time. They go by the order of events, and use
+// durations only to tell which faults crdbus had to ride out. A slow machine makes faults longer, and
+// so excuses more.
 package check
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/crdbus/crdbus/integration/chaos/history"
 )
@@ -21,6 +24,7 @@ type Checker struct {
 var Converged = []Checker{
 	{"P1 order does not matter", sameEndState},
 	{"P2 no lost wake-up", noLostWakeUp},
+	{"P2 no lost deletion", noLostDeletion},
 }
 
 // AtRest must come true after Converged has, and the bystander has been edited.
@@ -30,6 +34,7 @@ var AtRest = []Checker{
 	{"P6 the bus is rebuilt from the cluster", busRebuilt},
 	{"P7 faults stay local", faultsStayLocal},
 	{"P9 every wait has a reason", waitsHaveReasons},
+	{"P10 every key runs on the new build, and then rests", untouchedAtRest},
 }
 
 // Always must never be false.
@@ -40,27 +45,46 @@ var Always = []Checker{
 	{"P4 no duplicate child", noDuplicateChild},
 	{"P5 attempts are durable", attemptsSurvive},
 	{"P8 Secret data stays off the bus", noLeak},
+	{"P10 no needless cancellation", noNeedlessCancellation},
+	{"P10 no needless reconcile", noNeedlessReconcile},
+	{"P10 no step back to an older build", noStepBack},
 	{"goroutines and memory are flat", flat},
 }
 
-// record is a history with its checkpoints picked out.
+// record is a history divided at its checkpoints.
 type record struct {
-	events      history.History
-	checkpoints []*history.Checkpoint
-	// last is the checkpoint to judge, and round the events since the one before it.
-	last  *history.Checkpoint
-	round history.History
+	events history.History
+	// rounds[0] is the start of the run, which has no faults.
+	rounds []round
+	// last is the checkpoint to judge.
+	last *history.Checkpoint
+}
+
+// round is a checkpoint, and what has happened since the one before it.
+type round struct {
+	events     history.History
+	faults     faults
+	checkpoint *history.Checkpoint
+	ended      history.Time
 }
 
 func newRecord(events history.History) record {
 	r, from := record{events: events}, 0
 	for i := range events {
-		if events[i].Type == history.Checked {
-			r.last, r.round, from = events[i].Checkpoint, events[from:i], i
-			r.checkpoints = append(r.checkpoints, r.last)
+		if event := &events[i]; event.Type == history.Checked {
+			r.rounds = append(r.rounds, round{events[from:i], faultsOf(events[from:i]), event.Checkpoint, event.At})
+			r.last, from = event.Checkpoint, i
 		}
 	}
 	return r
+}
+
+func (r record) lastRound() round { return r.rounds[len(r.rounds)-1] }
+
+// roundAt gives the index of the round that time t is in, or len(r.rounds) after the last.
+func (r record) roundAt(t history.Time) int {
+	i, _ := slices.BinarySearchFunc(r.rounds, t, func(round round, t history.Time) int { return cmp.Compare(round.ended, t) })
+	return i
 }
 
 // Run judges a history. Of the checkpoints it judges the last, because a run ends at its first failure.
@@ -95,6 +119,20 @@ type Totals struct {
 	ExcusedDuplicates int
 	// FlatProcesses counts the processes that lived long enough to be judged.
 	FlatProcesses int
+	// These count what the checkers of calm were shown.
+	Cancellations, UntouchedKeys, Deletions, StepsBack Cases
+}
+
+// Cases divides the occasions on which a promise could have been broken. Where it was Judged, that
+// would have failed the run. Where it was Excused, the faults were more than the promise covers.
+type Cases struct{ Judged, Excused int }
+
+func (c *Cases) add(count int, excused bool) {
+	if excused {
+		c.Excused += count
+	} else {
+		c.Judged += count
+	}
 }
 
 // Count adds up a history.
@@ -135,5 +173,9 @@ func Count(events history.History) Totals {
 		judged[id.PID] = true
 	}
 	totals.FlatProcesses = len(judged)
+	if r.last != nil {
+		totals.Cancellations, totals.UntouchedKeys = countCancellations(r), countReconciles(r)
+		totals.Deletions, totals.StepsBack = countDeletions(r), countStepsBack(r)
+	}
 	return totals
 }

@@ -25,7 +25,7 @@ func (s *story) do(name string, typ history.Type, objects ...history.Object) *hi
 	if len(words) == 1 {
 		words = []string{history.Widgets, "one", name}
 	}
-	return s.add(history.Event{Type: typ, Run: history.Run{PID: 1, Controller: words[0], Key: words[1], ID: name}, Objects: objects})
+	return s.add(history.Event{Type: typ, Run: history.Run{Host: history.Host{PID: 1}, Controller: words[0], Key: words[1], ID: name}, Objects: objects})
 }
 
 // leased starts a run and gives proof of its lease.
@@ -67,6 +67,7 @@ func goodCheckpoint() *history.Checkpoint {
 	return &history.Checkpoint{
 		Widgets:  []history.Widget{widget("one", true), widget(history.BystanderKey, false)},
 		Deferred: map[string]string{"late": "3"},
+		Bundles:  []history.Bundle{{Name: "one", Spec: "4", Status: "4", Annotation: "4", Child: "4"}},
 		Waits: map[string]history.Wait{
 			history.Stranded: {State: "Waiting", Reason: "phantoms." + history.Group},
 			history.Gated:    {State: "Waiting", Reason: "gadgets." + history.Group},
@@ -122,8 +123,11 @@ var badHistories = []struct {
 	{"P1 order", "a deferred object is not made", func(_ *story, at *history.Checkpoint) {
 		at.Gadgets = map[string]history.Gadget{"one": {Spec: "2", Status: "2"}}
 	}},
+	{"P1 order", "a hook's child is stale", func(_ *story, at *history.Checkpoint) { at.Bundles[0].Child = "3" }},
+	{"P1 order", "a hook's finalizer stays", func(_ *story, at *history.Checkpoint) { at.Bundles[0].Deleting = true }},
 	{"P1 no restart", "a crash", func(s *story, _ *history.Checkpoint) { s.add(history.Event{Type: history.Crashed}) }},
-	{"P2", "only an older value is seen", func(s *story, _ *history.Checkpoint) {
+	{"P2 no lost wake-up", "a new ticket is never seen", func(_ *story, at *history.Checkpoint) { at.Tickets = []string{"new"} }},
+	{"P2 no lost wake-up", "only an older value is seen", func(s *story, _ *history.Checkpoint) {
 		s.without(history.Observer, history.Read)
 		s.do("observer one o", history.Read, history.Object{Value: "1"})
 	}},
@@ -173,6 +177,12 @@ func TestEachCheckerRejectsABadHistory(t *testing.T) {
 	untested := slices.Concat(Converged, AtRest, Always)
 	for _, bad := range badHistories {
 		if _, err := judge(bad.change); err == nil || !strings.Contains(err.Error(), bad.promise) {
+			t.Errorf("%s: want %s broken, got %v", bad.name, bad.promise, err)
+		}
+		untested = slices.DeleteFunc(untested, func(c Checker) bool { return strings.HasPrefix(c.Promise, bad.promise) })
+	}
+	for _, bad := range uncalmHistories {
+		if err := bad.judge(); err == nil || !strings.Contains(err.Error(), bad.promise) {
 			t.Errorf("%s: want %s broken, got %v", bad.name, bad.promise, err)
 		}
 		untested = slices.DeleteFunc(untested, func(c Checker) bool { return strings.HasPrefix(c.Promise, bad.promise) })

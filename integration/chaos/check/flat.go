@@ -18,8 +18,8 @@ const (
 // so the two are separate series.
 func longSeries(r record) map[history.Process][]history.Process {
 	all, long := map[history.Process][]history.Process{}, map[history.Process][]history.Process{}
-	for _, checkpoint := range r.checkpoints {
-		for _, sample := range checkpoint.Processes {
+	for _, round := range r.rounds {
+		for _, sample := range round.checkpoint.Processes {
 			id := history.Process{Name: sample.Name, PID: sample.PID, Leading: sample.Leading}
 			if all[id] = append(all[id], sample); len(all[id]) >= minSamples {
 				long[id] = all[id]

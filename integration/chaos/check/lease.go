@@ -1,19 +1,30 @@
 package check
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
 	"github.com/crdbus/crdbus/integration/chaos/history"
 )
 
-// run is one reconcile that wrote, or tried to.
+// run is one reconcile, or one call of a hook.
 type run struct {
 	history.Run
 	began, ended history.Time
+	cancelled    *history.Event
 	admissions   []*history.Event
 	// accesses has its reads and acknowledged writes.
 	accesses []*history.Event
+}
+
+func (r *run) key() string { return r.Controller + "/" + r.Key }
+
+func (r *run) String() string {
+	if r.Replica == "" {
+		return fmt.Sprintf("call %s for %s", r.ID, r.key())
+	}
+	return fmt.Sprintf("run %s of %s (%s, process %d, build %s)", r.ID, r.key(), r.Replica, r.PID, r.Build)
 }
 
 // leasedAfter reports whether the run is known to have held its lease at some moment after t.
@@ -36,25 +47,42 @@ func (r *run) successor(rivals []*run) (first *history.Event) {
 	return first
 }
 
-// runsByKey groups the runs that compete for a lease, leaving out those that only read.
-func runsByKey(events history.History) map[string][]*run {
-	byID, byKey := map[string]*run{}, map[string][]*run{}
+// runsOf gives every run, in the order in which they began.
+func runsOf(events history.History) (runs []*run) {
+	byID := map[string]*run{}
 	for i := range events {
 		event := &events[i]
 		r := byID[event.Run.ID]
 		switch {
 		case event.Type == history.Began:
-			byID[event.Run.ID] = &run{Run: event.Run, began: event.At}
+			r = &run{Run: event.Run, began: event.At}
+			byID[r.ID], runs = r, append(runs, r)
 		case r == nil:
 		case event.Type == history.Admitted:
-			if r.admissions = append(r.admissions, event); len(r.admissions) == 1 {
-				key := r.Controller + "/" + r.Key
-				byKey[key] = append(byKey[key], r)
-			}
+			r.admissions = append(r.admissions, event)
+		case event.Type == history.Cancelled:
+			r.cancelled = event
 		case event.Type == history.Ended:
 			r.ended = event.At
 		default:
 			r.accesses = append(r.accesses, event)
+		}
+	}
+	slices.SortStableFunc(runs, func(a, b *run) int { return cmp.Compare(a.began, b.began) })
+	return runs
+}
+
+// operatorRuns leaves out the calls of hooks, which do not show the process or the context behind them.
+func operatorRuns(events history.History) []*run {
+	return slices.DeleteFunc(runsOf(events), func(r *run) bool { return r.Replica == "" })
+}
+
+// runsByKey groups the runs that compete for a lease, leaving out those that only read.
+func runsByKey(events history.History) map[string][]*run {
+	byKey := map[string][]*run{}
+	for _, r := range runsOf(events) {
+		if len(r.admissions) > 0 {
+			byKey[r.key()] = append(byKey[r.key()], r)
 		}
 	}
 	return byKey

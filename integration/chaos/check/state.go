@@ -27,6 +27,11 @@ func sameEndState(r record) error {
 			return err
 		}
 	}
+	for _, bundle := range r.last.Bundles {
+		if want := bundle.Spec; bundle != (history.Bundle{Name: bundle.Name, Spec: want, Status: want, Annotation: want, Child: want}) {
+			return fmt.Errorf("a bundle is %+v", bundle)
+		}
+	}
 	for name, gadget := range r.last.Gadgets {
 		if gadget.Status != gadget.Spec {
 			return fmt.Errorf("gadget %s has %+v", name, gadget)
@@ -76,13 +81,16 @@ func noLostWakeUp(r record) error {
 			missing[sighting{history.Gated, widget.Name, widget.Spec.Value}] = true
 		}
 	}
+	for _, ticket := range r.last.Tickets {
+		missing[sighting{history.Tickets, ticket, ""}], missing[sighting{history.RoutedTickets, ticket, ""}] = true, true
+	}
 	for i := len(r.events) - 1; i >= 0 && len(missing) > 0; i-- {
 		if event := &r.events[i]; event.Type == history.Read && len(event.Objects) == 1 {
 			delete(missing, sighting{event.Run.Controller, event.Run.Key, event.Objects[0].Value})
 		}
 	}
 	for lost := range missing {
-		return fmt.Errorf("%s never saw value %s of %s (%d missing in all)", lost.controller, lost.value, lost.key, len(missing))
+		return fmt.Errorf("%s never saw value %q of %s (%d missing in all)", lost.controller, lost.value, lost.key, len(missing))
 	}
 	return nil
 }
@@ -93,7 +101,7 @@ func LosesHeld(fault history.Fault) bool {
 }
 
 func timersSurvive(r record) error {
-	if slices.ContainsFunc(r.round, func(e history.Event) bool {
+	if slices.ContainsFunc(r.lastRound().events, func(e history.Event) bool {
 		return e.Type == history.Began && e.Run.Controller == history.Alarm && e.At > r.last.HealedAt
 	}) {
 		return nil
@@ -102,10 +110,10 @@ func timersSurvive(r record) error {
 }
 
 func attemptsSurvive(r record) error {
-	if len(r.checkpoints) < 2 || slices.ContainsFunc(r.round, func(e history.Event) bool { return LosesHeld(e.Fault) }) {
+	if len(r.rounds) < 2 || slices.ContainsFunc(r.lastRound().events, func(e history.Event) bool { return LosesHeld(e.Fault) }) {
 		return nil
 	}
-	stored := r.checkpoints[len(r.checkpoints)-2].Held[failing]
+	stored := r.rounds[len(r.rounds)-2].checkpoint.Held[failing]
 	if now, asked := r.last.Waits[failing]; asked && now.Attempts < stored {
 		return fmt.Errorf("%s had %d attempts stored, and now has %d", failing, stored, now.Attempts)
 	}

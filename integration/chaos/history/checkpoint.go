@@ -1,5 +1,10 @@
 package history
 
+import (
+	"fmt"
+	"strings"
+)
+
 // The kinds of the workload.
 const (
 	Group     = "faults.example.com"
@@ -11,6 +16,14 @@ const (
 	// KindPhantom is never installed.
 	KindPhantom = "Phantom"
 	KindChild   = "ConfigMap"
+	// KindChore has objects whose reconciles take long, and start again as soon as they end.
+	KindChore = "Chore"
+	// KindTicket has objects that are created and deleted. They have no finalizer, and no name is used twice.
+	KindTicket = "Ticket"
+	// KindRelic has only untouched objects, so its watch gets no events.
+	KindRelic = "Relic"
+	// KindBundle is the parent kind of the hook controllers.
+	KindBundle = "Bundle"
 
 	// SecretName holds the planted value under SecretKey, and under "value" what the traffic edits.
 	SecretName = "planted"
@@ -31,7 +44,36 @@ const (
 	Alarm = "alarm"
 	// Stranded waits for phantoms.
 	Stranded = "stranded"
+	// Chores has the long reconciles.
+	Chores = "chores"
+	// Tickets only reads tickets. RoutedTickets does so behind a predicate, so workers route its events.
+	Tickets       = "tickets"
+	RoutedTickets = "routed-tickets"
+	// Relics only reads relics.
+	Relics = "relics"
+	// Composite is a hook controller that keeps each bundle's status and child. Decorator is one that
+	// keeps an annotation.
+	Composite = "composite"
+	Decorator = "decorator"
 )
+
+// DecoratedAnnotation is where Decorator copies a bundle's value.
+const DecoratedAnnotation = Group + "/value"
+
+// UntouchedCount is how many tickets, relics and bundles are created before the first round and
+// never changed. Only a new build has a reason to reconcile them.
+const UntouchedCount = 10
+
+const untouchedPrefix = "untouched-"
+
+// UntouchedName names one of the untouched objects of a kind.
+func UntouchedName(i int) string { return fmt.Sprint(untouchedPrefix, i) }
+
+// IsUntouched reports whether a name is that of an untouched object, or of its child.
+func IsUntouched(name string) bool { return strings.HasPrefix(name, untouchedPrefix) }
+
+// Watchers is how many replicas the watcher has.
+const Watchers = 2
 
 // Concurrency is how many keys of a controller each worker runs at once.
 const Concurrency = 4
@@ -58,6 +100,11 @@ type Checkpoint struct {
 	Gadgets map[string]Gadget `json:"gadgets"`
 	// Deferred has the value of each wrapped gadget.
 	Deferred map[string]string `json:"deferred"`
+	Bundles  []Bundle          `json:"bundles"`
+	// Tickets has the names of those that exist.
+	Tickets []string `json:"tickets"`
+	// Release is the one that every operator runs.
+	Release Release `json:"release"`
 
 	// Waits is what crdbus says of a controller, a controller/key, or deferred/name.
 	Waits map[string]Wait `json:"waits"`
@@ -98,6 +145,16 @@ type Status struct {
 type Gadget struct {
 	Spec   string `json:"spec"`
 	Status string `json:"status"`
+}
+
+// Bundle has the value in a bundle's spec, and the copies of it that the hooks ask for.
+type Bundle struct {
+	Name       string `json:"name"`
+	Deleting   bool   `json:"deleting,omitempty"`
+	Spec       string `json:"spec"`
+	Status     string `json:"status"`
+	Annotation string `json:"annotation"`
+	Child      string `json:"child"`
 }
 
 // Wait is a state with its reason.

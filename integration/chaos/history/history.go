@@ -16,7 +16,7 @@ import (
 )
 
 // FormatVersion is the "v" field of every line.
-const FormatVersion = 1
+const FormatVersion = 2
 
 // Time is a reading of the machine's monotonic clock.
 type Time = time.Duration
@@ -36,12 +36,17 @@ const (
 	Began Type = "began"
 	// Read has the Objects that a Get or List returned.
 	Read Type = "read"
+	// Missed says that a Get found the run's own object gone.
+	Missed Type = "missed"
 	// Admitted says that the client let a write through, and so claims to have held the lease at
 	// some moment between Since and At.
 	Admitted Type = "admitted"
 	// Wrote has the object that the API server answered a write with.
 	Wrote Type = "wrote"
-	Ended Type = "ended"
+	// Cancelled says that the run's context ended before the run did, with the cause as its Detail.
+	// If the run was waiting to write, Since says from when.
+	Cancelled Type = "cancelled"
+	Ended     Type = "ended"
 )
 
 // What the harness records.
@@ -49,6 +54,10 @@ const (
 	Edited     Type = "edited"
 	FaultBegan Type = "fault"
 	FaultEnded Type = "healed"
+	// Started and Stopping bracket the life of a process, which their Run names. Stopping is recorded
+	// before the signal is sent.
+	Started  Type = "started"
+	Stopping Type = "stopping"
 	// Crashed is an exit that no fault asked for, or a failure to exit 0 on SIGTERM.
 	Crashed Type = "crashed"
 	Checked Type = "checkpoint"
@@ -63,19 +72,37 @@ type Event struct {
 	Since Time `json:"since,omitempty"`
 	Run   Run  `json:"run,omitzero"`
 
-	Objects    []Object    `json:"objects,omitempty"`
-	Fault      Fault       `json:"fault,omitempty"`
+	Objects []Object `json:"objects,omitempty"`
+	Fault   Fault    `json:"fault,omitempty"`
+	Effects Effects  `json:"effects,omitempty"`
+	// Worker is the replica that a fault was aimed at, if that is a worker. Its effects then touch no other.
+	Worker     string      `json:"worker,omitempty"`
 	Detail     string      `json:"detail,omitempty"`
 	Checkpoint *Checkpoint `json:"checkpoint,omitempty"`
 }
 
-// Run names one reconcile.
+// Run names one reconcile, or one call of a hook.
 type Run struct {
-	PID int `json:"pid"`
+	// Host is zero for the call of a hook.
+	Host
 	// ID is unique in the history.
-	ID         string `json:"id"`
-	Controller string `json:"controller"`
-	Key        string `json:"key"`
+	ID         string `json:"id,omitempty"`
+	Controller string `json:"controller,omitempty"`
+	Key        string `json:"key,omitempty"`
+}
+
+// Host is one process of a replica.
+type Host struct {
+	PID     int    `json:"pid,omitempty"`
+	Replica string `json:"replica,omitempty"`
+	Release
+}
+
+// Release is what the operator's Deployment asks for. It is zero for other programs.
+type Release struct {
+	// Rollout counts the changes of build, from 1. A rollback has an earlier Build and a later Rollout.
+	Rollout int    `json:"rollout,omitempty"`
+	Build   string `json:"build,omitempty"`
 }
 
 // Object is one version of an object.
@@ -88,16 +115,6 @@ type Object struct {
 	// Creator is the ID of the run that created a child.
 	Creator string `json:"creator,omitempty"`
 }
-
-// Fault names a kind of fault.
-type Fault string
-
-// The faults after which a promise starts afresh.
-const (
-	NATSWiped    Fault = "nats-wipe"
-	NATSDiskFull Fault = "nats-disk-full"
-	EtcdRestored Fault = "etcd-restore"
-)
 
 // History is events in the order of their recording, which is that of their times within one run.
 type History []Event

@@ -1,4 +1,4 @@
-// Operator is the worker of the fault runs and of the failover benchmarks. It records all that its
+// Operator is the worker of the fault runs and of the benchmark of faults. It records all that its
 // reconciles do in a history.
 package main
 
@@ -15,18 +15,13 @@ import (
 	"github.com/go-logr/logr"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/client-go/rest"
-	"sigs.k8s.io/controller-runtime/pkg/builder"
-	"sigs.k8s.io/controller-runtime/pkg/controller"
 	"sigs.k8s.io/controller-runtime/pkg/event"
 	"sigs.k8s.io/controller-runtime/pkg/handler"
 	ctrllog "sigs.k8s.io/controller-runtime/pkg/log"
-	"sigs.k8s.io/controller-runtime/pkg/manager"
 	"sigs.k8s.io/controller-runtime/pkg/manager/signals"
-	metricsserver "sigs.k8s.io/controller-runtime/pkg/metrics/server"
 	"sigs.k8s.io/controller-runtime/pkg/predicate"
 
 	"github.com/crdbus/crdbus/integration/chaos/history"
-	"github.com/crdbus/crdbus/internal/health"
 	"github.com/crdbus/crdbus/internal/kube"
 	"github.com/crdbus/crdbus/workers"
 )
@@ -35,7 +30,9 @@ var (
 	historyPath = flag.String("history", "", "file to record in")
 	listen      = flag.String("http-listen", "", "address of /readyz and /metrics")
 	build       = flag.String("build", "", "name of this build")
-	workload    = flag.String("workload", "all", "all, observer, or baseline: the observer on controller-runtime's manager")
+	rollout     = flag.Int("rollout", 0, "number of the rollout that brought this build")
+	replica     = flag.String("replica", "", "name of this replica")
+	workload    = flag.String("workload", "all", "all or observer")
 )
 
 func main() {
@@ -56,10 +53,9 @@ func serve(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	o := &operator{history: file}
-	if *workload == "baseline" {
-		return o.serveBaseline(ctx, config)
-	}
+	o := &operator{history: file, host: history.Host{
+		PID: os.Getpid(), Replica: *replica, Release: history.Release{Rollout: *rollout, Build: *build},
+	}}
 
 	config.Wrap(func(next http.RoundTripper) http.RoundTripper { return wire{next} })
 	w, err := workers.New(workers.Options{Config: config, HTTPListen: *listen, Build: *build, DrainTimeout: time.Second})
@@ -82,7 +78,7 @@ func serve(ctx context.Context) error {
 }
 
 func (o *operator) addControllers(w *workers.Worker) error {
-	widget, gadget := empty(history.KindWidget), empty(history.KindGadget)
+	widget, gadget, ticket := empty(history.KindWidget), empty(history.KindGadget), empty(history.KindTicket)
 	alarmEdited := predicate.Funcs{
 		CreateFunc: func(event.CreateEvent) bool { return false },
 		DeleteFunc: func(event.DeleteEvent) bool { return false },
@@ -101,28 +97,10 @@ func (o *operator) addControllers(w *workers.Worker) error {
 			Complete(o.recorded(history.Gated, observe)),
 		quick(history.Alarm).For(widget, alarmEdited).Complete(o.recorded(history.Alarm, ring)),
 		quick(history.Stranded).For(empty(history.KindPhantom)).Complete(o.recorded(history.Stranded, observe)),
+		quick(history.Chores).For(empty(history.KindChore)).Complete(o.recorded(history.Chores, doChore)),
+		quick(history.Tickets).For(ticket).Complete(o.recorded(history.Tickets, reading(history.KindTicket))),
+		quick(history.RoutedTickets).For(ticket, predicate.GenerationChangedPredicate{}).
+			Complete(o.recorded(history.RoutedTickets, reading(history.KindTicket))),
+		quick(history.Relics).For(empty(history.KindRelic)).Complete(o.recorded(history.Relics, reading(history.KindRelic))),
 	)
-}
-
-// serveBaseline leaves the election's timing, and all else about it, at the defaults.
-func (o *operator) serveBaseline(ctx context.Context, config *rest.Config) error {
-	m, err := manager.New(config, manager.Options{
-		LeaderElection: true, LeaderElectionID: "baseline", LeaderElectionNamespace: history.Namespace,
-		Metrics: metricsserver.Options{BindAddress: "0"},
-	})
-	if err != nil {
-		return err
-	}
-	o.client = m.GetClient()
-	err = builder.ControllerManagedBy(m).Named(history.Observer).For(empty(history.KindWidget)).
-		WithOptions(controller.Options{MaxConcurrentReconciles: history.Concurrency}).Complete(o.recorded(history.Observer, observe))
-	if err != nil {
-		return err
-	}
-	stop, err := health.Serve(ctx, *listen, func(context.Context) error { return nil })
-	if err != nil {
-		return err
-	}
-	defer stop()
-	return m.Start(ctx)
 }

@@ -32,6 +32,27 @@ func observe(ctx context.Context, r *run) (reconcile.Result, error) {
 	return reconcile.Result{}, client.IgnoreNotFound(err)
 }
 
+func reading(kind string) func(context.Context, *run) (reconcile.Result, error) {
+	return func(ctx context.Context, r *run) (reconcile.Result, error) {
+		_, err := r.get(ctx, kind)
+		return reconcile.Result{}, client.IgnoreNotFound(err)
+	}
+}
+
+// doChore writes all the time, so whenever its lease is not in force it is only waiting to write.
+func doChore(ctx context.Context, r *run) (reconcile.Result, error) {
+	object, err := r.get(ctx, history.KindChore)
+	if err != nil {
+		return reconcile.Result{}, client.IgnoreNotFound(err)
+	}
+	millis, _, _ := unstructured.NestedInt64(object.Object, "spec", "workMillis")
+	for end := time.Now().Add(time.Duration(millis) * time.Millisecond); time.Now().Before(end) && ctx.Err() == nil; {
+		r.awaitLease(ctx)
+		time.Sleep(200 * time.Millisecond)
+	}
+	return reconcile.Result{RequeueAfter: 100 * time.Millisecond}, ctx.Err()
+}
+
 func ring(context.Context, *run) (reconcile.Result, error) {
 	return reconcile.Result{RequeueAfter: time.Second}, nil
 }

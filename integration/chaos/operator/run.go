@@ -4,9 +4,10 @@ import (
 	"context"
 	"crypto/rand"
 	"net/http"
-	"os"
+	"sync/atomic"
 	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -20,6 +21,7 @@ const probePath = "/lease-probe"
 
 type operator struct {
 	history *history.File
+	host    history.Host
 	client  client.Client
 	// guarded is the worker's transport, which holds back a write that has no lease.
 	guarded http.RoundTripper
@@ -30,15 +32,23 @@ type run struct {
 	*operator
 	id       history.Run
 	calledAt history.Time
+	// waitingSince is when awaitLease was called, or zero once it has got through.
+	waitingSince atomic.Int64
 }
 
 type runKey struct{}
 
 func (o *operator) recorded(controller string, body func(context.Context, *run) (reconcile.Result, error)) reconcile.Func {
 	return func(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
-		r := &run{operator: o, id: history.Run{PID: os.Getpid(), ID: rand.Text()[:10], Controller: controller, Key: request.Name}}
+		r := &run{operator: o, id: history.Run{Host: o.host, ID: rand.Text()[:10], Controller: controller, Key: request.Name}}
 		r.record(history.Began)
 		defer r.record(history.Ended)
+		stop := context.AfterFunc(ctx, func() {
+			o.history.Record(history.Event{
+				Type: history.Cancelled, Run: r.id, Since: history.Time(r.waitingSince.Load()), Detail: context.Cause(ctx).Error(),
+			})
+		})
+		defer stop()
 		return body(context.WithValue(ctx, runKey{}, r), r)
 	}
 }
@@ -51,7 +61,11 @@ func (r *run) record(typ history.Type, objects ...history.Object) {
 func (r *run) get(ctx context.Context, kind string) (*unstructured.Unstructured, error) {
 	object := empty(kind)
 	r.calledAt = history.Now()
-	if err := r.client.Get(ctx, client.ObjectKey{Namespace: history.Namespace, Name: r.id.Key}, object); err != nil {
+	err := r.client.Get(ctx, client.ObjectKey{Namespace: history.Namespace, Name: r.id.Key}, object)
+	if apierrors.IsNotFound(err) {
+		r.record(history.Missed)
+	}
+	if err != nil {
 		return nil, err
 	}
 	r.record(history.Read, history.Describe(object))
@@ -74,6 +88,19 @@ func (r *run) write(ctx context.Context, object *unstructured.Unstructured, call
 func (r *run) probe(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Millisecond)
 	defer cancel()
+	r.sendProbe(ctx)
+}
+
+// awaitLease is a probe that waits, as a real write does, until the run may write or is cancelled.
+func (r *run) awaitLease(ctx context.Context) {
+	r.waitingSince.Store(int64(history.Now()))
+	r.sendProbe(ctx)
+	if ctx.Err() == nil {
+		r.waitingSince.Store(0)
+	}
+}
+
+func (r *run) sendProbe(ctx context.Context) {
 	request, err := http.NewRequestWithContext(ctx, http.MethodPost, probePath, nil)
 	if err != nil {
 		panic(err)

@@ -11,21 +11,35 @@ import (
 	"github.com/crdbus/crdbus/integration/testbed"
 )
 
-// startPatience is how long a fault waits for a new process, which another fault may be holding up.
-const startPatience = 5 * time.Second
+const (
+	// startPatience is how long a fault waits for a new process, which another fault may be holding up.
+	startPatience = 5 * time.Second
+
+	blink = 400 * time.Millisecond
+	// pastLease outlasts a worker's permission to write, and a standby's wait for a silent leader.
+	pastLease = 2500 * time.Millisecond
+	// pastPatience outlasts the 15 s for which crdbus puts up with silence.
+	pastPatience = 16 * time.Second
+)
 
 // Fault is one kind of fault.
 type Fault struct {
-	Name history.Fault
-	// Outage says that it can stop all work for seconds.
-	Outage bool
-	// Weight is its share among the outages, or among the other faults.
-	Weight int
+	Name    history.Fault
+	Effects history.Effects
 	// MaxHold is how long it lasts at most. It lasts at least MinHold.
 	MinHold, MaxHold time.Duration
 
-	// aim picks the target, and gives the lock that keeps other faults off it.
-	aim func(*Rig, Shot) (target string, lock *sync.Mutex, inject func())
+	aim func(*Rig, Shot) target
+}
+
+// target is what one shot breaks.
+type target struct {
+	name string
+	// worker is the replica's name, if the target is a worker.
+	worker string
+	// lock keeps other faults off the target.
+	lock   *sync.Mutex
+	inject func()
 }
 
 // Shot is one injection.
@@ -37,175 +51,187 @@ type Shot struct {
 	AtLeader bool
 }
 
-// The faults that other code names.
-const (
-	WorkerKill     history.Fault = "worker-kill"
-	DispatcherKill history.Fault = "dispatcher-kill"
-	WatcherKill    history.Fault = "watcher-kill"
-	RollingUpdate  history.Fault = "rolling-update"
-)
+// APILag is the one fault that needs the workload All.
+const APILag history.Fault = "api-lag"
 
-const outage, brief = true, false
+// What a fault can do when it takes one NATS node away, or all of them.
+const (
+	losesNode  = history.Silences | history.Disconnects | history.StopsStorage
+	losesNodes = losesNode | history.StopsBus
+	// splitsNodes may leave the leader on the smaller side.
+	splitsNodes = losesNode | history.Deposes
+)
 
 // Faults lists every kind of fault.
-var Faults = slices.Concat(
-	// A pause or partition outlasts the role's lease: 2 s for a worker's keys, 5 s for a leader.
-	roleFaults(worker, 2500*time.Millisecond),
-	roleFaults(dispatcher, 5500*time.Millisecond),
-	roleFaults(watcher, 5500*time.Millisecond),
-	[]Fault{
-		{"nats-leader-kill", brief, 1, 0, time.Second, (*Rig).aimAtNATSLeader},
-		{"nats-nats-partition", outage, 2, time.Second, 6 * time.Second, (*Rig).aimAtRoutes},
-		{"nats-restart", outage, 2, 0, time.Second, atAllNATS(func(*Rig, Shot) {}, func(_ *Rig, s Shot) { time.Sleep(s.Hold) })},
-		{history.NATSWiped, outage, 1, 0, 0, atAllNATS(func(*Rig, Shot) {}, (*Rig).wipe)},
-		{history.NATSDiskFull, outage, 1, 2 * time.Second, 4 * time.Second, atAllNATS((*Rig).runOutOfSpace, func(*Rig, Shot) {})},
-		{"watch-compaction", brief, 3, 200 * time.Millisecond, time.Second, (*Rig).aimAtWatches},
-		{"api-restart", outage, 1, 0, 0, atAPIServer(func(r *Rig, _ Shot) { r.startAPIServer() })},
-		{history.EtcdRestored, outage, 1, 2 * time.Second, 3 * time.Second, atAPIServer(func(r *Rig, s Shot) { r.restoreEtcd(s.Hold) })},
-		{RollingUpdate, outage, 1, 0, 0, func(r *Rig, _ Shot) (string, *sync.Mutex, func()) { return "everything", &r.rollout, r.rollOut }},
-	},
-)
+var Faults = slices.Concat(roleFaults(worker), roleFaults(dispatcher), roleFaults(watcher), []Fault{
+	{"worker-nats-outage", history.Silences | history.Disconnects, pastLease, 4 * time.Second, onLink(worker, toNATS, (*testbed.TCPProxy).Cut)},
+	{"worker-rollout", 0, blink, time.Second, atOperators((*releases).rollOut)},
+	{"worker-rollback", 0, blink, time.Second, atOperators((*releases).rollBack)},
+	{"rolling-update", losesNode | history.Deposes, 0, 0, at("everything", func(r *Rig) *sync.Mutex { return &r.rollout }, (*Rig).rollEverything)},
+
+	{"nats-leader-kill", losesNode, 0, time.Second, (*Rig).aimAtNATSLeader},
+	{"nats-nats-partition", splitsNodes, time.Second, 6 * time.Second, (*Rig).aimAtRoutes},
+	{"nats-restart", losesNodes, 0, time.Second, atAllNATS((*Rig).stopNATS)},
+	{"nats-outage", losesNodes, 3 * time.Second, 10 * time.Second, atAllNATS((*Rig).stopNATS)},
+	{history.NATSWiped, losesNodes | history.Forgets, 0, 0, atAllNATS((*Rig).wipe)},
+	{history.NATSDiskFull, losesNodes | history.Forgets, 2 * time.Second, 4 * time.Second, atAllNATS((*Rig).runOutOfSpace)},
+
+	{"api-slow", history.Slows, 2 * time.Second, 8 * time.Second, atAPISpeed((*Rig).slowAPI)},
+	{"api-stall", history.Silences, pastLease, 8 * time.Second, atAPISpeed((*Rig).stallAPI)},
+	{"api-429", 0, blink, time.Second, atAPIErrors((*Rig).throttleAPI)},
+	{"api-500", 0, blink, time.Second, atAPIErrors((*Rig).failAPI)},
+	{APILag, 0, blink, 4 * time.Second, at("second API server", func(r *Rig) *sync.Mutex { return &r.apiLag }, (*Rig).lagAPI)},
+	{"watch-compaction", history.ExpiresWatches, blink, time.Second, at("every watcher", func(r *Rig) *sync.Mutex { return &r.watches }, (*Rig).compact)},
+	{"api-restart", history.Silences | history.ExpiresWatches, 0, 0, atEtcd(func(r *Rig, _ Shot) { r.restartAPIServers(func() {}) })},
+	{history.EtcdRestored, history.Silences | history.ExpiresWatches | history.Deposes | history.Forgets, 2 * time.Second, 3 * time.Second, atEtcd((*Rig).restoreEtcd)},
+})
 
 // Inject waits for its target to be free, breaks it, and returns once the fault is lifted. It does
 // not wait for crdbus to recover.
 func (r *Rig) Inject(shot Shot) {
-	target, lock, inject := shot.Fault.aim(r, shot)
-	lock.Lock()
-	defer lock.Unlock()
+	target := shot.Fault.aim(r, shot)
+	target.lock.Lock()
+	defer target.lock.Unlock()
+	event := history.Event{Type: history.FaultBegan, Fault: shot.Fault.Name, Effects: shot.Fault.Effects, Worker: target.worker, Detail: target.name}
 	began := history.Now()
-	r.History.Record(history.Event{Type: history.FaultBegan, Fault: shot.Fault.Name, Detail: target})
-	inject()
-	r.History.Record(history.Event{Type: history.FaultEnded, Fault: shot.Fault.Name, Detail: target, Since: began})
+	r.History.Record(event)
+	target.inject()
+	event.Type, event.Since = history.FaultEnded, began
+	r.History.Record(event)
 }
 
-func roleFaults(role role, pastLease time.Duration) []Fault {
-	const blink = 400 * time.Millisecond
-	leads := role != worker
+func roleFaults(role role) []Fault {
+	// No fault of a watcher has an effect that excuses anything. A worker that is stopped loses its
+	// own reconciles, which the record of its stop shows.
+	var stopped, paused, offNATS, offAPI history.Effects
+	switch role {
+	case worker:
+		paused, offNATS = history.Silences, history.Silences|history.Disconnects
+	case dispatcher:
+		const all = history.Silences | history.Deposes
+		stopped, paused, offNATS, offAPI = all, all, all, all
+	case watcher:
+	}
 	name := func(what string) history.Fault { return history.Fault(string(role) + "-" + what) }
-	onProcess := func(replaces bool, act func(*replica, *instance, time.Duration)) func(*Rig, Shot) (string, *sync.Mutex, func()) {
-		return func(r *Rig, s Shot) (string, *sync.Mutex, func()) {
-			p, target := r.pick(role, s, replaces)
-			return target, &p.life, func() { act(p, p.current.Load(), s.Hold) }
-		}
+	freeze, cut := (*testbed.TCPProxy).Freeze, (*testbed.TCPProxy).Cut
+	return []Fault{
+		{name("kill"), stopped, 0, blink, restarting(role, (*replica).kill)},
+		{name("sigterm"), stopped, 0, blink, restarting(role, (*replica).terminate)},
+		{name("pause"), paused, pastLease, 8 * time.Second, pausing(role)},
+		{name("long-pause"), paused, pastPatience, pastPatience + blink, pausing(role)},
+		{name("nats-partition"), offNATS, pastPatience, pastPatience + blink, onLink(role, toNATS, freeze)},
+		{name("api-partition"), offAPI, pastPatience, pastPatience + blink, onLink(role, toAPI, freeze)},
+		{name("nats-reset"), offNATS &^ history.Silences, 0, blink, onLink(role, toNATS, cut)},
+		{name("api-reset"), 0, 0, blink, onLink(role, toAPI, cut)},
 	}
-	onLink := func(to peer, how func(*testbed.TCPProxy)) func(*Rig, Shot) (string, *sync.Mutex, func()) {
-		return func(r *Rig, s Shot) (string, *sync.Mutex, func()) {
-			p, target := r.pick(role, s, false)
-			return target, &p.links[to].Mutex, func() { p.links[to].breakFor(r.t, s.Hold, how) }
-		}
-	}
-	faults := []Fault{
-		{name("kill"), leads, 3, 0, blink, onProcess(true, func(p *replica, i *instance, hold time.Duration) {
-			i.kill()
-			time.Sleep(hold)
-			awaitBriefly(p.start().alive)
-		})},
-		{name("pause"), leads, 2, pastLease, pastLease + blink, onProcess(false, func(_ *replica, i *instance, hold time.Duration) {
-			i.Pause()
-			time.Sleep(hold)
-			i.Resume()
-		})},
-		{name("sigterm"), brief, 2, 0, blink, onProcess(true, func(p *replica, i *instance, hold time.Duration) {
-			p.terminate(i)
-			time.Sleep(hold)
-			awaitBriefly(p.start().alive)
-		})},
-	}
-	for _, to := range []peer{toNATS, toAPI} {
-		faults = append(faults,
-			Fault{name(string(to) + "-partition"), leads, 1, pastLease, pastLease + blink, onLink(to, (*testbed.TCPProxy).Freeze)},
-			Fault{name(string(to) + "-reset"), brief, 3, 0, blink, onLink(to, (*testbed.TCPProxy).Cut)})
-	}
-	return faults
 }
 
-func (r *Rig) pick(role role, shot Shot, replaces bool) (*replica, string) {
+func restarting(role role, stop func(*replica, *instance)) func(*Rig, Shot) target {
+	return func(r *Rig, s Shot) target {
+		p, target := r.pick(role, s, true)
+		target.lock, target.inject = &p.life, func() {
+			stop(p, p.current.Load())
+			time.Sleep(s.Hold)
+			awaitBriefly(p.start().alive)
+		}
+		return target
+	}
+}
+
+func pausing(role role) func(*Rig, Shot) target {
+	return func(r *Rig, s Shot) target {
+		p, target := r.pick(role, s, false)
+		target.lock, target.inject = &p.life, func() {
+			i := p.current.Load()
+			i.Pause()
+			time.Sleep(s.Hold)
+			i.Resume()
+		}
+		return target
+	}
+}
+
+func onLink(role role, to peer, how func(*testbed.TCPProxy)) func(*Rig, Shot) target {
+	return func(r *Rig, s Shot) target {
+		p, target := r.pick(role, s, false)
+		target.lock, target.inject = &p.links[to].Mutex, func() { p.links[to].breakFor(r.t, s.Hold, how) }
+		return target
+	}
+}
+
+func (r *Rig) pick(role role, shot Shot, replaces bool) (*replica, target) {
 	candidates := slices.DeleteFunc(r.withRole(role), func(p *replica) bool { return replaces && p.spared() })
-	if shot.AtLeader && (role != worker || r.options.Workload == Baseline) {
+	p := candidates[shot.Pick%len(candidates)]
+	if role == worker {
+		return p, target{name: p.name, worker: p.name}
+	}
+	if shot.AtLeader {
 		for _, p := range candidates {
 			if sample, _ := p.sample(300 * time.Millisecond); sample.Leading {
-				return p, p.name + " (leader)"
+				return p, target{name: p.name + " (leader)"}
 			}
 		}
 	}
-	p := candidates[shot.Pick%len(candidates)]
-	return p, p.name
+	return p, target{name: p.name}
 }
 
 func (p *replica) spared() bool { return p.first && p.rig.Spare.Load() }
 
-func (r *Rig) aimAtNATSLeader(s Shot) (string, *sync.Mutex, func()) {
+// at aims at a target that is the same for every shot.
+func at(name string, lock func(*Rig) *sync.Mutex, inject func(*Rig, Shot)) func(*Rig, Shot) target {
+	return func(r *Rig, s Shot) target {
+		return target{name: name, lock: lock(r), inject: func() { inject(r, s) }}
+	}
+}
+
+func atOperators(change func(*releases)) func(*Rig, Shot) target {
+	return at("every operator", func(r *Rig) *sync.Mutex { return &r.rollout }, func(r *Rig, s Shot) { r.rollOperators(change, s.Hold) })
+}
+
+func atAllNATS(inject func(*Rig, Shot)) func(*Rig, Shot) target {
+	return at("all nodes", func(r *Rig) *sync.Mutex { return &r.NATS.mu }, inject)
+}
+
+func atAPISpeed(inject func(*Rig, Shot)) func(*Rig, Shot) target {
+	return at("every request", func(r *Rig) *sync.Mutex { return &r.apiSpeed }, inject)
+}
+
+func atAPIErrors(inject func(*Rig, Shot)) func(*Rig, Shot) target {
+	return at("a third of the requests", func(r *Rig) *sync.Mutex { return &r.apiErrors }, inject)
+}
+
+func atEtcd(inject func(*Rig, Shot)) func(*Rig, Shot) target {
+	return at("etcd and the API servers", func(r *Rig) *sync.Mutex { return &r.etcd }, inject)
+}
+
+func (r *Rig) aimAtNATSLeader(s Shot) target {
 	leader := r.NATS.leader(s.Pick)
-	return leader.Name, &r.NATS.mu, func() { r.NATS.restart([]*node{leader}, func() { time.Sleep(s.Hold) }) }
+	return target{name: leader.Name, lock: &r.NATS.mu, inject: func() { r.NATS.restart([]*node{leader}, func() { time.Sleep(s.Hold) }) }}
 }
 
 // aimAtRoutes also parts the replicas on that node from those on the others.
-func (r *Rig) aimAtRoutes(s Shot) (string, *sync.Mutex, func()) {
+func (r *Rig) aimAtRoutes(s Shot) target {
 	leader := r.NATS.leader(s.Pick)
-	return leader.Name, &r.NATS.mu, func() { leader.routes.breakFor(r.t, s.Hold, (*testbed.TCPProxy).Freeze) }
+	return target{name: leader.Name, lock: &r.NATS.mu, inject: func() { leader.routes.breakFor(r.t, s.Hold, (*testbed.TCPProxy).Freeze) }}
 }
 
-func atAllNATS(before, whileDown func(*Rig, Shot)) func(*Rig, Shot) (string, *sync.Mutex, func()) {
-	return func(r *Rig, s Shot) (string, *sync.Mutex, func()) {
-		return "all nodes", &r.NATS.mu, func() {
-			before(r, s)
-			r.NATS.restart(r.NATS.nodes[:], func() { whileDown(r, s) })
-		}
-	}
-}
+func (r *Rig) stopNATS(s Shot) { r.NATS.restart(r.NATS.nodes[:], func() { time.Sleep(s.Hold) }) }
 
 func (r *Rig) wipe(Shot) {
-	if r.options.BeforeWipe != nil {
-		r.options.BeforeWipe()
-	}
-	for _, node := range r.NATS.nodes {
-		testbed.Must(r.t, os.RemoveAll(filepath.Join(r.NATS.StoreDir, node.Name)))
-	}
+	r.NATS.restart(r.NATS.nodes[:], func() {
+		if r.options.BeforeWipe != nil {
+			r.options.BeforeWipe()
+		}
+		for _, node := range r.NATS.nodes {
+			testbed.Must(r.t, os.RemoveAll(filepath.Join(r.NATS.StoreDir, node.Name)))
+		}
+	})
 }
 
 func (r *Rig) runOutOfSpace(s Shot) {
 	r.NATS.fillDisks()
 	time.Sleep(s.Hold)
-}
-
-func (r *Rig) aimAtWatches(s Shot) (string, *sync.Mutex, func()) {
-	s.AtLeader = true
-	p, target := r.pick(watcher, s, false)
-	return target, &r.watches, func() { p.watches.compact(s.Hold) }
-}
-
-func atAPIServer(act func(*Rig, Shot)) func(*Rig, Shot) (string, *sync.Mutex, func()) {
-	return func(r *Rig, s Shot) (string, *sync.Mutex, func()) {
-		return "API server", &r.apiServer, func() { act(r, s) }
-	}
-}
-
-// rollOut replaces every pod as an upgrade does: all Deployments at once, each starting a new pod
-// before it stops an old one. The workers get a new build.
-func (r *Rig) rollOut() {
-	r.builds.Add(1)
-	var deployments sync.WaitGroup
-	if r.NATS != nil {
-		deployments.Go(r.NATS.roll)
-	}
-	for _, role := range []role{watcher, dispatcher, worker} {
-		deployments.Go(func() {
-			for _, p := range r.withRole(role) {
-				if !p.spared() {
-					p.replace()
-				}
-			}
-		})
-	}
-	deployments.Wait()
-}
-
-func (p *replica) replace() {
-	p.life.Lock()
-	defer p.life.Unlock()
-	old := p.current.Load()
-	awaitBriefly(p.start().ready)
-	p.terminate(old)
+	r.NATS.restart(r.NATS.nodes[:], func() {})
 }
 
 func awaitBriefly(ready func() error) {

@@ -36,8 +36,8 @@ type replica struct {
 	builtin bool
 	env     []string
 
-	links   map[peer]*link
-	watches *watchBreaker // only for a watcher
+	links map[peer]*link
+	api   *testbed.APIProxy
 	// life is held by the fault that acts on the process.
 	life    sync.Mutex
 	current atomic.Pointer[instance]
@@ -71,6 +71,7 @@ func (l *link) breakFor(t testbed.T, hold time.Duration, how func(*testbed.TCPPr
 type instance struct {
 	*process.Process
 	address string
+	host    history.Host
 	// doomed is set before the rig ends the process.
 	doomed atomic.Bool
 }
@@ -79,16 +80,17 @@ func (r *Rig) addReplica(role role, builtin bool) {
 	t, number := r.t, len(r.withRole(role))+1
 	p := &replica{rig: r, role: role, name: fmt.Sprint(role, "-", number), first: number == 1, builtin: builtin}
 	p.links = map[peer]*link{toNATS: {}, toAPI: {}}
-	p.env = slices.Concat(r.options.Env, []string{"KUBECONFIG=" + p.linkToAPI().Kubeconfig, "GORACE=halt_on_error=1 atexit_sleep_ms=0"})
-	if r.NATS != nil {
-		var urls []string
-		for _, node := range r.NATS.nodes {
-			proxy := testbed.NewTCPProxy(t, node.Address)
-			proxy.Tap(r.options.Tap)
-			p.links[toNATS].proxies, urls = append(p.links[toNATS].proxies, proxy), append(urls, "nats://"+proxy.Address)
-		}
-		p.env = append(p.env, "NATS_URL="+strings.Join(urls, ","))
+	p.api = testbed.NewAPIProxy(t, r.Cluster.Access, r.furtherAPIServers()...)
+	p.links[toAPI].proxies = []*testbed.TCPProxy{p.api.TCPProxy}
+	var urls []string
+	for _, node := range r.NATS.nodes {
+		proxy := testbed.NewTCPProxy(t, node.Address)
+		proxy.Tap(r.options.Tap)
+		p.links[toNATS].proxies, urls = append(p.links[toNATS].proxies, proxy), append(urls, "nats://"+proxy.Address)
 	}
+	p.env = slices.Concat(r.options.Env, []string{
+		"KUBECONFIG=" + p.api.Kubeconfig, "NATS_URL=" + strings.Join(urls, ","), "GORACE=halt_on_error=1 atexit_sleep_ms=0",
+	})
 	r.replicas = append(r.replicas, p)
 	p.start()
 }
@@ -97,26 +99,16 @@ func (r *Rig) withRole(role role) []*replica {
 	return slices.DeleteFunc(slices.Clone(r.replicas), func(p *replica) bool { return p.role != role })
 }
 
-func (p *replica) linkToAPI() testbed.Access {
-	t, access := p.rig.t, p.rig.Cluster.Access
-	if p.role == watcher {
-		proxy := testbed.NewAPIProxy(t, access)
-		p.watches, p.links[toAPI].proxies = newWatchBreaker(proxy), []*testbed.TCPProxy{proxy.TCPProxy}
-		return proxy.Access
-	}
-	config := *access.Config
-	proxy := testbed.NewTCPProxy(t, strings.TrimPrefix(config.Host, "https://"))
-	config.Host, p.links[toAPI].proxies = "https://"+proxy.Address, []*testbed.TCPProxy{proxy}
-	return testbed.NewAccess(t, &config)
-}
+func (p *replica) isOperator() bool { return p.role == worker && !p.builtin }
 
-func (p *replica) command() (dir string, args []string) {
-	switch r := p.rig; {
+func (p *replica) command(release history.Release) (dir string, args []string) {
+	switch options := p.rig.options; {
 	case p.builtin:
-		return "cmd/crdbus", []string{"worker", "--hooks=false"}
-	case p.role == worker:
+		return "cmd/crdbus", []string{"worker", "--cache-flush-interval=24h"} // No periodic resync falls within a run.
+	case p.isOperator():
 		return "integration/chaos/operator", []string{
-			"--history", HistoryPath(r.options.Dir), "--workload", string(r.options.Workload), "--build", fmt.Sprint(r.builds.Load()),
+			"--history", HistoryPath(options.Dir), "--workload", string(options.Workload),
+			"--replica", p.name, "--build", release.Build, "--rollout", strconv.Itoa(release.Rollout),
 		}
 	}
 	return "cmd/crdbus", []string{string(p.role), "--stream-replicas=3"}
@@ -124,13 +116,21 @@ func (p *replica) command() (dir string, args []string) {
 
 // start makes a new process the current one, and leaves any old one running.
 func (p *replica) start() *instance {
-	t, i := p.rig.t, &instance{address: testbed.FreeAddress(p.rig.t)}
-	dir, args := p.command()
+	t, i := p.rig.t, &instance{address: testbed.FreeAddress(p.rig.t), host: history.Host{Replica: p.name}}
+	if p.isOperator() {
+		i.host.Release = p.rig.Release()
+	}
+	dir, args := p.command(i.host.Release)
 	cmd := testbed.Command(testbed.Build(t, dir), p.env, append(args, "--http-listen", i.address)...)
 	var err error
 	i.Process, err = process.Start(cmd, filepath.Join(p.rig.LogDir(), fmt.Sprintf("%s.%03d.log", p.name, p.starts.Add(1))))
 	testbed.Must(t, err)
-	t.Cleanup(i.kill)
+	i.host.PID = i.PID()
+	p.rig.History.Record(history.Event{Type: history.Started, Run: history.Run{Host: i.host}})
+	t.Cleanup(func() {
+		i.doomed.Store(true)
+		i.Kill()
+	})
 	p.current.Store(i)
 	go func() {
 		if err := i.Wait(context.Background()); !i.doomed.Load() {
@@ -145,13 +145,18 @@ func (p *replica) crash(i *instance, err error) {
 	p.rig.crashed.Store(true)
 }
 
-func (i *instance) kill() {
+func (p *replica) doom(i *instance) {
 	i.doomed.Store(true)
+	p.rig.History.Record(history.Event{Type: history.Stopping, Run: history.Run{Host: i.host}})
+}
+
+func (p *replica) kill(i *instance) {
+	p.doom(i)
 	i.Kill()
 }
 
 func (p *replica) terminate(i *instance) {
-	i.doomed.Store(true)
+	p.doom(i)
 	ctx, cancel := context.WithTimeout(context.Background(), testbed.Patience)
 	defer cancel()
 	// A process that has only just started has no handler yet.
@@ -186,7 +191,7 @@ func (p *replica) sample(patience time.Duration) (history.Process, error) {
 			sample.Goroutines = int(value)
 		case "go_memstats_next_gc_bytes":
 			sample.HeapGoal = int(value)
-		case "crdbus_leader", "leader_election_master_status":
+		case "crdbus_leader":
 			sample.Leading = value == 1
 		}
 	}

@@ -8,21 +8,22 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"sync/atomic"
 
 	"github.com/crdbus/crdbus/integration/chaos/history"
+	"github.com/crdbus/crdbus/integration/devcluster"
 	"github.com/crdbus/crdbus/integration/testbed"
 )
 
 // Workload selects what the workers run.
 type Workload string
 
-// The workloads. Baseline is Observer on controller-runtime's manager, with no crdbus.
+// The workloads. Only All has a second API server, and `crdbus worker` beside the operators.
 const (
 	All      Workload = "all"
 	Observer Workload = "observer"
-	Baseline Workload = "baseline"
 )
 
 // Options configure a Rig.
@@ -44,16 +45,18 @@ type Rig struct {
 	Cluster *testbed.Cluster
 	NATS    *NATS
 	// Spare keeps each role's first replica from being replaced, so that a leak has time to show.
+	// Meanwhile the operators keep their build.
 	Spare atomic.Bool
 
 	t        testbed.T
 	options  Options
 	replicas []*replica
 	crashed  atomic.Bool
-	builds   atomic.Int32
+	releases releases
+	second   *devcluster.Second
 
 	// Each of these is held by one fault at a time.
-	apiServer, watches, rollout sync.Mutex
+	etcd, apiSpeed, apiErrors, apiLag, watches, rollout sync.Mutex
 }
 
 // New starts the system on a cluster that has the workload's kinds, and returns once it is ready.
@@ -66,12 +69,12 @@ func New(t testbed.T, cluster *testbed.Cluster, options Options) *Rig {
 	testbed.Must(t, err)
 	t.Cleanup(func() { testbed.Must(t, r.History.Close()) })
 
-	roles := []role{worker, worker}
-	if options.Workload != Baseline {
-		r.NATS = newNATS(t, r.LogDir())
-		roles = append(roles, worker, watcher, watcher, dispatcher, dispatcher)
+	r.NATS = newNATS(t, r.LogDir())
+	if options.Workload == All {
+		r.startSecondAPIServer()
 	}
-	for _, role := range roles {
+	r.releases.rollOut()
+	for _, role := range slices.Concat([]role{worker, worker, worker, dispatcher, dispatcher}, slices.Repeat([]role{watcher}, history.Watchers)) {
 		r.addReplica(role, false)
 	}
 	if options.Workload == All {
