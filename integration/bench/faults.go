@@ -27,10 +27,15 @@ const (
 
 var editedKind = testbed.NewCRDIn(history.Group, history.KindWidget)
 
+// unmeasuredFaults leaves out a fault that needs a second API server, and those that differ from
+// another only in ways that an edit's wait does not show.
+var unmeasuredFaults = []history.Fault{rig.APILag, "dispatcher-long-pause", "watcher-long-pause", "worker-rollback"}
+
 func faultEffects(b *bench) {
 	cluster := b.installedCluster()
 	cluster.Install(b, editedKind)
-	faults := rig.Faults[:b.size(len(rig.Faults), 3)]
+	faults := slices.DeleteFunc(slices.Clone(rig.Faults), func(fault rig.Fault) bool { return slices.Contains(unmeasuredFaults, fault.Name) })
+	faults = faults[:b.size(len(faults), 3)]
 	b.trials(func(t testbed.T) {
 		e := startEditing(t, cluster)
 		for _, fault := range faults {
