@@ -46,7 +46,7 @@ func (d *Dispatcher) Lead(ctx context.Context, term *election.Term) error {
 	// The loop has ended, so nothing is granted after the leases have been listed.
 	state.now().StepDown()
 	l.storeRoster()
-	store.StepDown(context.WithoutCancel(ctx), state.core, nil)
+	store.StepDown(context.WithoutCancel(ctx), state.core)
 	return nil
 }
 
@@ -107,7 +107,7 @@ func (l *leader) act(ctx context.Context) {
 	state := l.state.now()
 	if reconnects := l.conn.Reconnects(); reconnects != l.reconnects {
 		l.reconnects = reconnects
-		state.Reconnected()
+		state.StoodStill()
 		l.server.Hello()
 	} else if l.standingStill {
 		state.StoodStill()
@@ -129,6 +129,9 @@ func (l *leader) act(ctx context.Context) {
 	}
 	for _, scan := range actions.Scans {
 		l.watcher.fetchPage(ctx, scan)
+	}
+	for _, replay := range actions.Replays {
+		l.watcher.fetchHistory(ctx, replay)
 	}
 	if state.NeedsCatalog() {
 		l.watcher.fetchCatalog(ctx)

@@ -50,5 +50,15 @@ func (w *watcherRequests) fetchPage(ctx context.Context, scan core.Scan) {
 	})
 }
 
+func (w *watcherRequests) fetchHistory(ctx context.Context, replay core.Replay) {
+	w.running.Go(func() {
+		var page *protocol.History
+		if history, err := w.watcher.History(ctx, replay.Request); err == nil {
+			page = &history
+		}
+		w.state.call(ctx, func() { w.state.core.Replayed(replay.ID, page) })
+	})
+}
+
 // wait returns once every request has ended, as each does when its context ends.
 func (w *watcherRequests) wait() { w.running.Wait() }

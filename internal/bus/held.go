@@ -26,42 +26,80 @@ func (c *Conn) heldStream(ctx context.Context) (jetstream.JetStream, jetstream.S
 	return js, stream, err
 }
 
-// LoadHeld reads all of HELD.
-func (c *Conn) LoadHeld(ctx context.Context) (protocol.Stored, error) {
-	var stored protocol.Stored
+// LoadCheckpoints reads the controllers and their checkpoints, in time that does not grow with the keys'
+// records. It leaves out a checkpoint that is damaged.
+func (c *Conn) LoadCheckpoints(ctx context.Context) (stored protocol.Stored, _ error) {
 	_, stream, err := c.heldStream(ctx)
-	if err != nil || stream.CachedInfo().State.Msgs == 0 {
+	if err != nil {
 		return stored, err
 	}
-	consumer, err := stream.CreateConsumer(ctx, jetstream.ConsumerConfig{
-		AckPolicy: jetstream.AckNonePolicy, MemoryStorage: true, Replicas: 1, InactiveThreshold: 2 * heldTimeout,
+	var checkpoints []storedCheckpoint
+	err = readHeld(ctx, stream, []string{heldControllerPrefix + ">", heldCheckpointPrefix + ">"}, func(msg *nats.Msg) {
+		if strings.HasPrefix(msg.Subject, heldCheckpointPrefix) {
+			Handle(c, msg, func(checkpoint storedCheckpoint) { checkpoints = append(checkpoints, checkpoint) })
+		} else {
+			c.addStored(&stored, msg)
+		}
 	})
 	if err != nil {
 		return stored, err
 	}
-	stored.Keys = make([]protocol.KeyRecord, 0, consumer.CachedInfo().NumPending)
-	for left := consumer.CachedInfo().NumPending; left > 0; {
-		want := min(left, 4096)
-		batch, err := consumer.Fetch(int(want), jetstream.FetchMaxWait(heldTimeout))
-		if err != nil {
+	for i := range checkpoints {
+		switch err := readOwed(ctx, stream, &checkpoints[i]); {
+		case errors.Is(err, protocol.ErrMalformed):
+			c.log.Warn("a checkpoint is damaged, so its controller is resynced", "controller", checkpoints[i].Controller, "error", err)
+		case err != nil:
 			return stored, err
-		}
-		for msg := range batch.Messages() {
-			want, left = want-1, left-1
-			c.addStored(&stored, &nats.Msg{Subject: msg.Subject(), Data: msg.Data()})
-		}
-		if want > 0 {
-			return stored, errors.Join(fmt.Errorf("%s stopped with %d records unread", StreamHeld, left), batch.Error())
+		default:
+			stored.Checkpoints = append(stored.Checkpoints, checkpoints[i].Checkpoint)
 		}
 	}
 	return stored, nil
 }
 
+// LoadHeld reads the records of all controllers and keys.
+func (c *Conn) LoadHeld(ctx context.Context) (stored protocol.Stored, _ error) {
+	_, stream, err := c.heldStream(ctx)
+	if err != nil {
+		return stored, err
+	}
+	stored.Keys = make([]protocol.KeyRecord, 0, stream.CachedInfo().State.Msgs)
+	err = readHeld(ctx, stream, []string{heldControllerPrefix + ">", heldKeyPrefix + ">"}, func(msg *nats.Msg) { c.addStored(&stored, msg) })
+	return stored, err
+}
+
+// readHeld passes each message that matches one of the filters to handle.
+func readHeld(ctx context.Context, stream jetstream.Stream, filters []string, handle func(*nats.Msg)) error {
+	if stream.CachedInfo().State.Msgs == 0 {
+		return nil
+	}
+	consumer, err := stream.CreateConsumer(ctx, jetstream.ConsumerConfig{
+		FilterSubjects: filters, AckPolicy: jetstream.AckNonePolicy, MemoryStorage: true, Replicas: 1, InactiveThreshold: 2 * heldTimeout,
+	})
+	if err != nil {
+		return err
+	}
+	for left := consumer.CachedInfo().NumPending; left > 0; {
+		want := min(left, 4096)
+		batch, err := consumer.Fetch(int(want), jetstream.FetchMaxWait(heldTimeout))
+		if err != nil {
+			return err
+		}
+		for msg := range batch.Messages() {
+			want, left = want-1, left-1
+			handle(&nats.Msg{Subject: msg.Subject(), Data: msg.Data()})
+		}
+		if want > 0 {
+			return errors.Join(fmt.Errorf("%s stopped with %d records unread", StreamHeld, left), batch.Error())
+		}
+	}
+	return nil
+}
+
 func (c *Conn) addStored(stored *protocol.Stored, msg *nats.Msg) {
-	switch {
-	case strings.HasPrefix(msg.Subject, heldKeyPrefix):
+	if strings.HasPrefix(msg.Subject, heldKeyPrefix) {
 		Handle(c, msg, func(r protocol.KeyRecord) { stored.Keys = append(stored.Keys, r) })
-	case strings.HasPrefix(msg.Subject, heldControllerPrefix):
+	} else {
 		Handle(c, msg, func(r protocol.ControllerRecord) { stored.Controllers = append(stored.Controllers, r) })
 	}
 }
@@ -75,29 +113,35 @@ func (c *Conn) WriteHeld(ctx context.Context, change protocol.Stored) error {
 	defer js.CleanupPublisher()
 	purge := func(subject string) error { return stream.Purge(ctx, jetstream.WithPurgeSubject(subject)) }
 	for _, name := range change.Forgotten {
-		if err := errors.Join(purge(heldKeyPrefix+token(name)+".>"), purge(heldControllerSubject(name))); err != nil {
-			return err
+		for _, subject := range []string{heldCheckpointSubject(name), heldOwedSubjects(name), heldKeyPrefix + token(name) + ".>", heldControllerSubject(name)} {
+			if err := purge(subject); err != nil {
+				return err
+			}
 		}
 	}
 	var purges errgroup.Group
 	purges.SetLimit(16)
 	var acks []jetstream.PubAckFuture
-	put := func(subject string, data []byte) {
-		ack, putErr := js.PublishAsync(subject, data)
-		if putErr != nil {
+	put := func(controller, subject string, data []byte) {
+		switch ack, putErr := js.PublishAsync(subject, data); {
+		case errors.Is(putErr, nats.ErrMaxPayload):
+			// Trying again would not make it fit. Without its own record, the controller gets a resync from the next leader.
+			c.log.Warn("a record is too large for the bus, and is not stored", "subject", subject)
+			purges.Go(func() error { return purge(heldControllerSubject(controller)) })
+		case putErr != nil:
 			err = putErr
-			return
+		default:
+			acks = append(acks, ack)
 		}
-		acks = append(acks, ack)
 	}
 	for _, record := range change.Controllers {
-		put(heldControllerSubject(record.Name), protocol.Encode(record))
+		put(record.Name, heldControllerSubject(record.Name), protocol.Encode(record))
 	}
 	for _, record := range change.Keys {
-		if subject := heldKeySubject(record.Controller, record.Key); record.State == protocol.KeyIdle {
+		if subject := heldKeySubject(record.Controller, record.Key); record.Blank() {
 			purges.Go(func() error { return purge(subject) })
 		} else {
-			put(subject, protocol.Encode(record))
+			put(record.Controller, subject, protocol.Encode(record))
 		}
 	}
 	for _, ack := range acks {
@@ -108,28 +152,14 @@ func (c *Conn) WriteHeld(ctx context.Context, change protocol.Stored) error {
 			err = ctx.Err()
 		}
 	}
-	return errors.Join(err, purges.Wait())
-}
-
-// WriteHandover leaves the leases for the next dispatcher.
-func (c *Conn) WriteHandover(ctx context.Context, handover protocol.Handover) error {
-	js, err := jetstream.New(c.nats)
-	if err != nil {
+	if err := errors.Join(err, purges.Wait()); err != nil {
 		return err
 	}
-	_, err = js.Publish(ctx, subjectHandover, protocol.Encode(handover))
-	return err
-}
-
-// ReadHandover returns the last handover, of whichever epoch.
-func (c *Conn) ReadHandover(ctx context.Context) (protocol.Handover, error) {
-	_, stream, err := c.heldStream(ctx)
-	if err != nil {
-		return protocol.Handover{}, err
+	// The checkpoints rely on the records, so they go only once those are stored.
+	var writes errgroup.Group
+	writes.SetLimit(16)
+	for i := range change.Checkpoints {
+		writes.Go(func() error { return writeCheckpoint(ctx, js, stream, &change.Checkpoints[i]) })
 	}
-	msg, err := stream.GetLastMsgForSubject(ctx, subjectHandover)
-	if err != nil {
-		return protocol.Handover{}, err
-	}
-	return protocol.Decode[protocol.Handover](msg.Data)
+	return writes.Wait()
 }

@@ -56,7 +56,6 @@ const (
 	heldPrefix           = "crdbus.held."
 	heldKeyPrefix        = heldPrefix + "key."
 	heldControllerPrefix = heldPrefix + "controller."
-	subjectHandover      = heldPrefix + "handover"
 	morePrefix           = "crdbus.more."
 )
 

@@ -1,6 +1,7 @@
 package protocol
 
 import (
+	"slices"
 	"time"
 
 	"k8s.io/apimachinery/pkg/types"
@@ -13,10 +14,11 @@ type RoutingTask struct {
 	Source int     `json:"source"`
 	Kind   Kind    `json:"kind"`
 	Watch  WatchID `json:"watch"`
-	// Scan selects the objects after AfterKey; otherwise it is the changes after AfterSequence.
+	// Scan selects the objects after AfterKey; otherwise it is the changes after AfterSequence and AfterVersion.
 	Scan          bool   `json:"scan,omitempty"`
 	AfterKey      string `json:"afterKey,omitempty"`
 	AfterSequence uint64 `json:"afterSequence,omitempty"`
+	AfterVersion  uint64 `json:"afterVersion,omitempty"`
 	// Finalizers are those by which a claimant keeps an object that it no longer claims.
 	Finalizers []string `json:"finalizers,omitempty"`
 }
@@ -30,8 +32,10 @@ type Routed struct {
 	NextKey string `json:"nextKey,omitempty"`
 	// Presented says that the Go code saw every event, so a task that failed can be moved past.
 	Presented bool `json:"presented,omitempty"`
-	// Resync says that the watcher no longer has the changes that were asked for.
-	Resync bool `json:"resync,omitempty"`
+	// These are as in the Changes that were routed.
+	Version         uint64 `json:"version,omitempty"`
+	Expired         bool   `json:"expired,omitempty"`
+	DeletionsMissed bool   `json:"deletionsMissed,omitempty"`
 }
 
 // Interest is what a reconcile asked for with WakeOn: its key is woken when a matching object changes.
@@ -43,6 +47,12 @@ type Interest struct {
 	Labels string `json:"labels,omitempty"`
 	// Uncontrolled matches only objects that have no controlling owner.
 	Uncontrolled bool `json:"uncontrolled,omitempty"`
+}
+
+// Equal reports whether two interests are the same.
+func (i Interest) Equal(other Interest) bool {
+	return i.Ref == other.Ref && i.Namespace == other.Namespace && slices.Equal(i.Names, other.Names) &&
+		i.Labels == other.Labels && i.Uncontrolled == other.Uncontrolled
 }
 
 // Wake asks for a key to be reconciled. UID is set when the key's own object is the cause.
@@ -57,9 +67,7 @@ type Wake struct {
 	Resync bool `json:"resync,omitempty"`
 	// Claimed is set when the key's own object is the cause, and the build has a claim.
 	Claimed Claimed `json:"claimed,omitzero"`
-	// Version is the resourceVersion of the object that a resync presented.
-	Version uint64 `json:"version,omitempty"`
-	Trace   string `json:"traceparent,omitempty"`
+	Trace   string  `json:"traceparent,omitempty"`
 }
 
 // Wakes wakes keys of one controller from outside a report.

@@ -42,8 +42,10 @@ type KeyRecord struct {
 	Gone       bool      `json:"gone,omitempty"`
 	Claimed    Claimed   `json:"claimed,omitzero"`
 	Since      time.Time `json:"since,omitzero"`
-	Worker     string    `json:"worker,omitempty"`
-	Trace      string    `json:"traceparent,omitempty"`
+	// Interests are those of the key's last run. Only HELD has them.
+	Interests []Interest `json:"interests,omitempty"`
+	Worker    string     `json:"worker,omitempty"`
+	Trace     string     `json:"traceparent,omitempty"`
 	// These say of a running key when it started, that its reconcile goes on although its context has
 	// ended, and that its worker's heartbeats are missing.
 	StartedAt    time.Time `json:"startedAt,omitzero"`

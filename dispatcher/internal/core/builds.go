@@ -53,7 +53,7 @@ func (c *Core) build(ctl *controller, spec *protocol.Controller) (_ *sources.Bui
 		known := builds[i]
 		return known, ctl.sources.Backdate(spec)
 	}
-	if len(builds) > 0 {
+	if len(builds) > 0 && !ctl.sources.Checkpointed(spec.Digest) {
 		ctl.queue.RetryNow(c.now) // A new build may mend what failed.
 	}
 	ctl.longestLease = max(ctl.longestLease, spec.Lease)

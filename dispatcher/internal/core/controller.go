@@ -16,8 +16,7 @@ import (
 type controller struct {
 	name  string
 	queue *queue.Queue
-	// sources has a build for each that a replica runs, or else the last one to leave. It has none while
-	// the controller is known only from a handover.
+	// sources has a build for each that a replica runs, or else the last one to leave.
 	sources  *sources.Set
 	replicas []*replica
 
@@ -27,6 +26,9 @@ type controller struct {
 
 	resyncedAt          time.Time
 	resyncs, leasesLost int64
+	// singleton names the replica that was last shown every object, as placeSingletons does.
+	singleton    string
+	checkpointed checkpointed
 	// unsaved says that the controller's own record in HELD is out of date.
 	unsaved bool
 	// active says that the controller is among those that Ready will look at.
@@ -118,6 +120,9 @@ func (c *Core) controller(name string) *controller {
 	if ctl == nil {
 		set := sources.NewSet(name, c.feeds)
 		ctl = &controller{name: name, sources: set, queue: queue.New(name, set), resyncedAt: c.now}
+		if !c.loading.done {
+			ctl.queue.BeginRestore()
+		}
 		c.controllers.byName[name] = ctl
 		c.controllers.ordered = append(c.controllers.ordered, ctl)
 	}
@@ -126,10 +131,14 @@ func (c *Core) controller(name string) *controller {
 
 // resync presents every current object to a controller's sources again, at low priority.
 func (c *Core) resync(ctl *controller, trace string) {
+	c.beginResync(ctl)
+	ctl.sources.Resync(trace)
+}
+
+func (c *Core) beginResync(ctl *controller) {
 	ctl.resyncs++
 	ctl.resyncedAt = c.now
 	ctl.queue.BeginResync()
-	ctl.sources.Resync(trace)
 	c.controllers.activate(ctl)
 }
 
@@ -141,18 +150,18 @@ func (c *Core) refreshAll(trace string) {
 	}
 }
 
-func (c *Core) arrangeClaims() {
-	for _, name := range c.claims.Arrange(c.controllers.allSources) {
-		c.resync(c.controllers.byName[name], "")
-	}
-}
+func (c *Core) arrangeClaims() { c.claims.Arrange(c.controllers.allSources) }
 
 func (c *Core) refresh(ctl *controller, trace string) {
+	heardOfKind := ctl.sources.KindUsable()
 	resync, kindWent := ctl.sources.Refresh()
 	if resync {
 		c.resync(ctl, trace)
 	}
 	if kindWent {
+		if !heardOfKind {
+			c.wakeAsDeleted(ctl)
+		}
 		for _, key := range ctl.queue.DropLeftovers() {
 			ctl.sources.Unfollow(key)
 		}
@@ -169,13 +178,18 @@ func (c *Core) refresh(ctl *controller, trace string) {
 }
 
 func (c *Core) sweepControllers() {
+	c.sweepLoading()
 	rollCallEnded := c.takeover.endRollCall(c.now)
 	for ctl := range c.controllers.allDeclared() {
 		if every := ctl.sources.Newest().ResyncEvery; every > 0 && c.now.Sub(ctl.resyncedAt) >= every {
-			c.resync(ctl, "")
+			c.beginResync(ctl)
+			ctl.sources.ResyncPeriodically()
 		}
-		if !ctl.sources.Scanning() {
+		if !ctl.sources.Resyncing() {
 			ctl.queue.EndResync()
+		}
+		if ctl.takenOver && c.takeover.allHeard {
+			ctl.sources.StopAwaitingBuilds()
 		}
 		if rollCallEnded {
 			ctl.queue.ReconsiderAll()

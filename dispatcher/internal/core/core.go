@@ -5,8 +5,8 @@
 //   - A key that is woken is granted afterwards, however often it was woken or granted before.
 //   - A key has one lease at a time, across leaders, and across controllers that share it by claims.
 //   - A key goes only to a build that claims it. If none does, it goes to one that has work to undo.
-//   - Whenever a wake-up may have been lost, a resync follows.
-//   - Every waiting key has a record in HELD, or is about to be given one by TakeHeld.
+//   - A change that was missed is replayed from the watcher's history. If that lacks it, a resync follows.
+//   - What TakeHeld gives lets a successor run every key that is owed a run, and no other.
 //
 // It does no I/O and reads no clock: the caller sets the time, passes in messages, and carries out
 // what Ready returns. A Core lasts one term, and is not safe for concurrent use.
@@ -27,6 +27,7 @@ const sweepInterval = 100 * time.Millisecond
 // Core is the dispatcher's state.
 type Core struct {
 	takeover takeover
+	loading  loading
 	now      time.Time
 	// nextSweep is when the next sweep is due. No key's timer is due before nextTimer, if that is set.
 	nextSweep, nextTimer time.Time
@@ -35,6 +36,7 @@ type Core struct {
 	catalog        kinds.Catalog
 	feeds          *sources.Feeds
 	demand         protocol.Demand
+	demandSentAt   time.Time
 	watcherHeardAt time.Time
 
 	controllers controllers
@@ -65,6 +67,7 @@ func New(term Term, now time.Time) *Core {
 		outbox: outbox{pages: map[uint64]string{}},
 	}
 	c.feeds = sources.NewFeeds(&c.catalog)
+	c.holdScans(true)
 	c.beginTakeover(term)
 	return c
 }
@@ -105,15 +108,6 @@ func (c *Core) Ready() Actions {
 	}
 	c.updateDemand()
 	return c.outbox.take()
-}
-
-// Reconnected says that the bus was out of reach. Workers could not renew meanwhile, and events
-// may have been lost.
-func (c *Core) Reconnected() {
-	c.StoodStill()
-	for _, ctl := range c.controllers.ordered {
-		c.resync(ctl, "")
-	}
 }
 
 func (c *Core) fireTimers() {

@@ -25,9 +25,13 @@ func FuzzMessages(f *testing.F) {
 		feed(data, func(heartbeat protocol.Heartbeat) { w.core.Heartbeat(heartbeat) })
 		feed(data, func(reports protocol.Reports) { w.core.Reports(reports) })
 		feed(data, func(wakes protocol.Wakes) { w.core.Wake(wakes) })
-		feed(data, func(record protocol.KeyRecord) { w.core.Restore(protocol.Stored{Keys: []protocol.KeyRecord{record}}) })
+		feed(data, func(record protocol.KeyRecord) { w.core.RestoreKeys([]protocol.KeyRecord{record}) })
 		feed(data, func(record protocol.ControllerRecord) {
 			w.core.Restore(protocol.Stored{Controllers: []protocol.ControllerRecord{record}})
+		})
+		feed(data, func(checkpoint protocol.Checkpoint) {
+			record := protocol.ControllerRecord{Controller: w.worker("w").spec}
+			w.core.Restore(protocol.Stored{Controllers: []protocol.ControllerRecord{record}, Checkpoints: []protocol.Checkpoint{checkpoint}})
 		})
 		feed(data, w.core.Event)
 		w.worker("w").silent = true

@@ -15,6 +15,7 @@ const maxTasksPerMessage = 256
 type Actions struct {
 	Deliveries []*Delivery
 	Scans      []Scan
+	Replays    []Replay
 	Demand     *protocol.Demand
 }
 
@@ -33,10 +34,16 @@ type Scan struct {
 	Request protocol.KeysRequest
 }
 
+// Replay asks for missed changes. The answer, or the lack of one, must be passed to Replayed with the ID.
+type Replay struct {
+	ID      uint64
+	Request protocol.HistoryRequest
+}
+
 // outbox collects the Actions of one call of Ready.
 type outbox struct {
 	actions Actions
-	// pages names the controller that asked for each page which has yet to come.
+	// pages names the controller that asked for each page of keys or of history which has yet to come.
 	pages    map[uint64]string
 	lastPage uint64
 }
@@ -52,6 +59,20 @@ func (o *outbox) askForPage(controller string, request protocol.KeysRequest) (id
 	o.pages[o.lastPage] = controller
 	o.actions.Scans = append(o.actions.Scans, Scan{ID: o.lastPage, Request: request})
 	return o.lastPage
+}
+
+func (o *outbox) askForHistory(controller string, request protocol.HistoryRequest) (id uint64) {
+	o.lastPage++
+	o.pages[o.lastPage] = controller
+	o.actions.Replays = append(o.actions.Replays, Replay{ID: o.lastPage, Request: request})
+	return o.lastPage
+}
+
+// answered names the controller that asked for a page.
+func (o *outbox) answered(id uint64) (controller string) {
+	controller = o.pages[id]
+	delete(o.pages, id)
+	return controller
 }
 
 // deliveryTo gives a message to a worker that has room for another task.

@@ -50,12 +50,14 @@ const (
 	pulseWithoutSequences fault = "the pulse does not show a lost last event"
 	forgetfulHeld         fault = "HELD drops the count of attempts"
 	fickleWorker          fault = "a worker takes grants from a deposed leader"
+	checkpointWithoutKeys fault = "a checkpoint lacks the queued keys"
+	noCheckpoints         fault = "HELD keeps no checkpoint"
 	undeclaredClaim       fault = "the old build declares the new build's claim"
 )
 
 func TestTrialsCatchPlantedFaults(t *testing.T) {
 	for planted, want := range map[fault]error{
-		slowWorkerClock: errTwoAtOnce, pulseWithoutSequences: errLostWakeUp, forgetfulHeld: errLostWait, undeclaredClaim: errWrongBuild,
+		slowWorkerClock: errTwoAtOnce, forgetfulHeld: errLostWait, undeclaredClaim: errWrongBuild,
 		fickleWorker: errTwoAtOnce,
 	} {
 		caught := false
@@ -201,15 +203,20 @@ func (t *trial) toggleRequiredKind() {
 	}
 }
 
-func (t *trial) changeWatcher() {
+func (t *trial) changeWatcher() { t.changeWatcherTo(pick(t, warm, lagging, listed, blank)) }
+
+func (t *trial) changeWatcherTo(how watchStart) {
 	switch t.random.IntN(8) {
+	case 2, 3:
+		t.say("the watcher catches up")
+		t.catchUp()
 	case 0:
-		t.say("new watcher")
-		t.watcher.replace()
+		t.say("new watcher, %s", how)
+		t.watcher.replace(how)
 	case 1:
 		kind := pick(t, "Site", "Page", "Theme")
-		t.say("new watch of %s", kind)
-		t.watcher.watchAgain(t.watcher.kinds[kind])
+		t.say("new watch of %s, %s", kind, how)
+		t.watcher.watchAgain(t.watcher.kinds[kind], how)
 		t.setKind(kind, protocol.Established)
 	}
 }
@@ -319,6 +326,7 @@ func (t *trial) passTime() { t.pass(step*time.Duration(1+t.random.IntN(60)), fun
 // heal ends the faults and lets all work succeed. It returns the timers that were still far off.
 func (t *trial) heal() (timers []protocol.KeyRecord) {
 	t.say("the faults end")
+	t.catchUp()
 	t.lossy, t.transit, t.deposed = false, nil, nil
 	if t.watcher.kinds["Route"] == nil {
 		t.setKind("Route", protocol.Established)
@@ -330,28 +338,36 @@ func (t *trial) heal() (timers []protocol.KeyRecord) {
 			worker.silent, worker.cutOff, worker.stranded = false, false, false
 		}
 	}
-	work := func() {
-		for _, worker := range t.live {
-			for _, r := range worker.runs {
-				if r.underWay() && r.Route != nil {
-					t.finish(r, t.route(worker, r.Route))
-				} else if r.underWay() {
-					t.finish(r, protocol.Report{})
-				}
-			}
-			t.sendReports(worker, false)
-		}
-		t.saveHeld()
-	}
-	t.pass(protocol.Patience+4*lease, work)
+	t.pass(protocol.Patience+4*lease, t.finishAll)
 	for _, record := range t.heldKeys {
 		if record.TimerAt.After(t.now) {
 			timers = append(timers, record)
 		}
 	}
-	t.pass(time.Minute+2*lease, work)
-	for len(t.heldKeys) > 0 && t.now.Sub(start) < 2*time.Hour {
-		t.pass(time.Minute, work) // A key that was running at several kills has a long back-off.
+	t.pass(time.Minute+2*lease, t.finishAll)
+	for t.anyKeyWaits() && t.now.Sub(start) < 2*time.Hour {
+		t.pass(time.Minute, t.finishAll) // A key that was running at several kills has a long back-off.
 	}
 	return timers
+}
+
+// finishAll lets every task that is under way succeed.
+func (t *trial) finishAll() {
+	for _, worker := range t.live {
+		for _, r := range worker.runs {
+			if r.underWay() && r.Route != nil {
+				t.finish(r, t.route(worker, r.Route))
+			} else if r.underWay() {
+				t.finish(r, protocol.Report{})
+			}
+		}
+		t.sendReports(worker, false)
+	}
+	t.saveHeld()
+}
+
+func (t *trial) anyKeyWaits() bool {
+	return slices.ContainsFunc(slices.Collect(maps.Values(t.heldKeys)), func(r protocol.KeyRecord) bool {
+		return r.State != protocol.KeyIdle && r.State != protocol.KeyFailed
+	})
 }

@@ -47,6 +47,11 @@ func play(t *testing.T, scenario string) string {
 	t.Helper()
 	w := newWorld()
 	var out strings.Builder
+	defer func() {
+		if t.Failed() {
+			t.Logf("so far:\n%s", &out)
+		}
+	}()
 	for line := range strings.Lines(scenario) {
 		if strings.HasPrefix(line, " ") {
 			continue
@@ -146,6 +151,11 @@ func (w *world) command(t *testing.T, verb string, args []string) {
 		w.rosterStalls = args[0] == "starts"
 	case "problems":
 		w.sayProblems()
+	case "watcher":
+		w.watcher.replace(watchStart(args[0]))
+		w.pulse()
+	case "catch-up":
+		w.catchUp()
 	case "wipe":
 		w.wipeHeld()
 	case "forget":
@@ -183,7 +193,7 @@ func specOf(name string, opts options) protocol.Controller {
 }
 
 func editObject(o *protocol.Object, opts options) {
-	o.Deleting, o.ResourceVersion = opts.has("deleting"), opts["version"]
+	o.Deleting = opts.has("deleting")
 	if kind, name, ok := strings.Cut(opts["owner"], "/"); ok {
 		o.Owner = protocol.Owner{Group: "example.com", Kind: kind, Name: name, UID: "owner"}
 	}

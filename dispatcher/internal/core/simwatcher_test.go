@@ -15,21 +15,53 @@ import (
 type simWatcher struct {
 	epoch, revision, watches uint64
 	kinds                    map[string]*simKind
-	lastUID                  int
+	// stopped has the watches of this epoch that have been replaced. Their history can still be read.
+	stopped []simKind
+	lastUID int
+	// version is the cluster's resourceVersion, less one.
+	version uint64
 }
 
 type simKind struct {
-	record  protocol.Kind
+	record protocol.Kind
+	// objects and changes are the cluster's, whatever the watcher has seen of them.
 	objects map[string]protocol.Object
-	// history has the events of the current watch. The first has sequence 1.
+	changes []protocol.Event
+
+	// The rest belongs to the current watch. The first event of its history has sequence 1.
+	served  map[string]protocol.Object
 	history []protocol.Event
+	// unseen has the changes that a watcher which lags has yet to get.
+	unseen []protocol.Event
+	// The history has expired for positions below expiredBelow, and lacks deletions for those below inexactBelow.
+	expiredBelow, inexactBelow uint64
+}
+
+// watchStart is how a watch begins.
+type watchStart string
+
+const (
+	warm    watchStart = "warm"    // It has the whole history, as a standby does.
+	lagging watchStart = "lagging" // It is warm, but has yet to see the last changes.
+	listed  watchStart = "listed"  // It knows only which objects exist, and when each last changed.
+	blank   watchStart = "blank"   // It has no history.
+)
+
+// reached is the version up to which a kind's watch has every change.
+func (s *simWatcher) reached(kind *simKind) uint64 {
+	if len(kind.unseen) > 0 {
+		return kind.unseen[0].Through - 1
+	}
+	return s.version + 1
 }
 
 func (s *simWatcher) catalog() protocol.Catalog {
-	catalog := protocol.Catalog{Pulse: protocol.Pulse{Catalog: protocol.Position{Epoch: s.epoch, Count: s.revision}, Sequences: map[uint64]uint64{}}}
+	catalog := protocol.Catalog{Pulse: protocol.Pulse{
+		Catalog: protocol.Position{Epoch: s.epoch, Count: s.revision}, Sequences: map[uint64]uint64{}, Versions: map[uint64]uint64{},
+	}}
 	for _, name := range slices.Sorted(maps.Keys(s.kinds)) {
 		kind := s.kinds[name]
-		catalog.Sequences[kind.record.Watch] = uint64(len(kind.history))
+		catalog.Sequences[kind.record.Watch], catalog.Versions[kind.record.Watch] = uint64(len(kind.history)), s.reached(kind)
 		catalog.Kinds = append(catalog.Kinds, kind.record)
 	}
 	return catalog
@@ -51,36 +83,115 @@ func (s *simWatcher) page(request protocol.KeysRequest) (page protocol.KeysPage)
 	if kind == nil {
 		return protocol.KeysPage{Refused: true}
 	}
-	for _, key := range slices.Sorted(maps.Keys(kind.objects)) {
-		if len(page.Objects) == 2 {
+	for _, key := range slices.Sorted(maps.Keys(kind.served)) {
+		if len(page.Objects) == 2 && request.Keys == nil {
 			page.Next = page.Objects[1].String()
 			break
 		}
-		if key > request.After {
-			page.Objects = append(page.Objects, kind.objects[key])
+		if key > request.After && (request.Keys == nil || slices.Contains(request.Keys, keyOf(key))) {
+			page.Objects = append(page.Objects, kind.served[key])
 		}
 	}
 	return page
 }
 
-// watchAgain gives a kind a new watch, which knows nothing of earlier events.
-func (s *simWatcher) watchAgain(kind *simKind) {
+// replay gives small pages too. It is nil for a watch of an earlier watcher.
+func (s *simWatcher) replay(request protocol.HistoryRequest) *protocol.History {
+	kind := s.watched(request.Watch)
+	if i := slices.IndexFunc(s.stopped, func(k simKind) bool { return k.record.Watch == request.Watch.Count }); i >= 0 {
+		kind = &s.stopped[i]
+	}
+	switch {
+	case request.Watch.Epoch != s.epoch:
+		return nil
+	case kind == nil:
+		return &protocol.History{Expired: true}
+	}
+	page := &protocol.History{Sequence: uint64(len(kind.history)), Version: s.reached(kind)}
+	if request.AfterVersion > 0 {
+		page.Expired, page.DeletionsMissed = request.AfterVersion < kind.expiredBelow, request.AfterVersion < kind.inexactBelow
+	}
+	for _, event := range kind.history[request.AfterSequence:] {
+		if len(page.Events) == 3 {
+			last := page.Events[2]
+			page.Sequence, page.Version, page.More = last.Sequence, last.Through, true
+			break
+		}
+		if event.Through > request.AfterVersion && !page.Expired {
+			page.Events = append(page.Events, event)
+		}
+	}
+	return page
+}
+
+// watchAgain gives a kind a new watch.
+func (s *simWatcher) watchAgain(kind *simKind, how watchStart) {
 	s.watches++
-	kind.record.Watch, kind.history = s.watches, nil
+	last := *kind
+	last.unseen = append(slices.Clip(last.unseen), protocol.Event{Through: s.version + 2}) // It sees nothing more.
+	s.stopped = append(s.stopped, last)
+	*kind = simKind{record: kind.record, objects: kind.objects, changes: kind.changes, served: map[string]protocol.Object{}}
+	kind.record.Watch = s.watches
+	seen := kind.changes
+	switch how {
+	case lagging:
+		seen = seen[:max(0, len(seen)-2)]
+		kind.unseen = slices.Clone(kind.changes[len(seen):])
+	case listed:
+		kind.inexactBelow = s.reached(kind)
+	case blank:
+		kind.expiredBelow = s.reached(kind)
+	case warm:
+	}
+	for _, event := range seen {
+		if how == listed {
+			if event.Type == protocol.Deleted || kind.objects[event.Object.String()].ResourceVersion != event.Object.ResourceVersion {
+				continue
+			}
+			event.Type, event.Old = protocol.Added, nil
+		}
+		s.see(kind, event)
+	}
+	if how == blank {
+		kind.history = nil
+	}
+}
+
+// see stores a change, and gives the event that tells of it.
+func (s *simWatcher) see(kind *simKind, event protocol.Event) protocol.Event {
+	event.Epoch, event.Watch, event.Sequence = s.epoch, kind.record.Watch, uint64(len(kind.history)+1)
+	kind.history = append(kind.history, event)
+	kind.served[event.Object.String()] = event.Object
+	if event.Type == protocol.Deleted {
+		delete(kind.served, event.Object.String())
+	}
+	return event
 }
 
 // replace starts a new watcher's term. The dispatcher learns of it from the next pulse.
-func (s *simWatcher) replace() {
+func (s *simWatcher) replace(how watchStart) {
 	s.epoch++
 	s.revision, s.watches = 1, 0
 	for _, name := range slices.Sorted(maps.Keys(s.kinds)) {
-		s.watchAgain(s.kinds[name])
+		s.watchAgain(s.kinds[name], how)
+	}
+	s.stopped = nil
+}
+
+// catchUp has a watcher that lags see, and publish, what it has missed.
+func (w *world) catchUp() {
+	for _, name := range slices.Sorted(maps.Keys(w.watcher.kinds)) {
+		kind := w.watcher.kinds[name]
+		for _, event := range kind.unseen {
+			w.core.Event(w.watcher.see(kind, event))
+		}
+		kind.unseen = nil
 	}
 }
 
 func (w *world) pulse() {
 	catalog := w.watcher.catalog()
-	if w.planted == pulseWithoutSequences {
+	if w.planted == pulseWithoutSequences && w.now.Sub(start) > lease {
 		catalog.Sequences = nil
 	}
 	w.core.Pulse(catalog.Pulse)
@@ -97,10 +208,11 @@ func (w *world) setKind(name string, state protocol.State) {
 			Kind:   name, Paths: []string{claimPath},
 		}}
 		w.watcher.kinds[name] = kind
-		w.watcher.watchAgain(kind)
+		w.watcher.watchAgain(kind, warm)
 	}
 	kind.record.State = state
 	if state == protocol.Absent {
+		w.catchUp()
 		for _, key := range slices.Sorted(maps.Keys(kind.objects)) {
 			w.change(name, key, nil, false)
 		}
@@ -115,12 +227,14 @@ func (w *world) change(kindName, key string, edit func(*protocol.Object), lost b
 	kind := w.watcher.kinds[kindName]
 	object, exists := kind.objects[key]
 	old := object
-	event := protocol.Event{Type: protocol.Modified, Epoch: w.watcher.epoch, Watch: kind.record.Watch, Sequence: uint64(len(kind.history) + 1), Old: &old}
+	w.watcher.version++
+	event := protocol.Event{Type: protocol.Modified, KindID: kind.record.KindID, Through: w.watcher.version + 1, Old: &old}
 	if !exists {
 		w.watcher.lastUID++
 		object = protocol.Object{Key: keyOf(key), UID: types.UID(fmt.Sprint("uid", w.watcher.lastUID))}
 		event.Type, event.Old = protocol.Added, nil
 	}
+	object.ResourceVersion = fmt.Sprint(event.Through)
 	if edit == nil {
 		event.Type = protocol.Deleted
 		delete(kind.objects, key)
@@ -130,8 +244,10 @@ func (w *world) change(kindName, key string, edit func(*protocol.Object), lost b
 		kind.objects[key] = object
 	}
 	event.Object = object
-	kind.history = append(kind.history, event)
-	if !lost {
+	kind.changes = append(kind.changes, event)
+	if len(kind.unseen) > 0 {
+		kind.unseen = append(kind.unseen, event)
+	} else if event = w.watcher.see(kind, event); !lost {
 		w.core.Event(event)
 	}
 }

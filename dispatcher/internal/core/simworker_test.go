@@ -44,6 +44,8 @@ type run struct {
 	// ended is when it returned. If it hangs, it does not return when it is cancelled.
 	ended time.Time
 	hangs bool
+	// version is the cluster's at that time.
+	version uint64
 	// pending says that the last reply neither renewed nor refused the lease.
 	pending bool
 	// writable are the times in which the worker would have let it write.
@@ -192,6 +194,7 @@ func (w *world) proceed(r *run) {
 	}
 	if r.began.IsZero() {
 		r.began, r.saw = w.now, map[string]map[string]protocol.Object{}
+		r.version = w.watcher.version + 1
 		for name, kind := range w.watcher.kinds {
 			r.saw[name] = maps.Clone(kind.objects)
 		}
@@ -227,6 +230,9 @@ func (r *run) underWay() bool { return !r.began.IsZero() && r.report == nil }
 
 func (w *world) finish(r *run, report protocol.Report) {
 	report.Lease = r.Lease
+	if w.onFinish != nil && r.Route == nil {
+		w.onFinish(r, &report)
+	}
 	r.report, r.succeeded = &report, report.Outcome == protocol.Done
 	r.end(w.now)
 	w.worker(r.worker).leases.End(r.Token)
@@ -268,12 +274,10 @@ func (w *world) route(worker *simWorker, task *protocol.RoutingTask) protocol.Re
 			routed.Wakes = append(routed.Wakes, cause)
 		}
 	}
-	kind := w.watcher.watched(task.Watch)
+	history := w.watcher.replay(protocol.HistoryRequest{Watch: task.Watch, AfterSequence: task.AfterSequence, AfterVersion: task.AfterVersion})
 	switch {
-	case kind == nil && task.Scan:
+	case history == nil || (task.Scan && w.watcher.watched(task.Watch) == nil):
 		return protocol.Report{Outcome: protocol.Failed}
-	case kind == nil:
-		routed.Resync = true
 	case task.Scan:
 		page := w.watcher.page(protocol.KeysRequest{Watch: task.Watch, After: task.AfterKey})
 		routed.NextKey = page.Next
@@ -281,8 +285,9 @@ func (w *world) route(worker *simWorker, task *protocol.RoutingTask) protocol.Re
 			present(routing.Change{Object: &page.Objects[i]}, protocol.Wake{Resync: true})
 		}
 	default:
-		routed.Through = uint64(len(kind.history))
-		for _, event := range kind.history[task.AfterSequence:] {
+		routed.Through, routed.Version = history.Sequence, history.Version
+		routed.Expired, routed.DeletionsMissed = history.Expired, history.DeletionsMissed
+		for _, event := range history.Events {
 			present(routing.Change{Object: &event.Object, Old: event.Old, Gone: event.Type == protocol.Deleted}, protocol.Wake{})
 		}
 	}

@@ -3,7 +3,6 @@ package core
 import (
 	"slices"
 
-	"github.com/crdbus/crdbus/dispatcher/internal/leases"
 	"github.com/crdbus/crdbus/dispatcher/internal/sources"
 )
 
@@ -14,17 +13,39 @@ func (c *Core) placeSingletons(ctl *controller) {
 		if build.Singleton == "" || c.singletonStays(build) {
 			continue
 		}
-		var chosen *leases.Worker
+		var chosen *replica
 		for _, r := range ctl.replicas {
-			if r.build == build && r.responsive(c.now) && (chosen == nil || (r.worker.Serving && !chosen.Serving)) {
-				chosen = r.worker
+			if r.build == build && r.responsive(c.now) && (chosen == nil || ctl.singletonRank(r) > ctl.singletonRank(chosen)) {
+				chosen = r
 			}
 		}
 		if chosen != nil {
-			c.moveSingleton(build.Singleton, chosen)
+			c.singletons[build.Singleton] = chosen.worker.ID
+		}
+	}
+	for _, r := range ctl.replicas {
+		if group := r.build.Singleton; group != "" && c.singletons[group] == r.worker.ID && ctl.singleton != r.name() {
+			c.moveSingleton(ctl, r)
 		}
 	}
 }
+
+// singletonRank prefers, after a change of leader, the replica that is still running the controller's
+// keys, then the one that the checkpoint names, and then any that has served.
+func (ctl *controller) singletonRank(r *replica) int {
+	switch {
+	case r.worker.Load(ctl.name) > 0:
+		return 3
+	case ctl.singleton == r.name():
+		return 2
+	case r.worker.Serving:
+		return 1
+	}
+	return 0
+}
+
+// name tells a replica from all others, under any leader.
+func (r *replica) name() string { return r.worker.ID + " " + r.build.Digest }
 
 // singletonStays reports whether the worker of a build's group still holds a lease, or still runs the group.
 func (c *Core) singletonStays(build *sources.Build) bool {
@@ -44,16 +65,11 @@ func (c *Core) singletonStays(build *sources.Build) bool {
 	return runsGroup && !w.Draining && w.Alive(build.Lease, c.now)
 }
 
-// moveSingleton shows every object to the group's new worker, since a singleton keeps its state in memory.
-func (c *Core) moveSingleton(group string, to *leases.Worker) {
-	c.singletons[group] = to.ID
-	for ctl := range c.controllers.allDeclared() {
-		if ctl.sources.Newest().Singleton != group {
-			continue
-		}
-		if !to.Serving {
-			ctl.queue.RetryNow(c.now) // A resync would pass over the keys that are in back-off.
-		}
-		c.resync(ctl, "")
+// moveSingleton shows every object to a controller's new replica, since a singleton keeps its state in memory.
+func (c *Core) moveSingleton(ctl *controller, to *replica) {
+	ctl.singleton = to.name()
+	if !to.worker.Serving {
+		ctl.queue.RetryNow(c.now) // A resync would pass over the keys that are in back-off.
 	}
+	c.resync(ctl, "")
 }

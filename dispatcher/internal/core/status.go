@@ -56,6 +56,7 @@ func (c *Core) describe(ctl *controller) protocol.ControllerStatus {
 	c.addLeaseProblems(ctl, &status)
 	status.Problems = append(status.Problems, c.rolloutProblems(ctl)...)
 	status.Problems = append(status.Problems, c.suspectProblems(ctl)...)
+	status.Problems = append(status.Problems, c.replayProblems(ctl)...)
 	status.AddProblems(c.problemsOf(ctl))
 	return status
 }

@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	// heldPatience is how long work waits for HELD to be read. Starting without it only cuts back-offs short.
+	// heldPatience is how long work waits for the controllers and checkpoints in HELD.
 	heldPatience = 2 * time.Second
 	// rollCallTime is how long a new leader allows for every live worker to send a heartbeat. Until then,
 	// a build that it has not heard of may claim a key.
@@ -46,7 +46,7 @@ type takeover struct {
 	blind   bool
 	// narrowedAt is when the wait last ended for some worker, which made no unknown write after that.
 	narrowedAt time.Time
-	// restored says that HELD has been read. Work does not wait for that beyond heldDeadline.
+	// restored says that the controllers and checkpoints have been read. Work does not wait for that beyond heldDeadline.
 	restored     bool
 	heldDeadline time.Time
 	// allHeard says that the roll call has ended.

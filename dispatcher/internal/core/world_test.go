@@ -38,22 +38,29 @@ type world struct {
 	lossy   bool
 	transit []*core.Delivery
 	scans   []core.Scan
+	replays []core.Replay
 	// planted is a fault that the checks should catch, or "".
 	planted fault
 
 	heldKeys        map[string]protocol.KeyRecord
 	heldControllers map[string]protocol.ControllerRecord
+	checkpoints     map[string]protocol.Checkpoint
+	// With slowHeld set, a new leader gets the keys' records only at the next saveHeld.
+	slowHeld, loading bool
 
 	// onGrant, if set, is shown each task at the moment that the core grants it.
 	onGrant func(*simWorker, protocol.Task)
-	runs    []*run
-	log     []string
+	// onFinish, if set, may change the report of each reconcile.
+	onFinish func(*run, *protocol.Report)
+	runs     []*run
+	log      []string
 }
 
 func newWorld() *world {
 	w := &world{
 		now: start, watcher: simWatcher{epoch: 1, revision: 1, kinds: map[string]*simKind{}},
 		heldKeys: map[string]protocol.KeyRecord{}, heldControllers: map[string]protocol.ControllerRecord{},
+		checkpoints: map[string]protocol.Checkpoint{},
 	}
 	w.elect(w.now)
 	return w
@@ -86,33 +93,59 @@ func (w *world) say(format string, args ...any) {
 func (w *world) elect(previousEnds time.Time) {
 	w.core = core.New(w.nextTerm(previousEnds), w.now)
 	w.epoch++
-	w.scans = nil
+	w.scans, w.replays = nil, nil
 	w.core.Catalog(w.watcher.catalog())
 	var stored protocol.Stored
 	for _, name := range slices.Sorted(maps.Keys(w.heldControllers)) {
 		stored.Controllers = append(stored.Controllers, w.heldControllers[name])
-	}
-	for _, name := range slices.Sorted(maps.Keys(w.heldKeys)) {
-		stored.Keys = append(stored.Keys, w.heldKeys[name])
+		if checkpoint, ok := w.checkpoints[name]; ok {
+			stored.Checkpoints = append(stored.Checkpoints, checkpoint)
+		}
 	}
 	w.core.Restore(stored)
+	w.loading = true
+	if !w.slowHeld {
+		w.loadKeys()
+	}
+}
+
+func (w *world) loadKeys() {
+	if !w.loading {
+		return
+	}
+	w.loading = false
+	for _, name := range slices.Sorted(maps.Keys(w.heldKeys)) {
+		w.core.RestoreKeys([]protocol.KeyRecord{w.heldKeys[name]})
+	}
+	w.core.KeysRestored()
 }
 
 func (w *world) saveHeld() {
+	w.loadKeys()
+	w.core.HurryCheckpoints()
 	change := w.core.TakeHeld(1 << 20)
 	for _, name := range change.Forgotten {
 		delete(w.heldControllers, name)
+		delete(w.checkpoints, name)
 		maps.DeleteFunc(w.heldKeys, func(_ string, r protocol.KeyRecord) bool { return r.Controller == name })
 	}
 	for _, record := range change.Controllers {
 		w.heldControllers[record.Name] = record
+	}
+	for _, checkpoint := range change.Checkpoints {
+		if w.planted == checkpointWithoutKeys {
+			checkpoint.Owed = nil
+		}
+		if w.planted != noCheckpoints {
+			w.checkpoints[checkpoint.Controller] = checkpoint
+		}
 	}
 	for _, record := range change.Keys {
 		name := record.Controller + " " + keyText(record.Key)
 		if w.planted == forgetfulHeld {
 			record.Attempts = 0
 		}
-		if record.State == protocol.KeyIdle {
+		if record.Blank() {
 			delete(w.heldKeys, name)
 		} else {
 			w.heldKeys[name] = record
@@ -123,6 +156,7 @@ func (w *world) saveHeld() {
 func (w *world) wipeHeld() {
 	clear(w.heldKeys)
 	clear(w.heldControllers)
+	clear(w.checkpoints)
 }
 
 // settle carries out the core's actions until it has none.
@@ -134,11 +168,11 @@ func (w *world) settle() {
 		}
 		w.probe()
 		rosterStored := w.takeRoster()
-		w.scans = append(w.scans, actions.Scans...)
+		w.scans, w.replays = append(w.scans, actions.Scans...), append(w.replays, actions.Replays...)
 		if !w.lossy {
 			w.answerScans()
 		}
-		if len(actions.Deliveries)+len(actions.Scans) == 0 && !rosterStored {
+		if len(actions.Deliveries)+len(actions.Scans)+len(actions.Replays) == 0 && !rosterStored {
 			return
 		}
 	}
@@ -164,7 +198,10 @@ func (w *world) answerScans() {
 	for _, scan := range w.scans {
 		w.core.Scanned(scan.ID, w.watcher.page(scan.Request))
 	}
-	w.scans = nil
+	for _, replay := range w.replays {
+		w.core.Replayed(replay.ID, w.watcher.replay(replay.Request))
+	}
+	w.scans, w.replays = nil, nil
 }
 
 // pass lets time go by, with the watcher and every worker that is not silent doing their part.

@@ -1,16 +1,19 @@
 // Package held stores what waits in the stream CRDBUS_HELD, so that the next leader has it. It guarantees:
 //
 //   - Nothing is written before what earlier leaders stored has been restored.
+//   - Controllers and checkpoints are restored first, so work need not wait for the keys' records.
 //   - Changes are written in the order that they were taken, and each is repeated until it succeeds.
 //   - If the stream is replaced by an empty one, everything is written again.
-//   - Nothing is written to a key's record once the term has ended.
+//   - Nothing is written while the term is not valid.
 //
 // Work never waits for a write. While JetStream is away, waiting keys are only not durable.
 package held
 
 import (
 	"context"
+	"errors"
 	"log/slog"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -30,23 +33,29 @@ const (
 	keysPerWrite  = 1000
 	firstRetry    = 50 * time.Millisecond
 	longestRetry  = time.Second
-	// handoverTimeout bounds how long a change of leader waits for JetStream, on each side.
-	handoverTimeout = 500 * time.Millisecond
+	// stepDownTimeout bounds how long a change of leader waits for JetStream.
+	stepDownTimeout = 500 * time.Millisecond
 )
+
+var errNotLeading = errors.New("this dispatcher is not sure that it still leads")
 
 // Stream is the part of the bus that holds the records.
 type Stream interface {
 	KeepStream(ctx context.Context, name string, replicas int, found func())
+	LoadCheckpoints(context.Context) (protocol.Stored, error)
 	LoadHeld(context.Context) (protocol.Stored, error)
 	WriteHeld(context.Context, protocol.Stored) error
-	ReadHandover(context.Context) (protocol.Handover, error)
-	WriteHandover(context.Context, protocol.Handover) error
 }
 
 // State is what a Store keeps the stream equal to.
 type State interface {
-	// Restore takes what earlier leaders stored.
+	// Restore takes the controllers and checkpoints that earlier leaders stored. RestoreKeys then takes
+	// the keys' records, a batch at a time, until KeysRestored.
 	Restore(protocol.Stored)
+	RestoreKeys([]protocol.KeyRecord)
+	KeysRestored()
+	// HurryCheckpoints makes the next TakeHeld give every checkpoint that has changed.
+	HurryCheckpoints()
 	// TakeHeld gives the next changes, with at most limit keys, and counts them as written.
 	TakeHeld(limit int) protocol.Stored
 	// HeldLost says that everything which was written has been lost.
@@ -63,7 +72,7 @@ type Options struct {
 	Logger  *slog.Logger
 }
 
-// Store is one term's use of the stream: ReadHandover, then Run, then StepDown.
+// Store is one term's use of the stream: Run, and then StepDown.
 type Store struct {
 	opts     Options
 	throttle telemetry.Throttle
@@ -74,18 +83,6 @@ type Store struct {
 
 // New returns a Store that has done nothing yet.
 func New(opts Options) *Store { return &Store{opts: opts} }
-
-// ReadHandover gives the last handover, or none if it cannot be had quickly. Without one, a leader only
-// has to wait until its predecessor's leases have run out.
-func (s *Store) ReadHandover(ctx context.Context) protocol.Handover {
-	ctx, cancel := context.WithTimeout(ctx, handoverTimeout)
-	defer cancel()
-	handover, err := s.opts.Stream.ReadHandover(ctx)
-	if err != nil {
-		return protocol.Handover{}
-	}
-	return handover
-}
 
 // Run restores the state and then writes its changes, until ctx ends. It uses the state only inside
 // functions that it passes to call, which runs them where that is safe, or reports false if ctx ended first.
@@ -132,21 +129,34 @@ func (s *Store) Run(ctx context.Context, state State, call func(context.Context,
 // restore returns once the state has what is stored, or ctx has ended.
 func (s *Store) restore(ctx context.Context, state State, call func(context.Context, func()) bool) {
 	var stored protocol.Stored
-	loaded := s.persist(ctx, func() (err error) {
-		stored, err = s.opts.Stream.LoadHeld(ctx)
-		return err
-	})
-	if loaded {
-		s.restored = call(ctx, func() { state.Restore(stored) })
+	load := func(from func(context.Context) (protocol.Stored, error)) bool {
+		return s.persist(ctx, func() (err error) {
+			stored, err = from(ctx)
+			return err
+		})
 	}
+	if !load(s.opts.Stream.LoadCheckpoints) || !call(ctx, func() { state.Restore(stored) }) || !load(s.opts.Stream.LoadHeld) {
+		return
+	}
+	// The batches leave room for events and grants between them.
+	for batch := range slices.Chunk(stored.Keys, keysPerWrite) {
+		if !call(ctx, func() { state.RestoreKeys(batch) }) {
+			return
+		}
+	}
+	s.restored = call(ctx, state.KeysRestored)
 }
 
-// write empties unwritten, unless it fails.
+// write empties unwritten, unless it fails. No change may be skipped, since later checkpoints rely on it.
 func (s *Store) write(ctx context.Context) error {
-	if !s.unwritten.Empty() && s.opts.Leading() {
-		if err := s.opts.Stream.WriteHeld(ctx, s.unwritten); err != nil {
-			return err
-		}
+	if s.unwritten.Empty() {
+		return nil
+	}
+	if !s.opts.Leading() {
+		return errNotLeading
+	}
+	if err := s.opts.Stream.WriteHeld(ctx, s.unwritten); err != nil {
+		return err
 	}
 	s.unwritten = protocol.Stored{}
 	return nil
@@ -162,20 +172,16 @@ func (s *Store) persist(ctx context.Context, operation func() error) bool {
 	return err == nil
 }
 
-// StepDown leaves the handover, unless it is nil, and as many of the state's last changes as there is
-// time for. Run must have returned, and nothing else may be using the state.
-func (s *Store) StepDown(ctx context.Context, state State, handover *protocol.Handover) {
-	ctx, cancel := context.WithTimeout(ctx, handoverTimeout)
+// StepDown writes as many of the state's last changes as there is time for. Run must have returned, and
+// nothing else may be using the state.
+func (s *Store) StepDown(ctx context.Context, state State) {
+	ctx, cancel := context.WithTimeout(ctx, stepDownTimeout)
 	defer cancel()
-	if handover != nil {
-		if err := s.opts.Stream.WriteHandover(ctx, *handover); err != nil {
-			s.opts.Logger.Warn("the next dispatcher will wait for the leases to lapse", "error", err)
-		}
-	}
 	for s.restored && s.opts.Leading() {
 		if err := s.write(ctx); err != nil {
 			return
 		}
+		state.HurryCheckpoints()
 		s.unwritten = state.TakeHeld(keysPerWrite)
 		if s.unwritten.Empty() {
 			return

@@ -103,25 +103,23 @@ func (f *fixture) KeepStream(ctx context.Context, _ string, _ int, found func())
 	}
 }
 
+func (f *fixture) LoadCheckpoints(context.Context) (protocol.Stored, error) {
+	return protocol.Stored{}, f.request("load checkpoints")
+}
+
 func (f *fixture) LoadHeld(context.Context) (protocol.Stored, error) {
-	return protocol.Stored{}, f.request("load")
+	return protocol.Stored{}, f.request("load keys")
 }
 
 func (f *fixture) WriteHeld(_ context.Context, change protocol.Stored) error {
 	return f.request(fmt.Sprint("write ", len(change.Keys)))
 }
 
-func (f *fixture) ReadHandover(ctx context.Context) (protocol.Handover, error) {
-	<-ctx.Done()
-	return protocol.Handover{}, ctx.Err()
-}
-
-func (f *fixture) WriteHandover(context.Context, protocol.Handover) error {
-	return f.request("handover")
-}
-
-func (f *fixture) Restore(protocol.Stored) { f.happened = append(f.happened, "restore") }
-func (f *fixture) HeldLost()               { f.happened = append(f.happened, "lost") }
+func (f *fixture) Restore(protocol.Stored)          { f.happened = append(f.happened, "restore") }
+func (f *fixture) RestoreKeys([]protocol.KeyRecord) {}
+func (f *fixture) KeysRestored()                    { f.happened = append(f.happened, "keys restored") }
+func (f *fixture) HurryCheckpoints()                {}
+func (f *fixture) HeldLost()                        { f.happened = append(f.happened, "lost") }
 
 func (f *fixture) TakeHeld(limit int) (change protocol.Stored) {
 	count := min(limit, len(f.unsaved))
@@ -136,7 +134,7 @@ func TestNothingIsWrittenBeforeTheStoredIsRestored(t *testing.T) {
 		f.replaced <- struct{}{}
 		f.expect(time.Minute)
 		f.locked(func() { f.down = false })
-		f.expect(2*time.Second, "load", "restore", "write 1")
+		f.expect(2*time.Second, "load checkpoints", "restore", "load keys", "keys restored", "write 1")
 	})
 }
 
@@ -144,14 +142,14 @@ func TestABacklogIsWrittenWithoutPauses(t *testing.T) {
 	run(t, func(f *fixture) {
 		f.change(2500)
 		f.replaced <- struct{}{}
-		f.expect(0, "load", "restore", "write 1000", "write 1000", "write 500")
+		f.expect(0, "load checkpoints", "restore", "load keys", "keys restored", "write 1000", "write 1000", "write 500")
 	})
 }
 
 func TestAFailedWriteIsRepeatedBeforeTheNext(t *testing.T) {
 	run(t, func(f *fixture) {
 		f.replaced <- struct{}{}
-		f.expect(0, "load", "restore")
+		f.expect(0, "load checkpoints", "restore", "load keys", "keys restored")
 		f.locked(func() { f.down = true })
 		f.change(1)
 		f.expect(time.Minute)
@@ -164,28 +162,29 @@ func TestAFailedWriteIsRepeatedBeforeTheNext(t *testing.T) {
 }
 
 func TestSteppingDownWritesWhatIsLeftOnlyWhileLeading(t *testing.T) {
-	for deposed, want := range map[bool][]string{false: {"handover", "write 1", "write 2"}, true: {"handover"}} {
+	for deposed, want := range map[bool][]string{false: {"write 1", "write 2"}, true: nil} {
 		run(t, func(f *fixture) {
 			f.replaced <- struct{}{}
-			f.expect(0, "load", "restore")
+			f.expect(0, "load checkpoints", "restore", "load keys", "keys restored")
 			f.locked(func() { f.down = true })
 			f.change(1)
 			f.expect(time.Second)
 			f.stop()
 			f.change(2)
 			f.down, f.deposed = false, deposed
-			f.store.StepDown(f.t.Context(), f, &protocol.Handover{})
+			f.store.StepDown(f.t.Context(), f)
 			f.expect(0, want...)
 		})
 	}
 }
 
-func TestANewLeaderDoesNotWaitLongForTheHandover(t *testing.T) {
+func TestAChangeWaitsWhileTheTermIsNotValid(t *testing.T) {
 	run(t, func(f *fixture) {
-		began := time.Now()
-		f.store.ReadHandover(f.t.Context())
-		if waited := time.Since(began); waited > time.Second {
-			f.t.Errorf("it waited for %s", waited)
-		}
+		f.locked(func() { f.deposed = true })
+		f.change(1)
+		f.replaced <- struct{}{}
+		f.expect(time.Minute, "load checkpoints", "restore", "load keys", "keys restored")
+		f.locked(func() { f.deposed = false })
+		f.expect(2*time.Second, "write 1")
 	})
 }

@@ -31,15 +31,22 @@ type entry struct {
 	// claimed is nil unless the controller has had a claim on the object.
 	claimed *protocol.Claimed
 	gone    bool
+	// metIn is the last scan that had begun when the object was last heard of.
+	metIn uint64
 
 	// dirty says that a run must start after now. A dirty key stands in line unless it is running, or
 	// is blocked because another controller that claims the object is running it.
 	dirty, running, blocked bool
 	priority                priority
+	// owedRun is set if the key is dirty only in case a run under an earlier leader does not end. It is
+	// that run's lease.
+	owedRun *protocol.Token
 	// durable says that the key is stored for as long as it is dirty or running.
 	durable bool
 	// following says that the last run asked to be woken by other objects, so the entry is kept while idle.
 	following bool
+	// interests counts the changes to what it asked for.
+	interests int
 	// terminal says that the last run failed with an error that is not retried.
 	terminal bool
 
@@ -62,10 +69,10 @@ type entry struct {
 	// These say where the indexes have the entry.
 	state protocol.KeyState
 	place place
-	// timerSlot is the entry's index among the timers, plus one.
-	timerSlot int
-	saved     savedState
-	unsaved   bool
+	// timerSlot and owedSlot are the entry's indexes among the timers and the owed, plus one.
+	timerSlot, owedSlot int
+	saved               savedState
+	unsaved             bool
 }
 
 // run is what is needed, while a key runs, to put it back in line.

@@ -53,9 +53,8 @@ type lane struct {
 
 type lanes struct {
 	// all starts with the Common lane. next is the index of the lane whose turn it is.
-	all    []*lane
-	next   int
-	recent recent
+	all  []*lane
+	next int
 }
 
 func newLanes() lanes { return lanes{all: []*lane{{name: Common}}} }
@@ -99,9 +98,6 @@ func (l *lanes) front(lane *lane, room Room) *entry {
 			continue
 		}
 		lane.turns++
-		if class == resyncs && lane.name == Common {
-			return l.recent.takeOr(first.Value.(*entry))
-		}
 		return first.Value.(*entry)
 	}
 	return nil

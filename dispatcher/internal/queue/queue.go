@@ -4,7 +4,8 @@
 //   - A key does not come out while it runs. If it is woken meanwhile, it comes out when the run ends.
 //   - Deletions and changes go before resyncs, but no class and no lane starves another.
 //   - A wake-up cancels a key's back-off, but never its timer. A resync cancels neither.
-//   - Every change to what a key waits for is offered for storing, by TakeUnsaved.
+//   - Every change to what a key waits for is offered for storing, by TakeUnsaved. Until then, and
+//     while the key is queued or running, Owed lists it.
 //
 // It does no I/O and reads no clock. A Queue is not safe for concurrent use.
 package queue
@@ -21,6 +22,10 @@ type Facts interface {
 	Kind(protocol.Ref) protocol.Kind
 	// Deleting reports whether the key's object has a deletionTimestamp.
 	Deleting(protocol.Key) bool
+	// Interests gives what the key follows.
+	Interests(protocol.Key) []protocol.Interest
+	// LatestScan is the number of the last scan that has begun.
+	LatestScan() uint64
 }
 
 // Tally counts what has happened in a Queue.
@@ -43,11 +48,14 @@ type Queue struct {
 	failing entrySet
 	parked  map[protocol.Ref]*parking
 	unsaved []*entry
+	owed    owed
 
 	gate gate
 	// ranSinceResync is nil unless a resync is under way. A key in it has had the run that the resync asks for.
 	ranSinceResync map[protocol.Key]struct{}
-	tally          Tally
+	// restoring is nil unless records are yet to be restored.
+	restoring *restoring
+	tally     Tally
 }
 
 // New returns an empty queue for the named controller.
@@ -64,6 +72,7 @@ func (q *Queue) Wake(wake protocol.Wake, now time.Time) {
 	e := q.entry(wake.Key)
 	if wake.UID != "" {
 		e.identify(wake.UID, wake.Generation, wake.Gone, now)
+		e.metIn = q.facts.LatestScan()
 	}
 	e.noteClaimed(wake.Claimed)
 	_, ran := q.ranSinceResync[wake.Key]
@@ -75,7 +84,6 @@ func (q *Queue) Wake(wake protocol.Wake, now time.Time) {
 		q.markDirty(e, urgent, wake.Trace, now)
 	case e.retryAt.IsZero() && !ran:
 		q.markDirty(e, routine, wake.Trace, now)
-		q.lanes.recent.add(e, wake.Version)
 	}
 	q.settle(e)
 }
@@ -101,6 +109,7 @@ func (q *Queue) Observe(object protocol.Object, gone bool, now time.Time) (finis
 		return false
 	}
 	e.identify(object.UID, object.Generation, gone, now)
+	e.metIn = q.facts.LatestScan()
 	finished = gone && !e.dirty && !e.running && e.retryAt.IsZero()
 	if finished {
 		q.stopWaiting(e)
@@ -154,7 +163,7 @@ func (q *Queue) Resync(key protocol.Key, trace string, now time.Time) {
 func (q *Queue) entry(key protocol.Key) *entry {
 	e := q.entries[key]
 	if e == nil {
-		e = &entry{key: key}
+		e = &entry{key: key, metIn: q.facts.LatestScan()}
 		q.entries[key] = e
 	}
 	return e
@@ -168,7 +177,7 @@ func (q *Queue) markDirty(e *entry, priority priority, trace string, now time.Ti
 		q.tally.Adds++
 	}
 	e.priority = max(e.priority, priority)
-	e.retryAt, e.terminal = time.Time{}, false
+	e.retryAt, e.terminal, e.owedRun = time.Time{}, false, nil
 	e.addCause(trace)
 }
 
@@ -193,6 +202,7 @@ func (q *Queue) settle(e *entry) {
 		delete(q.failing, e)
 	}
 	q.noteUnsaved(e)
+	q.owed.update(e)
 	if e.state == protocol.KeyIdle && !e.following && !e.unsaved {
 		q.counts[e.state]--
 		e.state = ""

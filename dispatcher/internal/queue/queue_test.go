@@ -29,6 +29,9 @@ func (c *cluster) Kind(protocol.Ref) protocol.Kind {
 
 func (*cluster) Deleting(key protocol.Key) bool { return strings.HasPrefix(key.Name, "x") }
 
+func (*cluster) Interests(protocol.Key) []protocol.Interest { return nil }
+func (*cluster) LatestScan() uint64                         { return 0 }
+
 type fixture struct {
 	*queue.Queue
 	t       *testing.T

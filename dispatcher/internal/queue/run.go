@@ -41,7 +41,7 @@ func (q *Queue) Start(key protocol.Key) (attempts int, _ Wait) {
 	if len(wait.Causes) > 0 {
 		e.run.trace = wait.Causes[0]
 	}
-	e.dirty, e.causes, e.releasedAt = false, nil, time.Time{}
+	e.dirty, e.owedRun, e.causes, e.releasedAt = false, nil, nil, time.Time{}
 	if q.ranSinceResync != nil {
 		q.ranSinceResync[key] = struct{}{}
 	}
@@ -79,6 +79,10 @@ func (q *Queue) Finish(report *protocol.Report, policy Policy, now time.Time) (c
 	e := q.entries[report.Key]
 	defer q.settle(e)
 	e.running = false
+	q.restoring.noteRun(e.key)
+	if e.owedRun != nil && report.Token.Compare(*e.owedRun) >= 0 {
+		e.dirty, e.owedRun = false, nil
+	}
 	if e.run.superseded {
 		q.markDirty(e, urgent, "", now)
 		return false
@@ -87,6 +91,9 @@ func (q *Queue) Finish(report *protocol.Report, policy Policy, now time.Time) (c
 		e.since = now
 	}
 	e.following = len(report.Interests) > 0
+	if e.following && !slices.EqualFunc(report.Interests, q.facts.Interests(e.key), protocol.Interest.Equal) {
+		e.interests++
+	}
 	if q.noteOutcome(e, report, policy, now) {
 		e.backOff(report, policy, now)
 	} else {

@@ -28,8 +28,11 @@ func (q *Queue) FireDue(now time.Time) (fired bool) {
 	return fired
 }
 
-// RetryNow ends every back-off. The keys keep their counts of attempts.
+// RetryNow ends every back-off, also in the records yet to be restored. The keys keep their counts of attempts.
 func (q *Queue) RetryNow(now time.Time) {
+	if q.restoring != nil {
+		q.restoring.retry = true
+	}
 	for _, e := range slices.Clone(q.timers) {
 		if !e.retryAt.IsZero() {
 			q.markDirty(e, routine, "", now)

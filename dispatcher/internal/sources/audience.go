@@ -44,7 +44,7 @@ type Candidate struct {
 // wanted is false if the key is no build's, and should be dropped.
 func (s *Set) Audience(candidate Candidate, allHeard bool) (_ Audience, wanted bool) {
 	key, claimed := candidate.Key, candidate.Claimed
-	if audience, found := s.buildsWhere(key, func(b *Build) bool { return b.claims(key) }); found {
+	if audience, found := s.buildsWhere(key, func(b *Build) bool { return b.claims(key) }); found && !s.newerMayClaim(key) {
 		return audience, true
 	}
 	informed := s.informed()
@@ -56,6 +56,20 @@ func (s *Set) Audience(candidate Candidate, allHeard bool) (_ Audience, wanted b
 	}
 	anyBuild := claimed.Kept || (candidate.Gone && claimed.Path == "")
 	return s.buildsWhere(key, func(b *Build) bool { return anyBuild || b.wants(key) })
+}
+
+// newerMayClaim reports whether a build that would supersede those that claim a key has yet to learn
+// whether it claims the key too.
+func (s *Set) newerMayClaim(key protocol.Key) bool {
+	for _, b := range slices.Backward(s.builds) {
+		if b.claims(key) {
+			return false
+		}
+		if b.Supersedes() && !b.informed() {
+			return true
+		}
+	}
+	return false
 }
 
 // buildsWhere gives the builds that match, among those that cover the key and are not refused. It leaves

@@ -15,6 +15,9 @@ type Build struct {
 	// routes starts with one that follows the For kind without Go code.
 	routes []*route
 
+	// isNew says that no key is known to have run on the build, and the resync for that is yet to be asked for.
+	isNew bool
+
 	gate gate
 	// opened says that the gate has been other than closed. From then on, older builds give way to this one.
 	opened bool
@@ -31,7 +34,7 @@ const (
 	// closed lets only deletions pass, because a required kind is missing or the build is refused.
 	closed gate = iota
 	// settling is closed, and holds the build's scans too. The watcher is about to serve one of its
-	// kinds, which will cause a resync, so waiting spares every key a second run.
+	// kinds, which may cause a resync, so waiting spares every key a second run.
 	settling
 	open
 )
@@ -80,6 +83,7 @@ func (s *Set) AddBuild(spec protocol.Controller, claimedSince time.Time) *Build 
 	for _, older := range s.builds {
 		b.backdateClaim(older.Claim, older.claim.since)
 	}
+	s.place(b, s.positions())
 	s.builds = append(s.builds, b)
 	s.orderBuilds()
 	s.Learn(spec.Finalizers)
@@ -103,9 +107,9 @@ func (s *Set) Record() protocol.ControllerRecord {
 }
 
 // Restore takes a stored Record, and reports whether it added a build or a finalizer. The stored build
-// is added only if no worker has declared one.
+// is added even if a worker has declared another, since its absence may mean a rollback.
 func (s *Set) Restore(record *protocol.ControllerRecord) (added bool) {
-	if len(s.builds) == 0 {
+	if !slices.ContainsFunc(s.builds, func(b *Build) bool { return b.Digest == record.Digest }) {
 		s.AddBuild(record.Controller, record.ClaimedSince)
 		added = true
 	}
@@ -122,8 +126,12 @@ func (s *Set) refreshBuild(b *Build) (resync bool) {
 	missing, aboutToBeServed := false, false
 	for _, r := range b.routes {
 		r.kind = s.Kind(r.Ref)
+		if r.kind.Missing() || b.claim.refusal != "" {
+			r.link.placed = false
+		}
 		feed := s.feedFor(b, r)
-		if s.connect(r, feed) {
+		// A singleton is shown every object when it begins to serve.
+		if s.connect(r, feed) || (b.isNew && r.link.placed && b.Singleton == "") {
 			resync = true
 		}
 		switch {
@@ -137,7 +145,7 @@ func (s *Set) refreshBuild(b *Build) (resync bool) {
 			}
 		}
 	}
-	b.rules.Kind = b.routes[0].kind
+	b.rules.Kind, b.isNew = b.routes[0].kind, false
 	switch {
 	case aboutToBeServed:
 		b.gate = settling
@@ -148,6 +156,13 @@ func (s *Set) refreshBuild(b *Build) (resync bool) {
 	}
 	b.opened = b.opened || b.gate != closed
 	return resync
+}
+
+// survey has the build learn again which objects it claims, and which are being deleted.
+func (b *Build) survey() {
+	if r := b.routes[0]; r.link.placed {
+		r.scan.request(surveyScan, "")
+	}
 }
 
 // feedFor gives the feed that a route should follow, or nil. A build with a claim cannot use the events

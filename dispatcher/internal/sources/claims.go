@@ -37,8 +37,7 @@ type claimingBuild struct {
 }
 
 // Arrange decides which claims stand, after a change to the builds, their finalizers or the catalog.
-// It names the controllers that need a resync.
-func (c *Claims) Arrange(sets iter.Seq[*Set]) (resync []string) {
+func (c *Claims) Arrange(sets iter.Seq[*Set]) {
 	var all []claimingBuild
 	for s := range sets {
 		s.rivals = nil
@@ -69,11 +68,9 @@ func (c *Claims) Arrange(sets iter.Seq[*Set]) (resync []string) {
 		c.kinds[resource] = shared
 		someoneLeft := shared.divide(builds)
 		if someoneLeft {
-			resync = append(resync, builds[0].Name) // Only a scan can find the objects that are now unclaimed.
+			builds[0].survey() // Only a scan can find the objects that are now unclaimed.
 		}
 	}
-	slices.Sort(resync)
-	return resync
 }
 
 // refusal says why a claim cannot stand beside older ones, or returns "".

@@ -41,6 +41,31 @@ func (f *Feeds) Wants(sets iter.Seq[*Set]) (_ []protocol.Want, changed bool) {
 	return wants, changed
 }
 
+// WithPositions gives a copy of wants in which each says from which version the sets may need its history.
+func WithPositions(wants []protocol.Want, sets iter.Seq[*Set]) []protocol.Want {
+	oldest := map[protocol.Ref]protocol.KindPosition{}
+	note := func(position protocol.KindPosition) {
+		if known, ok := oldest[position.Ref]; position.Version > 0 && (!ok || position.Version < known.Version) {
+			oldest[position.Ref] = position
+		}
+	}
+	for s := range sets {
+		checkpoint := s.Checkpoint()
+		for _, source := range checkpoint.Sources {
+			note(source.KindPosition)
+		}
+		for _, followed := range checkpoint.Followed {
+			note(followed)
+		}
+	}
+	wants = slices.Clone(wants)
+	for i := range wants {
+		position := oldest[wants[i].Ref]
+		wants[i].Since, wants[i].UID = position.Version, position.UID
+	}
+	return wants
+}
+
 func compareRefs(a, b protocol.Ref) int {
 	return cmp.Or(strings.Compare(a.Group, b.Group), strings.Compare(a.Kind, b.Kind),
 		strings.Compare(a.Resource, b.Resource), strings.Compare(a.Version, b.Version))

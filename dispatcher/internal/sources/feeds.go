@@ -18,10 +18,12 @@ type Catalog interface {
 type Feeds struct {
 	catalog Catalog
 	byWatch map[protocol.WatchID]*feed
-	// eventsSeen counts the events of all watches, and each gap as one more.
+	// eventsSeen counts the events of all watches, and each gap and each new watch as one more.
 	eventsSeen uint64
 	// lastScan numbers the scans of all controllers.
 	lastScan uint64
+	// scansHeld is the last argument of HoldScans.
+	scansHeld bool
 	// wanted is the last result of Wants, and wantsStale says that a Set has changed since.
 	wanted     []protocol.Want
 	wantsStale bool
@@ -29,8 +31,9 @@ type Feeds struct {
 
 // feed is the part of the watcher's feed that comes from one watch.
 type feed struct {
-	watch    protocol.WatchID
-	sequence uint64
+	watch protocol.WatchID
+	// sequence is that of the last event that has been heard of. It is beyond every change up to version.
+	sequence, version uint64
 	// lastEvent is what eventsSeen became at this feed's last event or gap.
 	lastEvent uint64
 	// listeners names the controllers that use the feed, oldest first. uses counts how often each does.
@@ -40,13 +43,16 @@ type feed struct {
 
 // NewFeeds returns a Feeds that knows no watch.
 func NewFeeds(catalog Catalog) *Feeds {
-	return &Feeds{catalog: catalog, byWatch: map[protocol.WatchID]*feed{}}
+	return &Feeds{catalog: catalog, byWatch: map[protocol.WatchID]*feed{}, eventsSeen: 1}
 }
 
-// EventsSeen rises with every event, and whenever events may have been lost.
+// HoldScans keeps every scan from going on, or lets them go on again.
+func (f *Feeds) HoldScans(held bool) { f.scansHeld = held }
+
+// EventsSeen rises with every event, and whenever events may have been lost. It is never zero.
 func (f *Feeds) EventsSeen() uint64 { return f.eventsSeen }
 
-// Listeners names the controllers that must be told of a watch's events and gaps.
+// Listeners names the controllers that must be told of a watch's events.
 func (f *Feeds) Listeners(watch protocol.WatchID) []string {
 	if feed := f.byWatch[watch]; feed != nil {
 		return feed.listeners
@@ -54,53 +60,60 @@ func (f *Feeds) Listeners(watch protocol.WatchID) []string {
 	return nil
 }
 
-// Start notes where the watches of a whole catalog stand. Their earlier events are not missed, because
-// a source that begins to follow a watch scans its kind.
+// Start notes where the new watches of a whole catalog stand. Their earlier events are not missed,
+// because a source that begins to follow a watch replays its history or scans its kind.
 func (f *Feeds) Start(pulse protocol.Pulse) {
 	for number, sequence := range pulse.Sequences {
-		f.feedAt(protocol.WatchID{Epoch: pulse.Catalog.Epoch, Count: number}, sequence)
+		if watch := (protocol.WatchID{Epoch: pulse.Catalog.Epoch, Count: number}); f.byWatch[watch] == nil {
+			f.feedAt(watch, sequence).version = pulse.Versions[number]
+		}
 	}
 }
 
-// Event takes an event's place in its watch. It reports whether the event is new, and whether some
-// before it were lost.
-func (f *Feeds) Event(event *protocol.Event) (isNew, gap bool) {
+// KindChanged notes when a watch begins to be served, since nothing is known of what changed before.
+func (f *Feeds) KindChanged(kind protocol.Kind) { f.feedOf(kind) }
+
+// Event takes an event's place in its watch, and reports whether the event is new.
+func (f *Feeds) Event(event *protocol.Event) (isNew bool) {
 	feed := f.feedAt(event.WatchID(), event.Sequence-1)
 	if event.Sequence <= feed.sequence {
-		return false, false
+		return false
 	}
-	gap = event.Sequence != feed.sequence+1
-	f.advance(feed, event.Sequence)
-	return true, gap
+	// A gap may stand for a restore of etcd, after which the old version is too high.
+	if event.Through != 0 || event.Sequence != feed.sequence+1 {
+		feed.version = event.Through
+	}
+	feed.sequence, feed.lastEvent = event.Sequence, f.countEvent()
+	return true
 }
 
-// Pulse gives the watches whose last events were lost, and forgets those that have ended.
-func (f *Feeds) Pulse(pulse protocol.Pulse) (gaps []protocol.WatchID) {
+// Pulse notes how far each watch has come, and forgets those that have ended.
+func (f *Feeds) Pulse(pulse protocol.Pulse) {
 	epoch := pulse.Catalog.Epoch
-	for _, number := range slices.Sorted(maps.Keys(pulse.Sequences)) {
-		sequence := pulse.Sequences[number]
+	for number, sequence := range pulse.Sequences {
 		feed := f.feedAt(protocol.WatchID{Epoch: epoch, Count: number}, sequence)
 		if sequence > feed.sequence {
-			f.advance(feed, sequence)
-			gaps = append(gaps, feed.watch)
+			feed.sequence, feed.lastEvent = sequence, f.countEvent()
+		}
+		if sequence == feed.sequence {
+			feed.version = pulse.Versions[number]
 		}
 	}
 	maps.DeleteFunc(f.byWatch, func(watch protocol.WatchID, feed *feed) bool {
 		_, live := pulse.Sequences[watch.Count]
 		return len(feed.listeners) == 0 && (watch.Epoch != epoch || !live)
 	})
-	return gaps
 }
 
-func (f *Feeds) advance(feed *feed, sequence uint64) {
+func (f *Feeds) countEvent() (eventsSeen uint64) {
 	f.eventsSeen++
-	feed.sequence, feed.lastEvent = sequence, f.eventsSeen
+	return f.eventsSeen
 }
 
 // feedAt gives a watch's feed, and starts it at a sequence if it is new.
 func (f *Feeds) feedAt(watch protocol.WatchID, sequence uint64) *feed {
 	if f.byWatch[watch] == nil {
-		f.byWatch[watch] = &feed{watch: watch, sequence: sequence, uses: map[string]int{}}
+		f.byWatch[watch] = &feed{watch: watch, sequence: sequence, lastEvent: f.countEvent(), uses: map[string]int{}}
 	}
 	return f.byWatch[watch]
 }

@@ -32,9 +32,10 @@ type fixture struct {
 
 	sequence uint64
 	woken    []protocol.Wake
-	// pages and tasks are the requests that have been made. A request's ID is its place there, from 1.
-	pages []protocol.KeysRequest
-	tasks []protocol.RoutingTask
+	// pages, tasks and replays are the requests that have been made. A request's ID is its place there, from 1.
+	pages   []protocol.KeysRequest
+	tasks   []protocol.RoutingTask
+	replays []protocol.HistoryRequest
 }
 
 func newFixture(t *testing.T) *fixture {
@@ -55,6 +56,11 @@ func (f *fixture) AskForPage(request protocol.KeysRequest) uint64 {
 	return uint64(len(f.pages))
 }
 
+func (f *fixture) AskForHistory(request protocol.HistoryRequest) uint64 {
+	f.replays = append(f.replays, request)
+	return uint64(len(f.replays))
+}
+
 func (f *fixture) GrantRouting(_ *sources.Build, task protocol.RoutingTask, _ string) (protocol.Token, bool) {
 	f.tasks = append(f.tasks, task)
 	return protocol.Token{Count: uint64(len(f.tasks))}, true
@@ -68,6 +74,7 @@ func (r recorder) Resync(key protocol.Key, _ string, now time.Time) {
 	r.Wake(protocol.Wake{Key: key, Resync: true}, now)
 }
 func (recorder) Observe(protocol.Object, bool, time.Time) bool { return false }
+func (recorder) Unmet(uint64) []protocol.Wake                  { return nil }
 func (recorder) StopWaiting(protocol.Key)                      {}
 func (recorder) Reconsider(protocol.Key)                       {}
 func (recorder) ReconsiderAll()                                {}
@@ -102,7 +109,7 @@ func site(name, class string, finalizers ...string) protocol.Object {
 
 func (f *fixture) event(object protocol.Object) {
 	f.sequence++
-	event := &protocol.Event{Type: protocol.Modified, Epoch: 1, Watch: 1, Sequence: f.sequence, Object: object}
+	event := &protocol.Event{Type: protocol.Modified, Epoch: 1, Watch: 1, Sequence: f.sequence, Through: 100 + f.sequence, Object: object}
 	f.feeds.Event(event)
 	f.Event(event, f.keys(), f.now)
 }
@@ -115,6 +122,17 @@ func (f *fixture) scan(page protocol.KeysPage) int {
 		f.Scanned(uint64(id), page, f.keys(), f.now)
 	}
 	return len(f.pages) - asked
+}
+
+// replay answers the next request for history, and returns it.
+func (f *fixture) replay(page *protocol.History) (_ protocol.HistoryRequest, resync bool) {
+	f.t.Helper()
+	asked := len(f.replays)
+	f.Advance(f, f.now)
+	if len(f.replays) != asked+1 {
+		f.t.Fatalf("the history was asked for %d times, want once", len(f.replays)-asked)
+	}
+	return f.replays[asked], f.Replayed(uint64(len(f.replays)), page, f.keys(), f.now)
 }
 
 func lastPage(objects ...protocol.Object) protocol.KeysPage {

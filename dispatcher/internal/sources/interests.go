@@ -2,7 +2,6 @@ package sources
 
 import (
 	"maps"
-	"reflect"
 	"slices"
 	"time"
 
@@ -31,8 +30,16 @@ type interest struct {
 // followedKind is a controller's interests in one kind.
 type followedKind struct {
 	ref     protocol.Ref
-	feed    *feed
 	buckets map[bucket]map[*interest]struct{}
+
+	cursor
+	// asked is the ID of the request for history that is out, or zero.
+	asked   uint64
+	trouble trouble
+	// lastEvent is EventsSeen as of the last change that did not come live from the present feed.
+	lastEvent uint64
+	// awaitsInterests holds the cursor at a checkpoint's position until the stored interests are here.
+	awaitsInterests bool
 }
 
 // bucket groups interests by something that a matching object must have, so that an event costs
@@ -71,7 +78,7 @@ func (s *Set) Interests(key protocol.Key) (interests []protocol.Interest) {
 func (s *Set) Unfollow(key protocol.Key) { s.Follow(key, nil, 0) }
 
 // Follow replaces a key's interests with those of a reconcile that was granted when EventsSeen had the
-// given value. It reports whether a new interest came too late for an event that might have matched it.
+// given value, or zero if an earlier leader granted it. It reports whether a new interest came too late for an event that might have matched it.
 func (s *Set) Follow(key protocol.Key, interests []protocol.Interest, eventsSeen uint64) (missedEvents bool) {
 	ended := s.follows.byKey[key]
 	if len(interests)+len(ended) == 0 {
@@ -79,7 +86,7 @@ func (s *Set) Follow(key protocol.Key, interests []protocol.Interest, eventsSeen
 	}
 	var current []*interest
 	for _, wish := range interests {
-		if n := slices.IndexFunc(ended, func(i *interest) bool { return reflect.DeepEqual(i.Interest, wish) }); n >= 0 {
+		if n := slices.IndexFunc(ended, func(i *interest) bool { return i.Equal(wish) }); n >= 0 {
 			current = append(current, ended[n])
 			ended = slices.Delete(ended, n, n+1)
 			continue
@@ -90,8 +97,8 @@ func (s *Set) Follow(key protocol.Key, interests []protocol.Interest, eventsSeen
 		}
 		added := &interest{Interest: wish, key: key, selector: selector}
 		current = append(current, added)
-		feed := s.addInterest(added)
-		missedEvents = missedEvents || (feed != nil && feed.lastEvent > eventsSeen)
+		kind := s.addInterest(added)
+		missedEvents = missedEvents || kind.changedSince(eventsSeen)
 	}
 	for _, i := range ended {
 		s.removeInterest(i)
@@ -108,55 +115,104 @@ func (f *follows) indexOf(ref protocol.Ref) int {
 	return slices.IndexFunc(f.kinds, func(kind *followedKind) bool { return kind.ref == ref })
 }
 
-// addInterest gives the feed of the interest's kind, or nil if that is not watched yet.
-func (s *Set) addInterest(i *interest) *feed {
-	n := s.follows.indexOf(i.Ref)
-	if n < 0 {
-		added := &followedKind{ref: i.Ref, feed: s.feeds.feedOf(s.Kind(i.Ref)), buckets: map[bucket]map[*interest]struct{}{}}
-		added.feed.join(s.name)
-		n = len(s.follows.kinds)
-		s.follows.kinds = append(s.follows.kinds, added)
-		s.feeds.wantsStale = true
+// RestoreInterests takes what a key followed under an earlier leader. It reports whether changes that
+// match may have been missed, as they are if a kind is not waiting at a checkpoint's position.
+func (s *Set) RestoreInterests(key protocol.Key, interests []protocol.Interest) (missedEvents bool) {
+	s.Follow(key, interests, 0)
+	return slices.ContainsFunc(s.follows.byKey[key], func(i *interest) bool {
+		kind := s.followed(i.Ref)
+		return kind.placed && !kind.awaitsInterests
+	})
+}
+
+// InterestsRestored lets the followed kinds go on from a checkpoint's positions.
+func (s *Set) InterestsRestored() {
+	for _, kind := range slices.Clone(s.follows.kinds) {
+		kind.awaitsInterests = false
+		s.dropIfUnfollowed(kind)
 	}
-	kind := s.follows.kinds[n]
+}
+
+func (k *followedKind) changedSince(eventsSeen uint64) bool {
+	return k.placed && (eventsSeen == 0 || k.lastEvent > eventsSeen || (k.feed != nil && k.feed.lastEvent > eventsSeen))
+}
+
+// leave takes the kind off its feed. The answer to a request that it has out will be ignored.
+func (k *followedKind) leave(controller string) {
+	if k.feed != nil {
+		k.lastEvent = max(k.lastEvent, k.feed.lastEvent)
+	}
+	k.cursor.leave(controller)
+	k.asked, k.trouble = 0, trouble{}
+}
+
+// followed gives the interests in a kind, and begins to follow it if there are none.
+func (s *Set) followed(ref protocol.Ref) *followedKind {
+	if n := s.follows.indexOf(ref); n >= 0 {
+		return s.follows.kinds[n]
+	}
+	added := &followedKind{ref: ref, buckets: map[bucket]map[*interest]struct{}{}}
+	kind := s.Kind(ref)
+	if feed := s.feeds.feedOf(kind); feed != nil {
+		added.join(feed, kind, s.name)
+	}
+	s.follows.kinds = append(s.follows.kinds, added)
+	s.feeds.wantsStale = true
+	return added
+}
+
+func (s *Set) addInterest(i *interest) *followedKind {
+	kind := s.followed(i.Ref)
 	for _, b := range i.buckets() {
 		if kind.buckets[b] == nil {
 			kind.buckets[b] = map[*interest]struct{}{}
 		}
 		kind.buckets[b][i] = struct{}{}
 	}
-	return kind.feed
+	return kind
 }
 
 func (s *Set) removeInterest(i *interest) {
-	n := s.follows.indexOf(i.Ref)
-	kind := s.follows.kinds[n]
+	kind := s.followed(i.Ref)
 	for _, b := range i.buckets() {
 		delete(kind.buckets[b], i)
 		if len(kind.buckets[b]) == 0 {
 			delete(kind.buckets, b)
 		}
 	}
-	if len(kind.buckets) == 0 {
-		kind.feed.leave(s.name)
-		s.follows.kinds = slices.Delete(s.follows.kinds, n, n+1)
+	s.dropIfUnfollowed(kind)
+}
+
+func (s *Set) dropIfUnfollowed(kind *followedKind) {
+	if len(kind.buckets) == 0 && !kind.awaitsInterests {
+		kind.leave(s.name)
+		s.follows.kinds = slices.DeleteFunc(s.follows.kinds, func(other *followedKind) bool { return other == kind })
 		s.feeds.wantsStale = true
 	}
 }
 
 // RefreshInterests connects the interests to their kinds as the catalog now has them. The keys that
-// follow a kind with a new watch run again, since they have heard nothing of it meanwhile.
+// follow a kind run again if what they missed of it cannot be replayed.
 func (s *Set) RefreshInterests(trace string, keys Keys, now time.Time) {
-	for _, kind := range s.follows.kinds {
-		next := s.feeds.feedOf(s.Kind(kind.ref))
-		if next == kind.feed {
+	for _, followed := range s.follows.kinds {
+		if followed.awaitsInterests {
 			continue
 		}
-		kind.feed.leave(s.name)
-		next.join(s.name)
-		kind.feed = next
-		if next != nil {
-			kind.resyncKeys(trace, keys, now)
+		kind := s.Kind(followed.ref)
+		next := s.feeds.feedOf(kind)
+		missed := false
+		if kind.Missing() && followed.placed {
+			missed = followed.feed == nil || followed.behind() // Its last deletions were not heard.
+			followed.placed = false
+		}
+		if next != followed.feed {
+			followed.leave(s.name)
+			if next != nil {
+				missed = !followed.join(next, kind, s.name)
+			}
+		}
+		if missed {
+			followed.resyncKeys(trace, keys, now)
 		}
 	}
 }
@@ -174,15 +230,10 @@ func (k *followedKind) resyncKeys(trace string, keys Keys, now time.Time) {
 	}
 }
 
-func (s *Set) wakeInterested(event *protocol.Event, keys Keys, now time.Time) {
-	for _, kind := range s.follows.kinds {
-		if !kind.feed.is(event.WatchID()) {
-			continue
-		}
-		kind.wakeMatching(&event.Object, event.Trace, keys, now)
-		if event.Old != nil {
-			kind.wakeMatching(event.Old, event.Trace, keys, now)
-		}
+func (k *followedKind) wakeFor(event *protocol.Event, keys Keys, now time.Time) {
+	k.wakeMatching(&event.Object, event.Trace, keys, now)
+	if event.Old != nil {
+		k.wakeMatching(event.Old, event.Trace, keys, now)
 	}
 }
 

@@ -8,6 +8,9 @@ import (
 	"github.com/crdbus/crdbus/internal/routing"
 )
 
+// maxLookups keeps a request for the longest keys under the bus's payload limit.
+const maxLookups = 256
+
 // claimState is where a build's claim stands. It is not used if the build has none.
 type claimState struct {
 	// since is when the controller first made this claim.
@@ -59,12 +62,13 @@ func (b *Build) claimedAs(member member) protocol.Claimed {
 
 // recallOld fills in the old object of a change that has none, as in the scan after lost events. Only
 // memory then tells that the object has left the claim, and that the build has work to undo.
-func (b *Build) recallOld(change routing.Change) routing.Change {
+func (b *Build) recallOld(change routing.Change) (_ routing.Change, left bool) {
 	member, ok := b.claim.members[change.Object.Key]
-	if change.Old == nil && ok && member.value != keptByFinalizer && !b.rules.Claims(change.Object) {
+	left = change.Old == nil && ok && member.value != keptByFinalizer && !b.rules.Claims(change.Object)
+	if left {
 		change.Old = &protocol.Object{Key: change.Object.Key, Fields: map[string]string{b.Claim.Path: b.Claim.Values[member.value]}}
 	}
-	return change
+	return change, left
 }
 
 // trackClaim notes whose an object of the For kind now is.
@@ -93,7 +97,22 @@ func (s *Set) trackClaim(b *Build, change routing.Change, keys Keys) {
 
 // informed reports whether the build knows which objects it claims, or will not learn it by waiting.
 func (b *Build) informed() bool {
-	return b.Claim == nil || b.routes[0].scan.completed || b.claim.refusal != "" || !b.Kind().State.Usable()
+	r := b.routes[0]
+	return b.Claim == nil || r.scan.completed || b.claim.refusal != "" || (!r.link.placed && !b.Kind().State.Usable())
+}
+
+// LookUp has the builds that are not informed ask the watcher whose a key is, ahead of their scans.
+func (s *Set) LookUp(key protocol.Key) {
+	for _, b := range s.builds {
+		r := b.routes[0]
+		if b.informed() || b.wants(key) || len(r.lookups) == maxLookups {
+			continue
+		}
+		if r.lookups == nil {
+			r.lookups = map[protocol.Key]struct{}{}
+		}
+		r.lookups[key] = struct{}{}
+	}
 }
 
 func (s *Set) informed() bool {
@@ -102,5 +121,5 @@ func (s *Set) informed() bool {
 
 // MayWant reports whether some build wants a key, or is in a scan that may show that it does.
 func (s *Set) MayWant(key protocol.Key) bool {
-	return slices.ContainsFunc(s.builds, func(b *Build) bool { return b.wants(key) || b.routes[0].scan.state != scanIdle })
+	return slices.ContainsFunc(s.builds, func(b *Build) bool { return b.wants(key) || b.routes[0].scan.owed() != noScan })
 }

@@ -27,24 +27,48 @@ func (s *Set) present(b *Build, r *route, change routing.Change, cause protocol.
 		return
 	}
 
-	object := change.Object
-	if object.Deleting && !change.Gone {
+	change, left := s.track(b, change, keys)
+	wakes := b.rules.AppendWakes(room[:0], protocol.For, change, cause)
+	// A worker that routes the kind has no memory that could tell it of an object that has left.
+	if len(wakes) > 0 && (!r.tracksOnly || left) {
+		keys.Wake(wakes[0], now)
+		return
+	}
+	s.observe(change, keys, now)
+}
+
+// presentQuietly takes an object of the For kind that is not known to have changed.
+func (s *Set) presentQuietly(b *Build, object *protocol.Object, keys Keys, now time.Time) {
+	if !b.rules.Covers(object.Namespace) {
+		return
+	}
+	change, left := s.track(b, changeTo(object), keys)
+	if left {
+		keys.Wake(b.rules.AppendWakes(nil, protocol.For, change, protocol.Wake{})[0], now)
+		return
+	}
+	s.observe(change, keys, now)
+}
+
+// track notes whether an object of the For kind is being deleted, and whose it is. It reports whether
+// the object has left the build's claim with no event to say so.
+func (s *Set) track(b *Build, change routing.Change, keys Keys) (_ routing.Change, left bool) {
+	if object := change.Object; object.Deleting && !change.Gone {
 		s.deleting.put(object.Key, struct{}{}, s.feeds.lastScan)
 	} else {
 		delete(s.deleting, object.Key)
 	}
 	if b.Claim != nil {
-		change = b.recallOld(change)
+		change, left = b.recallOld(change)
 		s.trackClaim(b, change, keys)
 	}
-	wakes := b.rules.AppendWakes(room[:0], protocol.For, change, cause)
-	if len(wakes) > 0 && !r.tracksOnly {
-		keys.Wake(wakes[0], now)
-		return
-	}
-	finished := keys.Observe(*object, change.Gone, now)
+	return change, left
+}
+
+func (s *Set) observe(change routing.Change, keys Keys, now time.Time) {
+	finished := keys.Observe(*change.Object, change.Gone, now)
 	if finished {
-		s.Unfollow(object.Key)
+		s.Unfollow(change.Object.Key)
 	}
 }
 
@@ -52,7 +76,7 @@ func (s *Set) present(b *Build, r *route, change routing.Change, cause protocol.
 // its arrival causes a resync.
 func (s *Set) wake(wake protocol.Wake, keys Keys, now time.Time) {
 	wake, admitted := s.Admit(wake)
-	if admitted && (wake.Gone || !s.kindAbsent()) {
+	if admitted && (wake.Gone || !s.KindAbsent()) {
 		keys.Wake(wake, now)
 	}
 }
@@ -60,11 +84,6 @@ func (s *Set) wake(wake protocol.Wake, keys Keys, now time.Time) {
 // Admit reports whether a key is within the namespaces and claim of some build, and adds to the wake-up
 // by which value it is claimed.
 func (s *Set) Admit(wake protocol.Wake) (_ protocol.Wake, admitted bool) {
-	if wake.UID != "" && wake.Claimed == (protocol.Claimed{}) && s.allClaim() {
-		// An older worker checks an object against its claim, but does not say by which value. The object
-		// may just have left the claim, so its key must run even if no build claims it now.
-		wake.Claimed.Kept = true
-	}
 	for _, b := range s.builds {
 		if !b.rules.Admits(wake.Key) {
 			continue
@@ -80,16 +99,30 @@ func (s *Set) Admit(wake protocol.Wake) (_ protocol.Wake, admitted bool) {
 	// Until every build has scanned, nobody can tell. Audience decides when the key's turn comes. A
 	// resync needs no such care, since the scan of the For kind will present the key too.
 	undecided := !wake.Resync && !s.informed() && slices.ContainsFunc(s.builds, func(b *Build) bool { return b.rules.Admits(wake.Key) })
+	if undecided {
+		s.LookUp(wake.Key)
+	}
 	return wake, admitted || undecided
 }
 
-// allClaim reports whether every build has a claim.
-func (s *Set) allClaim() bool {
-	return !slices.ContainsFunc(s.builds, func(b *Build) bool { return b.Claim == nil })
-}
-
-// sweep forgets the objects that a completed scan of the For kind did not meet.
-func (s *Set) sweep(b *Build, scan uint64) {
+// sweep follows a completed scan of the For kind. The objects that it did not meet have gone unnoticed.
+// Those that the controller is known to have had get the run that a deletion is owed.
+func (s *Set) sweep(b *Build, scan uint64, purpose purpose, keys Keys, now time.Time) {
+	var wakes []protocol.Wake
+	for key, member := range b.claim.members {
+		if member.scan < scan {
+			wakes = append(wakes, protocol.Wake{Key: key, Claimed: b.claimedAs(member.value)})
+		}
+	}
+	slices.SortFunc(wakes, func(a, b protocol.Wake) int { return a.Key.Compare(b.Key) })
+	if b.Kind().GroupResource() == s.Newest().Kind().GroupResource() {
+		wakes = append(wakes, keys.Unmet(scan)...)
+	}
+	for _, wake := range wakes {
+		if b.rules.Covers(wake.Namespace) && (!wake.Resync || purpose >= sweepScan) {
+			keys.Wake(wake, now)
+		}
+	}
 	s.deleting.sweep(scan, b.rules.Covers)
 	b.claim.members.sweep(scan, b.rules.Covers)
 	if shared := b.claim.shared; shared != nil {

@@ -1,6 +1,7 @@
 package sources
 
 import (
+	"maps"
 	"slices"
 	"time"
 
@@ -11,6 +12,8 @@ import (
 type Requester interface {
 	// AskForPage asks the watcher for a page of keys. The answer goes to Scanned, with the returned ID.
 	AskForPage(request protocol.KeysRequest) (id uint64)
+	// AskForHistory asks the watcher for changes. The answer goes to Replayed, with the returned ID.
+	AskForHistory(request protocol.HistoryRequest) (id uint64)
 	// GrantRouting gives a routing task to a worker of the build, if one can take it. The report goes
 	// to Routed, with the returned token.
 	GrantRouting(build *Build, task protocol.RoutingTask, trace string) (_ protocol.Token, granted bool)
@@ -24,7 +27,7 @@ type pending struct {
 	// overtaken has the keys that have had an event since the page was asked for. What the page says of
 	// them may be older than that event.
 	overtaken map[protocol.Key]struct{}
-	// scannedLast says that the last task was for a scan. Scans and changes take turns.
+	// scannedLast says that the last request was for a scan. Scans and other requests take turns.
 	scannedLast bool
 }
 
@@ -33,12 +36,14 @@ type pendingState uint8
 const (
 	awaitingNothing pendingState = iota
 	awaitingPage
+	awaitingLookup
+	awaitingHistory
 	awaitingScanTask
 	awaitingChangesTask
 )
 
 func (p *pending) noteEvent(key protocol.Key) {
-	if p.state == awaitingPage {
+	if p.overtaken != nil {
 		p.overtaken[key] = struct{}{}
 	}
 }
@@ -46,42 +51,64 @@ func (p *pending) noteEvent(key protocol.Key) {
 // answered gives the request that was out, and makes room for the next.
 func (p *pending) answered() pending {
 	was := *p
-	*p = pending{scannedLast: was.state == awaitingScanTask}
+	*p = pending{scannedLast: was.state == awaitingScanTask || was.state == awaitingPage}
 	return was
 }
 
-// Advance sends the next request of every route that has one to make.
+// Advance sends the next request of every route and followed kind that has one to make.
 func (s *Set) Advance(requester Requester, now time.Time) {
 	for _, b := range s.builds {
 		for _, r := range b.routes {
-			if r.link.state() == detached || r.pending.state != awaitingNothing || now.Before(r.trouble.retryAt) {
-				continue
+			if r.link.state() != detached && r.pending.state == awaitingNothing && !now.Before(r.trouble.retryAt) && !now.Before(r.trouble.sparedUntil) {
+				s.advance(b, r, requester, now)
 			}
-			mayScan := r.scan.state != scanIdle && b.gate != settling
-			switch {
-			case mayScan && !r.RoutedByWorker:
-				r.scan.askPage(&s.feeds.lastScan)
-				id := requester.AskForPage(protocol.KeysRequest{Watch: r.link.feed.watch, After: r.scan.after})
-				r.pending = pending{state: awaitingPage, page: id, overtaken: map[protocol.Key]struct{}{}}
-			case mayScan && (!r.behind() || !r.pending.scannedLast):
-				s.grantRouting(b, r, awaitingScanTask, requester)
-			case r.behind():
-				s.grantRouting(b, r, awaitingChangesTask, requester)
-			}
+		}
+	}
+	for _, kind := range s.follows.kinds {
+		if kind.behind() && kind.asked == 0 && !kind.awaitsInterests && !now.Before(kind.trouble.retryAt) {
+			kind.asked = requester.AskForHistory(kind.askHistory(now))
 		}
 	}
 }
 
+// advance replays a route's missed changes before it reads any object.
+func (s *Set) advance(b *Build, r *route, requester Requester, now time.Time) {
+	mayRead := r.link.state() == following && !r.link.resuming
+	mayScan := mayRead && r.scan.owed() != noScan && b.gate != settling && !s.feeds.scansHeld
+	changesFirst := r.behind() && (!mayScan || r.pending.scannedLast)
+	switch {
+	case changesFirst && r.RoutedByWorker:
+		s.grantRouting(b, r, awaitingChangesTask, requester)
+	case changesFirst:
+		r.pending = pending{state: awaitingHistory, page: requester.AskForHistory(r.link.askHistory(now))}
+	case mayRead && len(r.lookups) > 0 && (!mayScan || r.pending.scannedLast):
+		r.askForPage(awaitingLookup, protocol.KeysRequest{Keys: slices.SortedFunc(maps.Keys(r.lookups), protocol.Key.Compare)}, requester)
+		r.lookups = nil
+	case mayScan && r.RoutedByWorker:
+		s.grantRouting(b, r, awaitingScanTask, requester)
+	case mayScan:
+		r.scan.askPage(&s.feeds.lastScan)
+		r.askForPage(awaitingPage, protocol.KeysRequest{After: r.scan.after}, requester)
+	}
+}
+
+func (r *route) askForPage(state pendingState, request protocol.KeysRequest, requester Requester) {
+	r.link.readObjects()
+	request.Watch = r.link.feed.watch
+	r.pending = pending{state: state, page: requester.AskForPage(request), overtaken: map[protocol.Key]struct{}{}}
+}
+
 func (s *Set) grantRouting(b *Build, r *route, state pendingState, requester Requester) {
 	token, granted := requester.GrantRouting(b, protocol.RoutingTask{
-		Digest: b.Digest, Source: r.index, Kind: r.link.kind, Watch: r.link.feed.watch,
-		Scan: state == awaitingScanTask, AfterKey: r.scan.after, AfterSequence: r.link.routedThrough, Finalizers: b.rules.Finalizers,
+		Digest: b.Digest, Source: r.index, Kind: r.link.kind, Watch: r.link.feed.watch, Finalizers: b.rules.Finalizers,
+		Scan: state == awaitingScanTask, AfterKey: r.scan.after, AfterSequence: r.link.sequence, AfterVersion: r.link.floor,
 	}, r.scan.trace)
 	if !granted {
 		return
 	}
 	r.pending = pending{state: state, task: token}
 	if state == awaitingScanTask {
+		r.link.readObjects()
 		r.scan.askPage(&s.feeds.lastScan)
 	}
 }
@@ -98,30 +125,40 @@ func (s *Set) awaiting(matches func(*pending) bool) (*Build, *route) {
 	return nil, nil
 }
 
-// Scanned takes a page of keys. One that could not be had is passed as refused.
-func (s *Set) Scanned(id uint64, page protocol.KeysPage, keys Keys, now time.Time) {
-	b, r := s.awaiting(func(p *pending) bool { return p.state == awaitingPage && p.page == id })
+// Scanned takes a page of keys. One that could not be had is passed as refused. It gives the
+// page's kind, unless it did not use the page.
+func (s *Set) Scanned(id uint64, page protocol.KeysPage, keys Keys, now time.Time) (kind protocol.KindID, used bool) {
+	b, r := s.awaiting(func(p *pending) bool { return p.overtaken != nil && p.page == id })
 	if r == nil {
-		return
+		return kind, false
 	}
 	request := r.pending.answered()
 	if page.Refused {
-		r.scan.pageFailed()
-		r.trouble.backOff("", now)
-		return
+		if request.state == awaitingPage {
+			r.scan.pageFailed()
+		}
+		r.trouble.askAgain(now)
+		return kind, false
 	}
 	r.trouble.failures = 0
+	purpose := r.scan.underWay
 	for i := range page.Objects {
 		object := &page.Objects[i]
-		if _, stale := request.overtaken[object.Key]; !stale {
-			s.present(b, r, changeTo(object), protocol.Wake{Resync: true, Version: object.Version(), Trace: r.scan.trace}, keys, now)
+		switch _, stale := request.overtaken[object.Key]; {
+		case stale:
+		case request.state == awaitingPage && purpose == resyncScan:
+			s.present(b, r, changeTo(object), protocol.Wake{Resync: true, Trace: r.scan.trace}, keys, now)
+		default:
+			s.presentQuietly(b, object, keys, now)
 		}
 	}
-	completed := r.scan.pageDone(page.Next)
+	completed := request.state == awaitingPage && r.scan.pageDone(page.Next)
 	if completed && r.Role == protocol.For {
-		s.sweep(b, r.scan.number)
+		r.lookups = nil
+		s.sweep(b, r.scan.number, purpose, keys, now)
 		keys.ReconsiderAll()
 	}
+	return r.link.kind.KindID, true
 }
 
 // Routed takes the report of a routing task. The keys that it found count even if it failed.
@@ -131,11 +168,12 @@ func (s *Set) Routed(report *protocol.Report, keys Keys, now time.Time) (resync 
 			s.wake(wake, keys, now)
 		}
 	}
-	_, r := s.awaiting(func(p *pending) bool { return p.state != awaitingPage && p.task == report.Token })
+	_, r := s.awaiting(func(p *pending) bool { return p.task == report.Token })
 	if r == nil {
-		return false // Joining its next feed causes a resync, which covers whatever this task did not.
+		return false // The route has changed feeds, and takes the same changes or page from the new one.
 	}
 	wasScan := r.pending.answered().state == awaitingScanTask
+	r.yields = r.yields || (report.Routed != nil && len(report.Routed.Wakes) > 0)
 	for _, ref := range report.Missing {
 		if !slices.Contains(r.trouble.missing, ref) {
 			r.trouble.missing = append(r.trouble.missing, ref)
@@ -158,26 +196,23 @@ func (r *route) tryAgain(report *protocol.Report, wasScan bool, now time.Time) {
 	if report.Outcome != protocol.Returned {
 		r.trouble.backOff(report.Error, now)
 	}
+	if report.Outcome == protocol.Died {
+		r.trouble.countDeath(now)
+	}
 }
 
 // movePast takes a route past the events or the page of a task.
 func (r *route) movePast(report *protocol.Report, wasScan bool, now time.Time) (resync bool) {
 	result := report.Routed
-	r.trouble.failures = 0
+	r.trouble.failures, r.trouble.deaths = 0, 0
 	if report.Outcome != protocol.Done {
 		r.trouble.skip(report.Error, now)
 	}
-	switch {
-	case wasScan:
-		if r.scan.pageDone(result.NextKey) {
-			r.trouble.scanCompleted()
-		}
-	case result.Resync:
-		// The watcher no longer has the events that come next, so a resync stands in for all of them.
-		r.link.routedThrough = max(r.link.routedThrough, result.Through, r.link.feed.sequence)
-		resync = true
-	default:
-		r.link.routedThrough = max(r.link.routedThrough, result.Through)
+	if !wasScan {
+		r.link.pass(result.Through, result.Version, result.Expired)
+		resync = r.makeUpFor(result.Expired, result.DeletionsMissed)
+	} else if r.scan.pageDone(result.NextKey) {
+		r.trouble.scanCompleted()
 	}
 	if r.trouble.repairs == 0 {
 		r.trouble.message = ""

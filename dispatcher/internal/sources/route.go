@@ -2,12 +2,13 @@ package sources
 
 import (
 	"slices"
+	"time"
 
 	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // route turns the events of one source into keys: here if the source is plain, and in a worker if it
-// is routed. Its state is four small machines, which detach resets together.
+// is routed. Its position, and the scans that it owes, outlast a change of watch.
 type route struct {
 	protocol.Source
 	// index is the source's place in its build's declaration.
@@ -17,6 +18,10 @@ type route struct {
 	tracksOnly bool
 	// kind is the catalog's record as of the last Refresh.
 	kind protocol.Kind
+	// yields says that the source's Go code has asked for a key.
+	yields bool
+	// lookups has the keys that should not wait for the first scan to tell whose they are.
+	lookups map[protocol.Key]struct{}
 
 	link    link
 	scan    scan
@@ -27,14 +32,16 @@ type route struct {
 // wakes reports whether the route's events can yield keys.
 func (r *route) wakes() bool { return r.Role != protocol.Requires && r.Role != protocol.Reads }
 
+// tracks reports whether the route is the one that follows the For kind without Go code.
+func (r *route) tracks() bool { return r.Role == protocol.For && !r.RoutedByWorker }
+
 // link is a route's connection to a feed.
 type link struct {
-	// feed is the one that the route takes events from. next is the one that the catalog names.
-	feed, next *feed
-	// kind is the record of the kind as it was when the route joined the feed.
+	cursor
+	// next is the feed that the catalog names.
+	next *feed
+	// kind is the record of the kind as it was when the route joined its feed.
 	kind protocol.Kind
-	// routedThrough is the last of the feed's events that a worker has routed.
-	routedThrough uint64
 }
 
 // linkState moves from detached to following when the watcher serves the kind, and back when it stops.
@@ -57,8 +64,8 @@ func (l *link) state() linkState {
 	return lingering
 }
 
-// behind reports whether a routed source has events that no worker has routed yet.
-func (r *route) behind() bool { return r.RoutedByWorker && r.link.routedThrough < r.link.feed.sequence }
+// behind reports whether the route has changes to fetch, or to have a worker route.
+func (r *route) behind() bool { return r.wakes() && r.link.behind() }
 
 // interrupted reports whether the route's watch is failing. The watcher mends it with a list before the
 // kind is usable again, and the events from that list are all that tell of objects deleted meanwhile.
@@ -66,38 +73,45 @@ func (r *route) interrupted() bool {
 	return !r.kind.State.Usable() && !r.kind.Missing() && r.kind.UID == r.link.kind.UID
 }
 
-// connect moves a route towards a feed, or towards none if next is nil.
+// connect moves a route towards a feed, or towards none if next is nil. It asks for a resync when the
+// kind arrives, and when the route has no position from which to replay.
 func (s *Set) connect(r *route, next *feed) (resync bool) {
 	if slices.ContainsFunc(r.trouble.missing, func(ref protocol.Ref) bool { return s.Kind(ref).State.Usable() }) {
 		r.trouble.missing = nil
 		resync = true
 	}
-	wasLingering := r.link.state() == lingering
 	r.link.next = next
 	switch {
-	case r.link.feed == next:
-		return resync || wasLingering
+	case next != nil && r.link.feed == next:
+		arrived := !r.link.placed
+		r.link.placed = true
+		return resync || arrived
 	case s.mustLinger(r):
-		r.scan.cancel() // A resync follows when the route stops lingering.
 		return resync
 	}
 	s.detach(r)
+	known := r.link.knows(r.kind)
+	if !r.link.placed || (next != nil && !known) {
+		r.link.cursor, r.scan, r.trouble = cursor{}, scan{}, trouble{}
+	}
 	if next == nil {
 		return resync
 	}
-	next.join(s.name)
-	r.link = link{feed: next, next: next, kind: r.kind, routedThrough: next.sequence}
-	return true
+	r.link.next, r.link.kind = next, r.kind
+	resumes := r.link.join(next, r.kind, s.name)
+	return resync || !known || (r.wakes() && !resumes)
 }
 
-// mustLinger reports whether a route would miss events by leaving its feed now. Only the watcher that
-// made a feed can still deliver them.
+// mustLinger reports whether a route's feed still has something to say, such as the last deletions of
+// a kind that has gone. Only the watcher that made a feed can deliver them.
 func (s *Set) mustLinger(r *route) bool {
 	return r.link.feed != nil && r.link.feed.watch.Epoch == s.feeds.catalog.Position().Epoch && (r.behind() || r.interrupted())
 }
 
 // detach takes a route off its feed. The answer to a request that it has out will be ignored.
 func (s *Set) detach(r *route) {
-	r.link.feed.leave(s.name)
-	r.link, r.scan, r.pending, r.trouble = link{}, scan{}, pending{}, trouble{}
+	r.link.leave(s.name)
+	r.link.next, r.pending = nil, pending{}
+	r.scan.startOver()
+	r.trouble.failures, r.trouble.retryAt = 0, time.Time{}
 }

@@ -1,7 +1,9 @@
 // Package sources turns the watcher's events into the keys of each controller, and knows which of a
 // controller's builds may have which key. It guarantees:
 //
-//   - Each event is presented to every source that follows its watch, or else a resync is asked for.
+//   - Each change is presented, in order, to every source of its kind: from the feed, or else from the
+//     watcher's history. Only if that lacks it too is a resync asked for.
+//   - A Checkpoint says how far each source has come, so that another leader can Resume from there.
 //   - A scan presents every object that exists throughout it, and never an older state than an event has.
 //   - An object goes to the builds that claim it. Another gets it only to clean up, when none does.
 //   - Of two controllers whose claims overlap, the one that claimed first keeps its objects.
@@ -29,6 +31,8 @@ type Keys interface {
 	Observe(object protocol.Object, gone bool, now time.Time) (finished bool)
 	// StopWaiting ends a key's timer and its wait for kinds, because the object is no longer the controller's.
 	StopWaiting(key protocol.Key)
+	// Unmet gives wake-ups for the keys whose objects have not been heard of since a scan began.
+	Unmet(scan uint64) []protocol.Wake
 	// Reconsider says that a key's Audience may have changed, and ReconsiderAll that any key's may have.
 	Reconsider(key protocol.Key)
 	ReconsiderAll()
@@ -42,6 +46,8 @@ type Set struct {
 	// builds are in order of arrival.
 	builds  []*Build
 	follows follows
+	// awaited has the builds of the last leader's checkpoint that have not been added, with their positions.
+	awaited protocol.Checkpoint
 	// deleting has the objects that have a deletionTimestamp.
 	deleting   scanned[struct{}]
 	finalizers []string
@@ -62,6 +68,7 @@ func (s *Set) Close() {
 	for key := range s.follows.byKey {
 		s.Unfollow(key)
 	}
+	s.InterestsRestored()
 }
 
 // Kind gives the current record of a kind.
@@ -72,6 +79,9 @@ func (s *Set) Deleting(key protocol.Key) bool {
 	_, ok := s.deleting[key]
 	return ok
 }
+
+// LatestScan is the number of the last scan that has begun.
+func (s *Set) LatestScan() uint64 { return s.feeds.lastScan }
 
 // Finalizers are those that the controller is known to put on its objects. The result is not to be changed.
 func (s *Set) Finalizers() []string { return slices.Clip(s.finalizers) }
@@ -90,17 +100,22 @@ func (s *Set) Learn(finalizers []string) (learned bool) {
 // Refresh connects the sources to their kinds as the catalog now has them, and sets each build's gate.
 // kindWent reports that the controller's own kind has just ceased to exist.
 func (s *Set) Refresh() (resync, kindWent bool) {
-	existed := slices.ContainsFunc(s.builds, func(b *Build) bool { return b.Kind().State.Usable() })
+	existed := s.KindUsable() || slices.ContainsFunc(s.builds, func(b *Build) bool { return b.routes[0].link.placed })
 	for _, b := range s.builds {
 		if s.refreshBuild(b) {
 			resync = true
 		}
 	}
-	return resync, existed && s.kindAbsent()
+	return resync, existed && s.KindAbsent()
 }
 
-// kindAbsent reports whether no object of the controller's kind can exist.
-func (s *Set) kindAbsent() bool {
+// KindUsable reports whether the controller's kind was usable at the last Refresh.
+func (s *Set) KindUsable() bool {
+	return slices.ContainsFunc(s.builds, func(b *Build) bool { return b.Kind().State.Usable() })
+}
+
+// KindAbsent reports whether no object of the controller's kind can exist.
+func (s *Set) KindAbsent() bool {
 	return !slices.ContainsFunc(s.builds, func(b *Build) bool { return b.Kind().State != protocol.Absent })
 }
 
@@ -113,46 +128,53 @@ func (s *Set) Gated() bool {
 }
 
 // Resync has every source present all of its kind's objects again.
-func (s *Set) Resync(trace string) {
+func (s *Set) Resync(trace string) { s.resyncWhere(trace, (*route).wakes) }
+
+// ResyncPeriodically is Resync for when no change has been missed. The For kind then yields every key
+// that stands for an object, and only a handler can yield others. So the other kinds are left alone,
+// unless their handlers have asked for keys.
+func (s *Set) ResyncPeriodically() {
+	s.resyncWhere("", func(r *route) bool { return r.Role == protocol.For || (r.Role == protocol.Watches && r.yields) })
+}
+
+func (s *Set) resyncWhere(trace string, matches func(*route) bool) {
 	for _, b := range s.builds {
 		for _, r := range b.routes {
-			if r.link.state() == following && r.wakes() {
-				r.scan.request(trace)
+			if r.link.placed && matches(r) {
+				r.scan.request(resyncScan, trace)
 			}
 		}
 	}
 }
 
-// Scanning reports whether a resync is still under way.
-func (s *Set) Scanning() bool {
+// Survey has every build look for the keys whose objects have gone. It runs no other key.
+func (s *Set) Survey() {
+	for _, b := range s.builds {
+		b.survey()
+	}
+}
+
+// Resyncing reports whether a resync is still under way.
+func (s *Set) Resyncing() bool {
 	return slices.ContainsFunc(s.builds, func(b *Build) bool {
-		return slices.ContainsFunc(b.routes, func(r *route) bool { return r.scan.state != scanIdle })
+		return slices.ContainsFunc(b.routes, func(r *route) bool { return r.scan.owed() == resyncScan })
 	})
 }
 
-// Event takes a change that Feeds has accepted. A routed source only notes that it is behind, and
-// Advance then asks a worker to route the change.
+// Event takes a change that Feeds has accepted. A source that is routed, or has missed an earlier
+// change, only falls behind. Advance then asks a worker to route the changes, or the watcher for them.
 func (s *Set) Event(event *protocol.Event, keys Keys, now time.Time) {
-	watch := event.WatchID()
 	for _, b := range s.builds {
 		for _, r := range b.routes {
-			if !r.RoutedByWorker && r.link.feed.is(watch) {
+			if !r.RoutedByWorker && r.wakes() && r.link.take(event) {
 				r.pending.noteEvent(event.Object.Key)
 				s.present(b, r, changeOf(event), protocol.Wake{Trace: event.Trace}, keys, now)
 			}
 		}
 	}
-	s.wakeInterested(event, keys, now)
-}
-
-// Gap says that events of a watch were lost.
-func (s *Set) Gap(watch protocol.WatchID, keys Keys, now time.Time) (resync bool) {
-	for _, f := range s.follows.kinds {
-		if f.feed.is(watch) {
-			f.resyncKeys("", keys, now)
+	for _, kind := range s.follows.kinds {
+		if !kind.awaitsInterests && kind.take(event) {
+			kind.wakeFor(event, keys, now)
 		}
 	}
-	return slices.ContainsFunc(s.builds, func(b *Build) bool {
-		return slices.ContainsFunc(b.routes, func(r *route) bool { return r.link.feed.is(watch) && r.wakes() })
-	})
 }

@@ -10,20 +10,15 @@ import (
 	"github.com/crdbus/crdbus/internal/protocol"
 )
 
-func TestFeedsNoticeRepeatsAndGaps(t *testing.T) {
+func TestFeedsNoticeRepeats(t *testing.T) {
 	feeds := newFixture(t).feeds
 	for _, step := range []struct {
-		sequence   uint64
-		isNew, gap bool
-	}{{5, true, false}, {6, true, false}, {6, false, false}, {8, true, true}} {
-		isNew, gap := feeds.Event(&protocol.Event{Epoch: 1, Watch: 1, Sequence: step.sequence})
-		if isNew != step.isNew || gap != step.gap {
-			t.Errorf("event %d: new %v, gap %v", step.sequence, isNew, gap)
+		sequence uint64
+		isNew    bool
+	}{{5, true}, {6, true}, {6, false}, {8, true}, {7, false}} {
+		if isNew := feeds.Event(&protocol.Event{Epoch: 1, Watch: 1, Sequence: step.sequence}); isNew != step.isNew {
+			t.Errorf("event %d: new %v", step.sequence, isNew)
 		}
-	}
-	pulse := protocol.Pulse{Catalog: protocol.Position{Epoch: 1}, Sequences: map[uint64]uint64{1: 9}}
-	if first, second := feeds.Pulse(pulse), feeds.Pulse(pulse); !slices.Equal(first, []protocol.WatchID{siteWatch}) || len(second) > 0 {
-		t.Errorf("a lost last event gave the gaps %v, and then %v", first, second)
 	}
 }
 
@@ -41,7 +36,7 @@ func TestAScanUnderWayFinishesBeforeTheNext(t *testing.T) {
 	for _, request := range f.pages {
 		after = append(after, request.After)
 	}
-	if want := []string{"", "m", ""}; !slices.Equal(after, want) || f.Scanning() {
+	if want := []string{"", "m", ""}; !slices.Equal(after, want) || f.Resyncing() {
 		t.Errorf("asked for the pages after %q, want %q", after, want)
 	}
 }
@@ -133,8 +128,10 @@ func TestAnInterestWakesItsKeyAndIsInTheDemand(t *testing.T) {
 	f := newFixture(t)
 	sets := slices.Values([]*sources.Set{f.Set})
 	follower, interests := protocol.Key{Name: "follower"}, []protocol.Interest{{Ref: sites, Labels: "tier=free"}}
+	f.event(site("earlier", ""))
+	granted := f.feeds.EventsSeen()
 	f.event(site("early", ""))
-	if missed := f.Follow(follower, interests, 0); !missed {
+	if missed := f.Follow(follower, interests, granted); !missed {
 		t.Error("an event during the reconcile went unnoticed")
 	}
 	if wants, changed := f.feeds.Wants(sets); !changed || len(wants) != 1 {
@@ -145,7 +142,9 @@ func TestAnInterestWakesItsKeyAndIsInTheDemand(t *testing.T) {
 	f.event(site("other", ""))
 	f.event(free)
 	f.expectWoken("follower")
-	f.Gap(siteWatch, f.keys(), f.now)
+	f.sequence++
+	f.event(site("other", ""))
+	f.replay(&protocol.History{Expired: true})
 	f.expectWoken("follower")
 	f.Unfollow(follower)
 	f.event(free)

@@ -1,6 +1,7 @@
 package sources
 
 import (
+	"fmt"
 	"time"
 
 	"github.com/crdbus/crdbus/internal/protocol"
@@ -15,6 +16,13 @@ const (
 	routingTries   = 3
 	minRepairDelay = time.Second
 	maxRepairDelay = 5 * time.Minute
+	// Missed changes wait for the watcher's history, so it is asked again sooner than anything else.
+	maxHistoryBackoff = 500 * time.Millisecond
+	// After killerDeaths in a row, a source's Go code is taken to be what kills its workers. Each further
+	// try costs one.
+	killerDeaths     = 3
+	minKillerBackoff = 2 * time.Minute
+	maxKillerBackoff = time.Hour
 )
 
 // trouble is what has gone wrong with a route's requests. Its zero value means nothing.
@@ -23,6 +31,9 @@ type trouble struct {
 	failures int
 	retryAt  time.Time
 	message  string
+	// deaths counts the routing tasks in a row during which the worker died. None is granted before sparedUntil.
+	deaths      int
+	sparedUntil time.Time
 	// missing lists the kinds that the source's Go code tried to read. The arrival of one causes a resync.
 	missing []protocol.Ref
 	// repairAt is when a resync is due for events that were skipped, or zero if none is.
@@ -35,6 +46,20 @@ func (t *trouble) backOff(message string, now time.Time) {
 	t.failures++
 	t.retryAt = now.Add(retry.Doubling(minRequestBackoff, maxRequestBackoff, t.failures))
 	t.message = message
+}
+
+func (t *trouble) askAgain(now time.Time) {
+	t.failures++
+	t.retryAt = now.Add(retry.Doubling(minRequestBackoff, maxHistoryBackoff, t.failures))
+}
+
+// countDeath follows the back-off of a task whose worker died.
+func (t *trouble) countDeath(now time.Time) {
+	t.deaths++
+	if t.deaths >= killerDeaths {
+		t.sparedUntil = now.Add(retry.Doubling(minKillerBackoff, maxKillerBackoff, t.deaths-killerDeaths+1))
+		t.message = fmt.Sprintf("its predicates or handler kill the worker: %d have died while running them", t.deaths)
+	}
 }
 
 // mayMovePast reports whether a task need not be repeated. One that failed can be skipped if its Go code
@@ -68,7 +93,7 @@ func (t *trouble) scanCompleted() {
 func (s *Set) TakeRepairs(now time.Time) (resync bool) {
 	for _, b := range s.builds {
 		for _, r := range b.routes {
-			if at := r.trouble.repairAt; !at.IsZero() && !now.Before(at) && r.scan.state == scanIdle {
+			if at := r.trouble.repairAt; !at.IsZero() && !now.Before(at) && r.scan.owed() == noScan {
 				r.trouble.repairAt = time.Time{}
 				resync = true
 			}

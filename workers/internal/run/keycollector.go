@@ -21,8 +21,8 @@ type keyCollector struct {
 	// cause has the fields that the current event's wake-ups share.
 	cause protocol.Wake
 	wakes []protocol.Wake
-	// indexOf finds a wake-up in wakes by all that it holds but its Version.
-	indexOf map[protocol.Wake]int
+	// collected has the elements of wakes.
+	collected map[protocol.Wake]struct{}
 	// tooLong counts the keys that could not be queued.
 	tooLong int
 }
@@ -46,16 +46,13 @@ func (k *keyCollector) collectLocked(wake protocol.Wake) {
 		k.tooLong++
 		return
 	}
-	id := wake
-	id.Version = 0
-	if i, seen := k.indexOf[id]; seen {
-		k.wakes[i].Version = max(k.wakes[i].Version, wake.Version)
+	if _, seen := k.collected[wake]; seen {
 		return
 	}
-	if k.indexOf == nil {
-		k.indexOf = map[protocol.Wake]int{}
+	if k.collected == nil {
+		k.collected = map[protocol.Wake]struct{}{}
 	}
-	k.indexOf[id] = len(k.wakes)
+	k.collected[wake] = struct{}{}
 	k.wakes = append(k.wakes, wake)
 }
 
@@ -64,7 +61,7 @@ func (k *keyCollector) take() (wakes []protocol.Wake, tooLong int) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	wakes = k.wakes
-	k.wakes, k.indexOf = nil, nil
+	k.wakes, k.collected = nil, nil
 	return wakes, k.tooLong
 }
 

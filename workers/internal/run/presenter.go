@@ -30,6 +30,8 @@ type presenter struct {
 	scope      kindScope
 	logSkipped func(error)
 	keys       keyCollector
+	// newest is the highest resourceVersion among the changes that concerned the controller.
+	newest uint64
 }
 
 // kindScope is the worker's scope as it applies to one kind.
@@ -39,6 +41,8 @@ type kindScope struct {
 	watcherFilter    protocol.Filter
 	inWatcher, whole document.Matcher
 	needsBody        bool
+	// inOutline is the part that an object's namespace and labels decide.
+	inOutline document.Matcher
 }
 
 func compileScope(s scope.Scope, kind protocol.Kind) (kindScope, error) {
@@ -49,25 +53,36 @@ func compileScope(s scope.Scope, kind protocol.Kind) (kindScope, error) {
 	part, complete, partErr := s.WatcherFilter(kind)
 	inWatcher, inWatcherErr := document.Compile(kind.KindID, part)
 	inWhole, inWholeErr := document.Compile(kind.KindID, whole)
-	return kindScope{watcherFilter: part, inWatcher: inWatcher, whole: inWhole, needsBody: !complete}, errors.Join(partErr, inWatcherErr, inWholeErr)
+	outline := part
+	outline.Fields = ""
+	inOutline, inOutlineErr := document.Compile(kind.KindID, outline)
+	compiled := kindScope{watcherFilter: part, inWatcher: inWatcher, whole: inWhole, needsBody: !complete, inOutline: inOutline}
+	return compiled, errors.Join(partErr, inWatcherErr, inWholeErr, inOutlineErr)
 }
 
 // change is one change as the controller sees it. An object that comes into its scope or claim has
 // no before, and one that leaves its scope has no after, as if it were created or deleted.
 type change struct {
 	before, after document.Document
-	summary       routing.Change
+	// outlined says that the watcher no longer had the old body, so before has little but metadata.
+	outlined bool
+	summary  routing.Change
 	// cause has the fields that the change's wake-ups share.
 	cause protocol.Wake
 }
 
 // present routes one change. An empty before or after says that the object did not exist.
-func (p *presenter) present(ctx context.Context, before, after document.Document, cause protocol.Wake) error {
-	c := change{before: p.ifInScope(before), after: p.ifInScope(after), cause: cause}
-	c.summary.Gone = after == ""
+func (p *presenter) present(ctx context.Context, c change) error {
+	c.summary.Gone = c.after == ""
+	oldScope := p.scope.inWatcher
+	if c.outlined {
+		oldScope = p.scope.inOutline
+	}
+	c.before, c.after = ifMatches(oldScope, c.before), ifMatches(p.scope.inWatcher, c.after)
 	if !p.summarize(&c) {
 		return nil
 	}
+	p.newest = max(p.newest, c.summary.Object.Version())
 	if p.kind.IsSecret() {
 		if concerns, err := p.completeSecret(ctx, &c); !concerns {
 			return err
@@ -87,8 +102,8 @@ func (p *presenter) present(ctx context.Context, before, after document.Document
 	return nil
 }
 
-func (p *presenter) ifInScope(doc document.Document) document.Document {
-	if doc == "" || !p.scope.inWatcher.Matches(doc) {
+func ifMatches(scope document.Matcher, doc document.Document) document.Document {
+	if doc == "" || !scope.Matches(doc) {
 		return ""
 	}
 	return doc
@@ -174,7 +189,8 @@ func (p *presenter) callUserCode(ctx context.Context, c *change) {
 	created, deleted := old == nil, current == nil
 	if !created && !deleted {
 		update := event.UpdateEvent{ObjectOld: old, ObjectNew: current}
-		if p.predicate.Update(update) {
+		// A predicate cannot tell from an outline what has changed, so it judges only the object as it is.
+		if (c.outlined && p.predicate.Create(event.CreateEvent{Object: current})) || p.predicate.Update(update) {
 			handler.Update(ctx, update, &p.keys)
 		}
 		if p.isClaimed() {
@@ -190,8 +206,8 @@ func (p *presenter) callUserCode(ctx context.Context, c *change) {
 			handler.Create(ctx, creation, &p.keys)
 		}
 	case deleted && old != nil:
-		deletion := event.DeleteEvent{Object: old}
-		if p.predicate.Delete(deletion) {
+		deletion := event.DeleteEvent{Object: old, DeleteStateUnknown: c.outlined}
+		if c.outlined || p.predicate.Delete(deletion) {
 			handler.Delete(ctx, deletion, &p.keys)
 		}
 	}

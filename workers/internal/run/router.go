@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/go-logr/logr"
 
@@ -37,7 +38,7 @@ func (r *router) run(t *task) protocol.Report {
 	ctx = logr.NewContextWithSlogLogger(ctx, r.opts.Log)
 	source := r.sources[route.Source]
 
-	routed, err := r.findKeys(ctx, t, journal)
+	routed, newest, err := r.findKeys(ctx, t, journal)
 	if source.Role != protocol.For {
 		routed.Wakes = r.opts.Client.WithinSelectors(ctx, forKind, routed.Wakes)
 	}
@@ -50,6 +51,7 @@ func (r *router) run(t *task) protocol.Report {
 	routed.Wakes = routed.Wakes[overflow:]
 
 	report := protocol.Report{Routed: &routed, Missing: journal.Close().Missing}
+	report.Floors.Raise(route.Kind.GroupResource(), newest)
 	// A map function cannot return an error, so a read that failed in one may have cost keys.
 	err = errors.Join(err, journal.ReadError(), t.held.Lost())
 	if err != nil {
@@ -61,7 +63,8 @@ func (r *router) run(t *task) protocol.Report {
 	return report
 }
 
-func (r *router) findKeys(ctx context.Context, t *task, journal *client.Journal) (routed protocol.Routed, err error) {
+// findKeys also gives the highest resourceVersion that it presented, which the keys' reads must reflect.
+func (r *router) findKeys(ctx context.Context, t *task, journal *client.Journal) (routed protocol.Routed, newest uint64, err error) {
 	route, source := t.Route, r.sources[t.Route.Source]
 	forKind, _ := r.opts.Catalog.Lookup(r.spec.Sources[0].Ref)
 	p := &presenter{
@@ -79,7 +82,7 @@ func (r *router) findKeys(ctx context.Context, t *task, journal *client.Journal)
 	}
 	p.scope, err = compileScope(r.opts.Scope, p.kind)
 	if err != nil {
-		return routed, err
+		return routed, 0, err
 	}
 	if route.Scan {
 		routed, err = r.presentPage(ctx, p, route, t.Trace)
@@ -91,7 +94,7 @@ func (r *router) findKeys(ctx context.Context, t *task, journal *client.Journal)
 	if tooLong > 0 && r.opts.ShouldLog("long key "+r.spec.Name) {
 		r.opts.Log.Error("a handler's requests were dropped", "kind", source.Ref.String(), "count", tooLong, "error", errKeyTooLong)
 	}
-	return routed, err
+	return routed, p.newest, err
 }
 
 // presentPage presents the next page of the kind's objects, each as if it had just been created.
@@ -102,15 +105,14 @@ func (r *router) presentPage(ctx context.Context, p *presenter, route *protocol.
 		return protocol.Routed{}, err
 	}
 	for _, doc := range docs {
-		cause := protocol.Wake{Resync: true, Version: doc.Summary().Version(), Trace: trace}
-		err = errors.Join(err, p.present(ctx, "", doc, cause))
+		err = errors.Join(err, p.present(ctx, change{after: doc, cause: protocol.Wake{Resync: true, Trace: trace}}))
 	}
 	return protocol.Routed{NextKey: answer.Next, Presented: true}, err
 }
 
 // presentChanges presents the changes that follow those already routed, in order.
 func (r *router) presentChanges(ctx context.Context, p *presenter, route *protocol.RoutingTask) (protocol.Routed, error) {
-	changes, bodies, err := r.opts.Watcher.Changes(ctx, protocol.ChangesRequest{Watch: route.Watch, After: route.AfterSequence})
+	changes, bodies, err := r.opts.Watcher.Changes(ctx, protocol.ChangesRequest{Watch: route.Watch, After: route.AfterSequence, AfterVersion: route.AfterVersion})
 	if err != nil {
 		return protocol.Routed{}, err
 	}
@@ -118,8 +120,12 @@ func (r *router) presentChanges(ctx context.Context, p *presenter, route *protoc
 		return protocol.Routed{}, fmt.Errorf("%w: changes and their bodies do not pair up", protocol.ErrMalformed)
 	}
 	for i, trace := range changes.Traces {
-		before, after := document.Document(bodies[2*i]), document.Document(bodies[2*i+1])
-		err = errors.Join(err, p.present(ctx, before, after, protocol.Wake{Trace: trace}))
+		err = errors.Join(err, p.present(ctx, change{
+			before: document.Document(bodies[2*i]), after: document.Document(bodies[2*i+1]),
+			outlined: slices.Contains(changes.Outlines, i), cause: protocol.Wake{Trace: trace},
+		}))
 	}
-	return protocol.Routed{Through: changes.Through, Resync: changes.Expired, Presented: true}, err
+	return protocol.Routed{
+		Through: changes.Through, Version: changes.Version, Expired: changes.Expired, DeletionsMissed: changes.DeletionsMissed, Presented: true,
+	}, err
 }

@@ -260,8 +260,12 @@ func TestScanPresentsAPageAsInitialCreations(t *testing.T) {
 			q.Add(requestFor(fmt.Sprint(e.IsInInitialList)))
 		})
 		w.with(func(s *script) { s.page = []string{object("x"), strings.Replace(object("y"), `"5"`, `"9"`, 1)} })
-		want := protocol.Routed{NextKey: "next", Presented: true, Wakes: []protocol.Wake{{Key: protocol.Key{Name: "true"}, Resync: true, Version: 9}}}
-		w.equal("the result", want, *w.routeTask(protocol.RoutingTask{Kind: pods, Scan: true}).Routed)
+		want := protocol.Routed{NextKey: "next", Presented: true, Wakes: []protocol.Wake{{Key: protocol.Key{Name: "true"}, Resync: true}}}
+		report := w.routeTask(protocol.RoutingTask{Kind: pods, Scan: true})
+		w.equal("the result", want, *report.Routed)
+		var floors protocol.Floors
+		floors.Raise(pods.GroupResource(), 9)
+		w.equal("the floors", floors, report.Floors)
 	})
 }
 

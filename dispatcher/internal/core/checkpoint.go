@@ -1,0 +1,83 @@
+package core
+
+import (
+	"reflect"
+	"slices"
+	"time"
+
+	"github.com/crdbus/crdbus/internal/protocol"
+)
+
+const (
+	// A checkpoint lists every owed key, so the next one waits pausePerOwedKey for each of them. That
+	// keeps checkpoints to a few percent of the time that the keys take to run.
+	pausePerOwedKey = 20 * time.Microsecond
+	// positionInterval is how often a checkpoint is written when only its versions have moved. Those
+	// changes woke no key, so replaying them would run none.
+	positionInterval = 5 * time.Second
+)
+
+// checkpointed is what is known of a controller's last checkpoint. Its zero value makes the next one due.
+type checkpointed struct {
+	// last is without its owed keys, which were those of owedRevision.
+	last         protocol.Checkpoint
+	owedRevision uint64
+	// No checkpoint is taken before pausedUntil, and none for the sake of versions before versionsDue.
+	pausedUntil, versionsDue time.Time
+}
+
+// HurryCheckpoints makes the next TakeHeld give every checkpoint that has changed at all.
+func (c *Core) HurryCheckpoints() {
+	for _, ctl := range c.controllers.ordered {
+		ctl.checkpointed.pausedUntil, ctl.checkpointed.versionsDue = time.Time{}, time.Time{}
+	}
+}
+
+// takeCheckpoint gives a controller's checkpoint if one is due.
+func (c *Core) takeCheckpoint(ctl *controller) (_ protocol.Checkpoint, due bool) {
+	saved := &ctl.checkpointed
+	if c.now.Before(saved.pausedUntil) {
+		return protocol.Checkpoint{}, false
+	}
+	checkpoint := ctl.sources.Checkpoint()
+	checkpoint.ResyncedAt, checkpoint.Singleton = ctl.resyncedAt, ctl.singleton
+	if ctl.queue.OwedRevision() == saved.owedRevision && (reflect.DeepEqual(checkpoint, saved.last) ||
+		(c.now.Before(saved.versionsDue) && reflect.DeepEqual(withoutVersions(checkpoint), withoutVersions(saved.last)))) {
+		return protocol.Checkpoint{}, false
+	}
+	saved.last, saved.owedRevision = checkpoint, ctl.queue.OwedRevision()
+	checkpoint.Owed = ctl.queue.Owed(func(key protocol.Key) protocol.Token { return c.leases.OnKey(ctl.name, key).Token })
+	saved.pausedUntil, saved.versionsDue = c.now.Add(time.Duration(len(checkpoint.Owed))*pausePerOwedKey), c.now.Add(positionInterval)
+	return checkpoint, true
+}
+
+// withoutVersions keeps of each position only whether it has a version.
+func withoutVersions(checkpoint protocol.Checkpoint) protocol.Checkpoint {
+	checkpoint.Sources, checkpoint.Followed = slices.Clone(checkpoint.Sources), slices.Clone(checkpoint.Followed)
+	for i := range checkpoint.Sources {
+		checkpoint.Sources[i].Version = min(checkpoint.Sources[i].Version, 1)
+	}
+	for i := range checkpoint.Followed {
+		checkpoint.Followed[i].Version = min(checkpoint.Followed[i].Version, 1)
+	}
+	return checkpoint
+}
+
+// resume carries on from a checkpoint, once the controller's record has been restored.
+func (c *Core) resume(ctl *controller, checkpoint *protocol.Checkpoint) {
+	ctl.sources.Resume(checkpoint)
+	ctl.resyncs, ctl.resyncedAt = 0, checkpoint.ResyncedAt
+	if ctl.singleton == "" {
+		ctl.singleton = checkpoint.Singleton
+	}
+	if ctl.sources.Resyncing() {
+		ctl.queue.BeginResync()
+	}
+	for i := range checkpoint.Owed {
+		key := &checkpoint.Owed[i]
+		ctl.queue.RestoreOwed(key, c.now)
+		if key.Urgent {
+			ctl.sources.LookUp(key.Key)
+		}
+	}
+}

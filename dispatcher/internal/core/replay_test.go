@@ -1,0 +1,144 @@
+package core_test
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/crdbus/crdbus/internal/protocol"
+)
+
+var (
+	errNeedlessRun  = errors.New("a key ran although nothing had changed")
+	errLostDeletion = errors.New("a deletion was never reconciled")
+	errLostFailure  = errors.New("a terminal failure was forgotten")
+)
+
+// checkNoRunOf takes the runs that began after the last change that concerns a key.
+func checkNoRunOf(runs []*run, key protocol.Key) error {
+	if i := slices.IndexFunc(runs, func(r *run) bool { return r.Key == key }); i >= 0 {
+		return fmt.Errorf("%w: %s got %s at %s", errNeedlessRun, runs[i].worker, keyText(key), runs[i].began.Sub(start))
+	}
+	return nil
+}
+
+// checkRanAfter is P2 for a deletion: the controller has reconciled the key since.
+func checkRanAfter(runs []*run, controller string, deletion protocol.Event) error {
+	if slices.ContainsFunc(runs, func(r *run) bool {
+		return r.Controller == controller && r.Key == deletion.Object.Key && r.succeeded && r.version >= deletion.Through
+	}) {
+		return nil
+	}
+	return fmt.Errorf("%w: that of %s, by %s", errLostDeletion, deletion.Object.Key, controller)
+}
+
+// These trials have every fault after which a replay is possible, and no other: HELD and the watcher's
+// history are never lost, no kind arrives, and no build changes.
+func TestAReplayLosesNothingAndRunsNothingElse(t *testing.T) {
+	for seed := range uint64(150) {
+		trial := newReplayTrial(seed, "")
+		if err := trial.runReplays(); err != nil {
+			t.Fatalf("seed %d: %v\n%s", seed, err, strings.Join(trial.log, "\n"))
+		}
+	}
+}
+
+func TestReplayTrialsCatchPlantedFaults(t *testing.T) {
+	for planted, want := range map[fault]error{
+		checkpointWithoutKeys: errLostDeletion, noCheckpoints: errNeedlessRun, pulseWithoutSequences: errLostWakeUp,
+	} {
+		caught := false
+		for seed := uint64(0); seed < 300 && !caught; seed++ {
+			caught = errors.Is(newReplayTrial(seed, planted).runReplays(), want)
+		}
+		if !caught {
+			t.Errorf("no trial noticed that %s", planted)
+		}
+	}
+}
+
+// Nothing concerns the resting sites once they exist. The last fails for good, and the one before it
+// follows a theme that never changes. The follower follows one that does.
+var (
+	restingSites = []string{"q", "r", "s", "t"}
+	follower     = protocol.Key{Name: "f"}
+)
+
+func newReplayTrial(seed uint64, planted fault) *trial {
+	t := &trial{world: newWorld(), random: rand.New(rand.NewPCG(seed, 1)), everDeleted: map[string]bool{}}
+	t.planted = planted
+	t.onFinish = func(r *run, report *protocol.Report) {
+		switch r.Key.Name {
+		case "s", follower.Name:
+			report.Interests = []protocol.Interest{{Ref: refTo("Theme"), Names: []string{"for-" + r.Key.Name}}}
+		case "t":
+			report.Outcome, report.Error = protocol.Terminal, "oops"
+		}
+	}
+	for _, kind := range []string{"Site", "Page", "Theme", "Route"} {
+		t.setKind(kind, protocol.Established)
+	}
+	// A watcher may lag by two changes, whose keys may then run again. So the resting sites are not the last.
+	for i, name := range slices.Concat([]string{follower.Name}, restingSites, movingSites[:2]) {
+		t.change("Site", name, func(o *protocol.Object) { editObject(o, options{"provider": []string{"red", "blue"}[i%2]}) }, false)
+	}
+	red := options{"for": "Site", "owns": "Page", "watches": "Theme", "requires": "Route", "claims": "red,green", "routed": "", "slots": "2"}
+	blue := options{"for": "Site", "owns": "Page", "watches": "Theme", "claims": "blue", "slots": "2"}
+	for _, spec := range []protocol.Controller{specOf("red", red), specOf("red", red), specOf("blue", blue)} {
+		t.live = append(t.live, t.addWorker(fmt.Sprint(spec.Name, len(t.workers)), spec))
+	}
+	return t
+}
+
+func (t *trial) runReplays() error {
+	t.pass(lease, t.finishAll)
+	warmUp := len(t.runs)
+	t.lossy = true
+	actions := []func(){
+		t.editSite, t.editSite, t.editOther, t.deleteSite, t.deleteSite, t.saveHeld, t.answerScans, t.storeRoster, t.replaceLeader,
+		t.deliverSome, t.deliverSome, t.finishSome, t.finishSome, t.disturbWorker, t.passTime,
+		func() { t.edit("Theme", "for-"+follower.Name, nil) },
+		func() { t.changeWatcherTo(pick(t, warm, lagging)) },
+	}
+	for range actionsPerTrial {
+		pick(t, actions...)()
+		t.settle()
+	}
+	t.heal()
+
+	for _, name := range restingSites {
+		t.fail(checkNoRunOf(t.runs[warmUp:], keyOf(name)))
+	}
+	for _, change := range t.watcher.kinds["Site"].changes {
+		if change.Type == protocol.Deleted {
+			t.fail(checkRanAfter(t.runs, claimantOf[change.Object.Fields[claimPath]], change))
+		}
+	}
+	if theme, ok := t.watcher.kinds["Theme"].objects["for-"+follower.Name]; ok {
+		t.fail(checkNoLostWakeUp(t.runs, "red", follower, "Theme", theme))
+	}
+	if records := t.explain("t"); !slices.ContainsFunc(records, func(r protocol.KeyRecord) bool { return r.State == protocol.KeyFailed }) {
+		t.fail(fmt.Errorf("%w: the key is %+v", errLostFailure, records))
+	}
+	delete(t.watcher.kinds["Site"].objects, "t") // It never succeeds.
+	t.checkEverythingWasSeen()
+	t.fail(checkOneAtATime(t.runs))
+	return t.err
+}
+
+// replaceLeader lets the new leader start work before it has the keys' records, or after.
+func (t *trial) replaceLeader() {
+	if !t.oneIn(2) {
+		return
+	}
+	how := pick(t, "hands-over", "crashes", "crashes")
+	if how == "hands-over" {
+		t.saveHeld()
+	}
+	t.slowHeld = t.oneIn(2)
+	t.say("the leader %s, and HELD is slow: %v", how, t.slowHeld)
+	t.changeLeaderBy(how)
+}

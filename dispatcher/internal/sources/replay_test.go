@@ -1,0 +1,110 @@
+package sources_test
+
+import (
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/crdbus/crdbus/dispatcher/internal/sources"
+	"github.com/crdbus/crdbus/internal/protocol"
+)
+
+func (f *fixture) position() uint64 { return f.Checkpoint().Sources[0].Version }
+
+func TestASlowReplayIsShownUntilItComes(t *testing.T) {
+	f := newFixture(t)
+	f.add(spec("sites"))
+	f.scan(lastPage())
+	f.sequence++
+	f.event(site("late", ""))
+	f.replay(nil)
+	f.expectWoken("")
+	f.now = f.now.Add(time.Second)
+	if kinds := f.Replaying(f.now); len(kinds) != 1 {
+		t.Errorf("status names %v", kinds)
+	}
+	_, resync := f.replay(&protocol.History{Sequence: 2, Events: []protocol.Event{{Sequence: 1, Object: site("lost", "")}, {Sequence: 2, Object: site("late", "")}}})
+	f.expectWoken("lost late")
+	if kinds := f.Replaying(f.now); resync || len(kinds) > 0 {
+		t.Errorf("afterwards a resync is due: %v, and status names %v", resync, kinds)
+	}
+}
+
+func TestAPositionFollowsPulsesAndGoesDownWithARestoredEtcd(t *testing.T) {
+	f := newFixture(t)
+	f.add(spec("sites"))
+	f.scan(lastPage())
+	pulse := func(sequence, version uint64) {
+		pulse := protocol.Pulse{Catalog: f.Position(), Sequences: map[uint64]uint64{1: sequence}, Versions: map[uint64]uint64{1: version}}
+		f.feeds.Pulse(pulse)
+		f.Pulse(&pulse)
+	}
+	pulse(0, 500)
+	sets := slices.Values([]*sources.Set{f.Set})
+	wants, _ := f.feeds.Wants(sets)
+	if since := sources.WithPositions(wants, sets)[0].Since; since != 500 {
+		t.Errorf("the demand asks for the history since %d", since)
+	}
+	pulse(1, 600)
+	if f.position() != 500 {
+		t.Errorf("with an event missing, the position is %d", f.position())
+	}
+	if _, resync := f.replay(&protocol.History{Expired: true, Sequence: 1, Version: 40}); !resync || f.position() != 40 {
+		t.Errorf("after a restore a resync is due: %v, and the position is %d", resync, f.position())
+	}
+}
+
+func TestAKeyIsLookedUpBetweenThePagesOfAClaimantsFirstScan(t *testing.T) {
+	f := newFixture(t)
+	f.add(spec("sites", "red"))
+	f.scan(protocol.KeysPage{Next: "m"})
+	last := site("z", "red")
+	f.Admit(protocol.Wake{Key: last.Key})
+	f.scan(lastPage(last))
+	audience, _ := f.Audience(sources.Candidate{Key: last.Key}, true)
+	if !slices.Equal(f.pages[1].Keys, []protocol.Key{last.Key}) || audience != sources.Everyone {
+		t.Errorf("after the request %+v, the audience is %q", f.pages[1], audience)
+	}
+	f.scan(lastPage())
+	if f.pages[2].After != "m" {
+		t.Errorf("the scan went on with %+v", f.pages[2])
+	}
+}
+
+func TestAPeriodicResyncScansOnlyWhatCanYieldKeys(t *testing.T) {
+	f := newFixture(t)
+	declared := spec("sites")
+	declared.Sources = append(declared.Sources,
+		protocol.Source{Role: protocol.Owns, Ref: sites}, protocol.Source{Role: protocol.Watches, Ref: sites, RoutedByWorker: true})
+	f.add(declared)
+	f.scan(lastPage())
+	f.Routed(&protocol.Report{Lease: protocol.Lease{Token: protocol.Token{Count: 1}}, Routed: &protocol.Routed{}}, f.keys(), f.now)
+
+	f.ResyncPeriodically()
+	if scans := f.scan(lastPage()); scans != 1 || len(f.tasks) != 1 {
+		t.Fatalf("it took %d scans and %d routing tasks", scans, len(f.tasks)-1)
+	}
+	f.event(site("a", ""))
+	f.route(protocol.Report{Routed: &protocol.Routed{Through: 1, Wakes: []protocol.Wake{{}}}})
+	f.ResyncPeriodically()
+	if task, _ := f.route(protocol.Report{Routed: &protocol.Routed{}}); !task.Scan {
+		t.Error("a handler that asks for a key of no object is left out")
+	}
+}
+
+func TestGoCodeThatKillsItsWorkersIsBackedOff(t *testing.T) {
+	f := newRoutedFixture(t)
+	f.event(site("a", ""))
+	for range 3 {
+		f.now = f.now.Add(time.Second)
+		f.route(protocol.Report{Outcome: protocol.Died})
+	}
+	tasks := len(f.tasks)
+	f.Advance(f, f.now.Add(time.Minute))
+	if message := f.Newest().RoutingError(); len(f.tasks) > tasks || !strings.Contains(message, "kill the worker") {
+		t.Errorf("%d more tasks were granted, and the status says %q", len(f.tasks)-tasks, message)
+	}
+	f.now = f.now.Add(2 * time.Minute)
+	f.route(protocol.Report{Routed: &protocol.Routed{Through: 1}})
+}
