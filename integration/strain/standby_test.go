@@ -126,6 +126,55 @@ func TestAStandbyWatcherTakesOverWithNoListAndNoResync(t *testing.T) {
 	}
 }
 
+func TestAPausedWatcherThatWakesUpDeposedDoesNoHarm(t *testing.T) {
+	const count = 50
+	f := newFixture(t, count)
+	leader := f.SpawnWatcher(t)
+	f.StartDispatcher(t)
+	f.runOperator(operator{Routed: true})
+	f.awaitIdle(count)
+	f.awaitWarm(f.startProxiedWatcher(f.newProxiedWatcher()))
+	f.awaitStarted(f.edit("long", doHold))
+
+	leader.Pause()
+	f.awaitDone(f.edit("paused", ""))
+	epoch := f.watcherCatalog(isConfirmed).Catalog.Epoch
+	leader.Resume()
+	f.awaitDone(f.edit("woken", ""))
+	f.staysQuiet()
+	f.neverCancelled()
+	if starts := f.starts()[count:]; len(starts) != 3 {
+		t.Errorf("three edits caused %+v", starts)
+	}
+	if now := f.watcherCatalog(isConfirmed).Catalog.Epoch; now != epoch {
+		t.Errorf("the epoch went from %d to %d", epoch, now)
+	}
+}
+
+func TestALoneWatcherWhoseFirstListIsSlowCausesNoResync(t *testing.T) {
+	const count = 50
+	f := newFixture(t, count)
+	first := f.StartWatcher(t)
+	f.StartDispatcher(t)
+	f.runOperator(operator{})
+	f.awaitIdle(count)
+
+	first.Stop()
+	f.remove(numbered(0))
+	edited := f.edit(numbered(1), "")
+	second := f.newProxiedWatcher()
+	release := second.holdWidgetLists()
+	f.startProxiedWatcher(second)
+	f.awaitStatus(func(c protocol.ControllerStatus) bool { return c.Kinds[0].Reason == protocol.ReasonListing })
+	release()
+	f.awaitDone(edited)
+	f.awaitEntries(1, "saw the deletion", func(e entry) bool { return e.Name == numbered(0) && e.Gone })
+	f.staysQuiet()
+	if starts := f.starts()[count:]; len(starts) != 2 {
+		t.Errorf("two changes caused %d reconciles", len(starts))
+	}
+}
+
 func TestAStandbyWatcherIsNotReadyUntilItHasListed(t *testing.T) {
 	f := newFixture(t, 3)
 	f.Start(t)
