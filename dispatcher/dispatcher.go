@@ -63,8 +63,9 @@ func New(opts Options) (*Dispatcher, error) {
 	return &Dispatcher{role: r, cluster: cluster, replicas: max(opts.Replicas, 1)}, nil
 }
 
-// Run stands by and leads in turn until ctx ends. It fails only on bad settings.
-func (d *Dispatcher) Run(ctx context.Context) error { return d.role.Run(ctx, d.Lead) }
+// Run stands by and leads in turn until ctx ends. It fails only on bad settings, or if NATS closes
+// the connection for good.
+func (d *Dispatcher) Run(ctx context.Context) error { return d.role.Run(ctx, d.lead) }
 
 // Ready fails while the bus or the API server is out of reach.
 func (d *Dispatcher) Ready(ctx context.Context) error { return d.role.Ready(ctx) }

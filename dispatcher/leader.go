@@ -17,6 +17,10 @@ const standstillInterval = 100 * time.Millisecond
 
 // Lead is one term of Run, for a caller that holds the election itself and then calls Close.
 func (d *Dispatcher) Lead(ctx context.Context, term *election.Term) error {
+	return d.role.Conn.UntilClosed(ctx, func(ctx context.Context) error { return d.lead(ctx, term) })
+}
+
+func (d *Dispatcher) lead(ctx context.Context, term *election.Term) error {
 	conn := d.role.Conn
 	store := held.New(held.Options{Stream: conn, Replicas: d.replicas, Leading: term.Valid, Logger: d.role.Log})
 	start := core.Term{Epoch: term.Epoch, Previous: term.Previous, PreviousEnds: term.PreviousEnds, Roster: term.Roster, RosterKnown: term.RosterKnown}

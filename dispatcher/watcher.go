@@ -33,8 +33,7 @@ func (w *watcherRequests) fetchCatalog(ctx context.Context) {
 		catalog, err := w.watcher.Catalog(ctx)
 		w.state.call(ctx, func() {
 			w.fetchingCatalog = false
-			// A watcher that is still starting answers with an empty catalog.
-			if err == nil && len(catalog.Kinds) > 0 {
+			if err == nil {
 				w.awaitingPulse = false
 				w.state.core.Catalog(catalog)
 			}

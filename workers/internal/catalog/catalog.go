@@ -66,7 +66,7 @@ func New(watcher protocol.Watcher) *Copy {
 func (c *Copy) Run(ctx context.Context) {
 	for {
 		// A failure needs no timer, because the watcher's next pulse shows that the copy is still behind.
-		if whole, err := c.watcher.Catalog(ctx); err == nil && len(whole.Kinds) > 0 {
+		if whole, err := c.watcher.Catalog(ctx); err == nil {
 			c.hear(func() bool { return c.records.Replace(whole) })
 		}
 		if !c.awaitFallingBehind(ctx) {
