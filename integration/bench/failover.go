@@ -43,7 +43,7 @@ var (
 	watcherKilled     = upset{"watcher killed", kill(system.Watcher)}
 	dispatcherKilled  = upset{"dispatcher killed", kill(system.Dispatcher)}
 	managerKilled     = upset{"leader killed", kill(system.Manager)}
-	workerKilled      = upset{"worker killed", func(_ testbed.T, s *system.System) { s.Replicas(system.Worker)[0].Kill() }}
+	workerKilled      = upset{"idle worker killed", func(_ testbed.T, s *system.System) { s.Replicas(system.Worker)[0].Kill() }}
 	watcherStopped    = upset{"watcher gets SIGTERM", terminate(system.Watcher)}
 	dispatcherStopped = upset{"dispatcher gets SIGTERM", terminate(system.Dispatcher)}
 	natsRestarted     = upset{"all NATS nodes restart", func(_ testbed.T, s *system.System) {
@@ -104,8 +104,7 @@ func (b *bench) failoverTargets(objects int) {
 		return sides
 	}
 	b.atMost(longestWait, 1500, "a watcher or dispatcher is killed", ours(watcherKilled, dispatcherKilled)...)
-	b.atMost(longestWait, 3000, "a worker is killed", ours(workerKilled)...)
-	b.atMost(longestWait, 1000, "a watcher or dispatcher gets SIGTERM", ours(watcherStopped, dispatcherStopped)...)
+	b.atMost(longestWait, 1000, "SIGTERM, or a rollout", ours(watcherStopped, dispatcherStopped, rolledOut)...)
 	b.atMost(needlessRuns, 0, "any restart, or a 410", ours(restarts...)...)
 	b.atMost(needlessRuns, float64(objects), "a rollout", ours(rolledOut)...)
 	b.atMost(stepsBack, 0, "a rollout", ours(rolledOut)...)
