@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"github.com/klauspost/compress/s2"
+	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/crdbus/crdbus/internal/protocol"
@@ -58,7 +59,13 @@ func writeCheckpoint(ctx context.Context, js jetstream.JetStream, stream jetstre
 			stored.Parts = append(stored.Parts, subject)
 		}
 	}
-	if _, err := js.Publish(ctx, heldCheckpointSubject(checkpoint.Controller), protocol.Encode(stored)); err != nil || firstPart == 0 {
+	subject := heldCheckpointSubject(checkpoint.Controller)
+	_, err := js.Publish(ctx, subject, protocol.Encode(stored))
+	if errors.Is(err, nats.ErrMaxPayload) {
+		// Trying again would hold up every other controller's records. This one gets a resync from the next leader.
+		return stream.Purge(ctx, jetstream.WithPurgeSubject(subject))
+	}
+	if err != nil || firstPart == 0 {
 		return err
 	}
 	// A small checkpoint leaves the last large one's parts where they are, to spare it this request.

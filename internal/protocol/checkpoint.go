@@ -1,6 +1,7 @@
 package protocol
 
 import (
+	"slices"
 	"time"
 
 	"k8s.io/apimachinery/pkg/types"
@@ -23,6 +24,22 @@ type Checkpoint struct {
 	Owed []OwedKey `json:"-"`
 }
 
+// Repeats reports whether a checkpoint says the same as another, apart from its owed keys. With
+// anyVersion set, a position's version counts only in whether it is known.
+func (c *Checkpoint) Repeats(other *Checkpoint, anyVersion bool) bool {
+	sameKind := func(p, q KindPosition) bool {
+		if anyVersion {
+			p.Version, q.Version = min(p.Version, 1), min(q.Version, 1)
+		}
+		return p == q
+	}
+	sameSource := func(p, q SourcePosition) bool {
+		return sameKind(p.KindPosition, q.KindPosition) && p.SourceState == q.SourceState && slices.Equal(p.Missing, q.Missing)
+	}
+	return slices.Equal(c.Builds, other.Builds) && c.ResyncedAt.Equal(other.ResyncedAt) && c.Singleton == other.Singleton &&
+		slices.EqualFunc(c.Sources, other.Sources, sameSource) && slices.EqualFunc(c.Followed, other.Followed, sameKind)
+}
+
 // KindPosition says how far a kind's changes have been turned into keys.
 type KindPosition struct {
 	Ref Ref `json:"ref"`
@@ -35,6 +52,13 @@ type KindPosition struct {
 // SourcePosition is the position of one source of one build.
 type SourcePosition struct {
 	KindPosition
+	SourceState
+	// Missing lists the absent kinds that the source's Go code has tried to read.
+	Missing []Ref `json:"missing,omitempty"`
+}
+
+// SourceState names a source, and says which scans it needs.
+type SourceState struct {
 	Digest string `json:"digest"`
 	// Route is the source's place among those that the dispatcher keeps for the build.
 	Route int  `json:"route"`
@@ -47,8 +71,6 @@ type SourcePosition struct {
 	Sweep  bool `json:"sweep,omitempty"`
 	// Yields says that the source's Go code has asked for a key.
 	Yields bool `json:"yields,omitempty"`
-	// Missing lists the absent kinds that the source's Go code has tried to read.
-	Missing []Ref `json:"missing,omitempty"`
 }
 
 // OwedKey is a key that was queued or running, or whose record was yet to be written.

@@ -74,7 +74,7 @@ type Wake struct {
 type Wakes struct {
 	Controller string `json:"controller"`
 	Wakes      []Wake `json:"wakes"`
-	// Keep is set for keys from outside the watch. They are stored until they have run, since a resync
-	// might not bring them back, and they get a fence, since the watcher may not have seen their cause.
+	// Keep is set for keys from outside the watch. They have records until they have run, since no replay
+	// would bring them back, and they get a fence, since the watcher may not have seen their cause.
 	Keep bool `json:"keep,omitempty"`
 }

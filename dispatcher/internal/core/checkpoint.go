@@ -1,8 +1,6 @@
 package core
 
 import (
-	"reflect"
-	"slices"
 	"time"
 
 	"github.com/crdbus/crdbus/internal/protocol"
@@ -41,26 +39,13 @@ func (c *Core) takeCheckpoint(ctl *controller) (_ protocol.Checkpoint, due bool)
 	}
 	checkpoint := ctl.sources.Checkpoint()
 	checkpoint.ResyncedAt, checkpoint.Singleton = ctl.resyncedAt, ctl.singleton
-	if ctl.queue.OwedRevision() == saved.owedRevision && (reflect.DeepEqual(checkpoint, saved.last) ||
-		(c.now.Before(saved.versionsDue) && reflect.DeepEqual(withoutVersions(checkpoint), withoutVersions(saved.last)))) {
+	if ctl.queue.OwedRevision() == saved.owedRevision && checkpoint.Repeats(&saved.last, c.now.Before(saved.versionsDue)) {
 		return protocol.Checkpoint{}, false
 	}
 	saved.last, saved.owedRevision = checkpoint, ctl.queue.OwedRevision()
 	checkpoint.Owed = ctl.queue.Owed(func(key protocol.Key) protocol.Token { return c.leases.OnKey(ctl.name, key).Token })
 	saved.pausedUntil, saved.versionsDue = c.now.Add(time.Duration(len(checkpoint.Owed))*pausePerOwedKey), c.now.Add(positionInterval)
 	return checkpoint, true
-}
-
-// withoutVersions keeps of each position only whether it has a version.
-func withoutVersions(checkpoint protocol.Checkpoint) protocol.Checkpoint {
-	checkpoint.Sources, checkpoint.Followed = slices.Clone(checkpoint.Sources), slices.Clone(checkpoint.Followed)
-	for i := range checkpoint.Sources {
-		checkpoint.Sources[i].Version = min(checkpoint.Sources[i].Version, 1)
-	}
-	for i := range checkpoint.Followed {
-		checkpoint.Followed[i].Version = min(checkpoint.Followed[i].Version, 1)
-	}
-	return checkpoint
 }
 
 // resume carries on from a checkpoint, once the controller's record has been restored.

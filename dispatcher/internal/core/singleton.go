@@ -57,7 +57,7 @@ func (c *Core) singletonStays(build *sources.Build) bool {
 	if !w.Idle() {
 		return true
 	}
-	// A worker that is known only from a handover has yet to say what it runs.
+	// A worker that is known only from the roster has yet to say what it runs.
 	runsGroup := w.Declaration == 0 || slices.ContainsFunc(c.controllers.ordered, func(ctl *controller) bool {
 		r := ctl.replicaOn(w)
 		return r != nil && r.build.Singleton == build.Singleton

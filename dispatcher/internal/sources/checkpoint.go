@@ -30,9 +30,11 @@ func (s *Set) positions() []protocol.SourcePosition {
 				continue
 			}
 			position := protocol.SourcePosition{
-				KindPosition: r.link.position(r.Ref), Digest: b.Digest, Route: i, Role: r.Role, ClaimPath: b.claimPath(r),
-				Resync: r.scan.owed() == resyncScan || !r.trouble.repairAt.IsZero(), Sweep: r.scan.owed() == sweepScan,
-				Yields: r.yields, Missing: slices.Clone(r.trouble.missing),
+				KindPosition: r.link.position(r.Ref), Missing: slices.Clone(r.trouble.missing),
+				SourceState: protocol.SourceState{
+					Digest: b.Digest, Route: i, Role: r.Role, ClaimPath: b.claimPath(r), Yields: r.yields,
+					Resync: r.scan.owed() == resyncScan || !r.trouble.repairAt.IsZero(), Sweep: r.scan.owed() == sweepScan,
+				},
 			}
 			if !r.wakes() {
 				position.Version = 0

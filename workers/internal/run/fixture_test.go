@@ -52,6 +52,7 @@ type script struct {
 	reply      protocol.HeartbeatReply
 	page       []string // the watcher's answer to a scan
 	changes    []string // two bodies for each change
+	outlines   []int
 	watcherErr error
 	flushTakes time.Duration
 	flushFails bool
@@ -246,7 +247,7 @@ func (w *world) Changes(_ context.Context, request protocol.ChangesRequest) (pro
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	count := len(w.changes) / 2
-	return protocol.Changes{Through: request.After + uint64(count), Traces: make([]string, count)}, w.changes, w.watcherErr
+	return protocol.Changes{Through: request.After + uint64(count), Traces: make([]string, count), Outlines: w.outlines}, w.changes, w.watcherErr
 }
 
 func (w *world) Flush(ctx context.Context, flush protocol.Flush) (protocol.Flushed, error) {

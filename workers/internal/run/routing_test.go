@@ -254,6 +254,16 @@ func TestReadThatFailsInAHandlerFailsTheTask(t *testing.T) {
 	})
 }
 
+func TestAnOutlineIsJudgedOnlyByItsLabels(t *testing.T) {
+	inWorld(t, scopeOf(t, pods, "team=a", "metadata.name!=x"), func(w *world) {
+		w.addSource(protocol.Controller{}, protocol.Watches, pods)
+		changes := []string{"ignored team=a ignore=true >", "x team=a >", "foreign team=b >"}
+		w.equal("the keys of whole bodies", "", woken(w.route(pods, changes...)))
+		w.with(func(s *script) { s.outlines = []int{0, 1, 2} })
+		w.equal("the keys of outlines", "ignored x", woken(w.route(pods, changes...)))
+	})
+}
+
 func TestScanPresentsAPageAsInitialCreations(t *testing.T) {
 	inWorld(t, scope.Scope{}, func(w *world) {
 		w.addHandler(func(_ context.Context, e event.CreateEvent, q queue) {
