@@ -153,8 +153,10 @@ func (b *Builder) TimerCapsBackoff() *Builder {
 	return b
 }
 
-// Lease sets how long a silent worker keeps its keys. The default is 2 s. A longer lease rides out
-// longer pauses, and delays recovery from a crash by as much.
+// Lease sets the least time for which a worker keeps its keys after its last heartbeat. The default is
+// 2 s. A worker that is only paused keeps them for 15 s in any case, and one that has lost the bus keeps
+// a reconcile for as long again as it has run, up to 14 s. A longer lease rides out longer faults, and
+// delays recovery from a crash by as much.
 func (b *Builder) Lease(d time.Duration) *Builder {
 	b.spec.Lease = d
 	return b.check(d >= minLease, "Lease: %s is below %s", d, minLease)

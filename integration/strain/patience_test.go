@@ -117,7 +117,7 @@ func TestAPausedWorkerKeepsItsKeysAndGetsNoMore(t *testing.T) {
 	f.Start(t)
 	paused := f.spawnOperator(operator{Name: "paused", Routed: true, Concurrency: 100})
 	f.holdLong()
-	f.runOperator(operator{Name: "other", Routed: true})
+	f.runOperator(operator{Name: "other", Routed: true, Concurrency: 100})
 	f.awaitWorkers(2)
 
 	paused.Pause()

@@ -65,7 +65,7 @@ type Controller struct {
 	// Concurrency bounds the keys that run at once in each worker, and Limit, unless zero, in all together.
 	Concurrency int `json:"concurrency"`
 	Limit       int `json:"limit,omitempty"`
-	// Lease is how long a worker keeps a key after its last heartbeat.
+	// Lease is the least time for which a worker keeps a key after its last heartbeat.
 	Lease      time.Duration `json:"lease"`
 	MinBackoff time.Duration `json:"minBackoff"`
 	MaxBackoff time.Duration `json:"maxBackoff"`

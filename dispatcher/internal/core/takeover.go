@@ -118,14 +118,16 @@ func (c *Core) sweepTakeover() {
 	}
 }
 
-// waitedOut reports whether a worker has been silent for as long as any other may be. If its entry is
-// open, an earlier leader may also be renewing its leases until that term ends, whatever NATS says of it.
+// waitedOut reports whether work can go on without a worker. One that is connected is owed the patience
+// of any silent worker. Unless its entry is sealed, an earlier leader may also be renewing its leases,
+// on the other side of a split bus, until that term ends.
 func (c *Core) waitedOut(entry *protocol.RosterEntry) bool {
-	patienceOver := c.now.Sub(c.takeover.listeningSince) >= protocol.KeptIfSilent(entry.Lease)
+	w := c.leases.Worker(entry.Worker)
+	overdue := !w.Alive(entry.Lease, c.now) || c.now.Sub(c.takeover.listeningSince) >= protocol.KeptIfSilent(entry.Lease)
 	if entry.Sealed {
-		return patienceOver || c.leases.Worker(entry.Worker).Disconnected()
+		return overdue || w.Disconnected()
 	}
-	return patienceOver && c.now.Sub(c.takeover.previousEnds) >= entry.Lease
+	return overdue && c.now.Sub(c.takeover.previousEnds) >= entry.Lease
 }
 
 // completeTakeover reports whether a controller may grant keys, and confirm the leases that it has adopted.
