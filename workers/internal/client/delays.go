@@ -31,6 +31,8 @@ type delayedRead struct {
 	watcher *watcherSource
 	began   time.Time
 	pauses  backoff.BackOff
+	// permit is nil unless a running task makes the read.
+	permit Permit
 	// waiter is counted in the watcher's waiters while its delay is set.
 	waiter waiter
 }
@@ -86,13 +88,19 @@ func (d *delayedRead) expect(delay protocol.Delay) {
 	}
 }
 
-// pause waits until the next try, and reports false if ctx ends first.
-func (d *delayedRead) pause(ctx context.Context, delay protocol.Delay) bool {
+// pause waits until the next try. It fails if ctx ends first, or the task loses its lease.
+func (d *delayedRead) pause(ctx context.Context, delay protocol.Delay) error {
 	d.expect(delay)
 	if d.pauses == nil {
 		d.pauses = retry.Schedule(firstReadRetry, longestReadRetry)
 	}
-	return retry.Sleep(ctx, d.pauses.NextBackOff())
+	sleep := func() { retry.Sleep(ctx, d.pauses.NextBackOff()) }
+	if d.permit == nil {
+		sleep()
+		return ctx.Err()
+	}
+	// The outage that keeps the watcher away may keep the dispatcher away too, and must not cancel the task.
+	return cmp.Or(d.permit.Idle(ctx, sleep), ctx.Err())
 }
 
 func (d *delayedRead) end() {

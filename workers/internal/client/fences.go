@@ -106,7 +106,7 @@ func (w *watcherSource) awaitFence(ctx context.Context, task *protocol.Task, kin
 			return
 		}
 		// With no watcher, the task's Gets can still go to the API server.
-		if delay := wait.diagnose(&kind, answer.Delay); delay == "" || delay == protocol.DelayNoWatcher || !wait.pause(ctx, delay) {
+		if delay := wait.diagnose(&kind, answer.Delay); delay == "" || delay == protocol.DelayNoWatcher || wait.pause(ctx, delay) != nil {
 			return
 		}
 	}

@@ -28,6 +28,8 @@ const (
 type Permit interface {
 	// Confirm returns nil once the task may write, and an error if it never will.
 	Confirm(context.Context) error
+	// Idle runs a wait during which the task does nothing, and then returns as Confirm does.
+	Idle(ctx context.Context, wait func()) error
 }
 
 // Task is what the client needs to know of a task.

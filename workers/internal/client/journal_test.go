@@ -108,6 +108,11 @@ type permitFunc func(context.Context) error
 
 func (f permitFunc) Confirm(ctx context.Context) error { return f(ctx) }
 
+func (f permitFunc) Idle(ctx context.Context, wait func()) error {
+	wait()
+	return f(ctx)
+}
+
 func taskFor(key protocol.Key, fence uint64) Task {
 	return Task{
 		Task:   protocol.Task{Lease: protocol.Lease{Key: key}, Fence: protocol.Fence{Count: fence}},

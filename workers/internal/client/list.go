@@ -75,6 +75,7 @@ func (r *reader) listPatiently(ctx context.Context, q *listQuery, matcher docume
 	defer wait.end()
 	if task := q.who.task; task != nil {
 		wait.waiter.controller, wait.waiter.inSlot = task.task.Controller, task.task.Route == nil
+		wait.permit = task.task.Permit
 	}
 	for {
 		result, refusal, answered := r.listFromWatcher(ctx, q, matcher)
@@ -98,8 +99,8 @@ func (r *reader) listPatiently(ctx context.Context, q *listQuery, matcher docume
 		} else if overdue {
 			return r.listFromServer(ctx, q)
 		}
-		if !wait.pause(ctx, delay) {
-			return page{}, fmt.Errorf("waiting for the watcher to serve %s: %w", q.kind.GroupResource(), ctx.Err())
+		if err := wait.pause(ctx, delay); err != nil {
+			return page{}, fmt.Errorf("waiting for the watcher to serve %s: %w", q.kind.GroupResource(), err)
 		}
 	}
 }
