@@ -159,16 +159,14 @@ func TestObjectReplacedBetweenListsIsADeleteAndACreate(t *testing.T) {
 		})
 	}})
 	proxy := f.throughProxy()
-	proxy.Intercept(shortWatches("/widgets"))
 	f.StartWatcher(t)
 	r.waitGone("created-" + string(old.GetUID()))
 
-	// Only this kind is cut off, so that the watcher keeps its Lease and its store.
-	proxy.Intercept(answering("/widgets", unavailable))
-	f.waitKind("widgets", "widgets", protocol.Unknown, protocol.ReasonUnreachable)
+	release := proxy.HoldWatches("/widgets")
 	testbed.Must(t, f.cluster.Client.Delete(t.Context(), old))
 	replacement := f.applyWidgets("one")
-	proxy.Intercept(nil)
+	proxy.ExpireWatches("/widgets")
+	release()
 
 	r.waitSaw(replacement)
 	r.waitGone("created-" + string(replacement.GetUID()))

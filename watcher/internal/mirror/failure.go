@@ -115,7 +115,8 @@ func statusCode(err error) int32 {
 // a new or changed kind, which takes milliseconds, so that is retried sooner at first.
 func (m *Mirror) retryAfter(err error) time.Duration {
 	seconds, _ := apierrors.SuggestsClientDelay(err)
-	if m.failedFor() < startPatience && strings.Contains(err.Error(), "initializing") {
+	filling := strings.Contains(err.Error(), "storage is (re)initializing") || (isRefusedWatch(err) && !m.reporter.isServing())
+	if filling && m.failedFor() < startPatience {
 		return 0
 	}
 	return min(time.Duration(seconds)*time.Second, longestRetryAfter)
