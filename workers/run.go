@@ -56,6 +56,7 @@ func (w *Worker) run(ctx context.Context) error {
 	}
 
 	var parts sync.WaitGroup
+	parts.Go(func() { w.conn.SeekPeers(ctx) })
 	parts.Go(func() { w.kinds.Run(untilDrained) })
 	parts.Go(func() { w.client.Run(untilDrained) })
 	parts.Go(func() { w.leases.Run(untilDrained, inbox, w.runner) })

@@ -46,7 +46,6 @@ func grantSubject(worker string, kind protocol.KindID) string {
 
 // undelivered gives the name of the message that the NATS server could not deliver.
 func undelivered(msg *nats.Msg) (first protocol.Token, ok bool) {
-	const noResponders = "503"
 	_, err := fmt.Sscanf(msg.Subject, undeliveredFormat, &first.Epoch, &first.Count)
-	return first, err == nil && msg.Header.Get("Status") == noResponders
+	return first, err == nil && hadNoResponders(msg)
 }

@@ -10,6 +10,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"sync"
 
 	"github.com/nats-io/nats.go"
 	"k8s.io/client-go/rest"
@@ -60,11 +61,10 @@ func New(name string, opts Options) (_ *Role, err error) {
 	if err != nil {
 		return nil, err
 	}
-	candidacy := election.Options{
+	r.election, err = election.New(election.Options{
 		Config: r.Config, Namespace: r.Namespace, Name: "crdbus-" + name, Durations: opts.Durations,
 		Warm: opts.Warm, Join: r.Conn.JoinElection, Logger: r.Log,
-	}
-	r.election, err = election.New(candidacy)
+	})
 	if err != nil {
 		r.Conn.Close()
 		return nil, err
@@ -99,5 +99,10 @@ func (r *Role) verifyAndStand(ctx context.Context, lead func(context.Context, *e
 	if err := r.Conn.Verify(ctx); err != nil {
 		return err
 	}
+	ctx, cancel := context.WithCancel(ctx)
+	var seeking sync.WaitGroup
+	defer seeking.Wait()
+	defer cancel()
+	seeking.Go(func() { r.Conn.SeekPeers(ctx) })
 	return r.election.Run(ctx, lead)
 }
