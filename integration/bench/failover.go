@@ -123,8 +123,8 @@ func (b *bench) upset(engine load.Engine, widgets testbed.CRD, objects int, agai
 	b.record(allWatches, string(engine), float64(len(s.API.OpenWatches(""))))
 }
 
-// measureUpset returns once the system is whole again.
-func (b *bench) measureUpset(s *system.System, u upset) (lostDeletions int) {
+// measureUpset returns the number of lost deletions, once the system is whole again.
+func (b *bench) measureUpset(s *system.System, u upset) (lost int) {
 	const (
 		before, after = 400 * time.Millisecond, 1500 * time.Millisecond
 		// A deletion counts as lost this long after every edit is done and every replica is back.
@@ -147,7 +147,7 @@ func (b *bench) measureUpset(s *system.System, u upset) (lostDeletions int) {
 	s.Revive()
 	s.AwaitReady()
 	s.AwaitQuiet()
-	_, lostDeletions = period.Await(deletionPatience, deletions...)
+	_, lost = period.Await(deletionPatience, deletions...)
 
 	side := sideOf(s.Engine, u.name)
 	b.record(longestWait, side, milliseconds(slices.Max(waits)))
@@ -155,5 +155,5 @@ func (b *bench) measureUpset(s *system.System, u upset) (lostDeletions int) {
 	if u.name == rolledOut.name {
 		b.record(stepsBack, side, float64(period.Runs().StepsBack(s.Build)))
 	}
-	return lostDeletions
+	return lost
 }

@@ -1,7 +1,7 @@
 // Bench measures crdbus beside its baselines, on a real cluster, in one run.
 //
 // Each row of the table is a file that calls register. A row gets a cluster of its own, runs its
-// sides in turn within each trial so that they meet the same load, and records what it measures.
+// sides within each trial so that they meet the same load, and records what it measures.
 package main
 
 import (

@@ -17,7 +17,7 @@ import (
 )
 
 const (
-	sampleEvery   = 5 * time.Second
+	sampleEvery   = time.Second
 	progressEvery = time.Minute
 )
 
