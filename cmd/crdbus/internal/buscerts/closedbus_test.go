@@ -216,13 +216,12 @@ func TestPermissionsAllowEveryUseOfTheStreams(t *testing.T) {
 
 	record := protocol.KeyRecord{Controller: "c", Key: protocol.Key{Name: "k"}, State: protocol.KeyParked}
 	noError(t, dispatcher.WriteHeld(ctx, protocol.Stored{Forgotten: []string{"old"}, Keys: []protocol.KeyRecord{record}}))
-	noError(t, dispatcher.WriteHandover(ctx, protocol.Handover{Epoch: 7}))
-	handover, err := dispatcher.ReadHandover(ctx)
+	_, err := dispatcher.LoadCheckpoints(ctx)
 	noError(t, err)
 	stored, err := dispatcher.LoadHeld(ctx)
 	noError(t, err)
-	if handover.Epoch != 7 || len(stored.Keys) != 1 {
-		t.Errorf("read back %+v and %+v", handover, stored)
+	if len(stored.Keys) != 1 {
+		t.Errorf("read back %+v", stored)
 	}
 
 	following, seen := context.WithCancel(ctx)
@@ -271,13 +270,14 @@ func TestAClusterKeepsItsStreamsWhenANodeLeavesAndAdmitsNoClientAsANode(t *testi
 
 	first := connectRole(t, urls[0], set, "dispatcher")
 	ensureStream(t, first, bus.StreamHeld, 3)
-	waitFor(t, func() error { return first.WriteHandover(t.Context(), protocol.Handover{Epoch: 7}) })
+	record := protocol.KeyRecord{Controller: "c", Key: protocol.Key{Name: "k"}, State: protocol.KeyParked}
+	waitFor(t, func() error { return first.WriteHeld(t.Context(), protocol.Stored{Keys: []protocol.KeyRecord{record}}) })
 	stops[0]()
 	second := connectRole(t, urls[1], set, "dispatcher")
 	waitFor(t, func() error {
-		handover, err := second.ReadHandover(t.Context())
-		if err == nil && handover.Epoch != 7 {
-			t.Fatalf("read back %+v", handover)
+		stored, err := second.LoadHeld(t.Context())
+		if err == nil && len(stored.Keys) != 1 {
+			t.Fatalf("read back %+v", stored)
 		}
 		return err
 	})
