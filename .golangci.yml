@@ -30,7 +30,7 @@ linters:
         # These are the bottom layer, and import nothing of ours.
         foundations:
           list-mode: lax
-          files: ["**/internal/protocol/*.go", "**/internal/notify/*.go", "**/internal/retry/*.go", "!$test"]
+          files: ["**/internal/protocol/*.go", "**/internal/notify/*.go", "**/internal/retry/*.go", "**/internal/topics/*.go", "!$test"]
           deny: &not-listed
             - pkg: github.com/crdbus/crdbus
               desc: the import rules in docs/architecture.md do not allow it here
@@ -51,6 +51,7 @@ linters:
             - github.com/crdbus/crdbus/internal/protocol$
             - github.com/crdbus/crdbus/internal/document$
             - github.com/crdbus/crdbus/internal/notify$
+            - github.com/crdbus/crdbus/internal/topics$
           deny: *not-listed
         mirror:
           list-mode: lax
@@ -140,6 +141,8 @@ linters:
             - github.com/crdbus/crdbus/internal/notify$
             - github.com/crdbus/crdbus/internal/retry$
             - github.com/crdbus/crdbus/internal/builtin$
+            - github.com/crdbus/crdbus/internal/topics$
+            - github.com/crdbus/crdbus/workers/internal/cache$
             - github.com/crdbus/crdbus/workers/internal/catalog$
             - github.com/crdbus/crdbus/workers/internal/digest$
             - github.com/crdbus/crdbus/workers/internal/lineage$

@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/KimMachineGun/automemlimit/memlimit"
 	"github.com/nats-io/nats.go"
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -48,6 +49,9 @@ type Options struct {
 	Singleton string
 	// Build names the code. A change resyncs every controller. The default follows the executable.
 	Build string
+	// CacheBytes bounds the decoded objects that the worker keeps of what it reads again and again. The
+	// default is a quarter of the container's memory limit, or 256 MiB if it has none.
+	CacheBytes int64
 	// DrainTimeout is how long reconciles may go on after Run's context ends. The default is 15 s.
 	DrainTimeout time.Duration
 }
@@ -57,6 +61,10 @@ func withDefaults(opts Options) (_ Options, err error) {
 	opts.Logger = cmp.Or(opts.Logger, slog.Default())
 	opts.Build = cmp.Or(opts.Build, executableBuild())
 	opts.DrainTimeout = cmp.Or(opts.DrainTimeout, defaultDrainTimeout)
+	if opts.CacheBytes < 0 {
+		return opts, fmt.Errorf("CacheBytes: %d is negative", opts.CacheBytes)
+	}
+	opts.CacheBytes = cmp.Or(opts.CacheBytes, defaultCacheBytes())
 	if opts.Scheme == nil {
 		opts.Scheme = runtime.NewScheme()
 		utilruntime.Must(clientgoscheme.AddToScheme(opts.Scheme))
@@ -68,6 +76,15 @@ func withDefaults(opts Options) (_ Options, err error) {
 		opts.Config, err = kube.Load("")
 	}
 	return opts, err
+}
+
+// defaultCacheBytes leaves room for the garbage collector, which lets the heap grow to twice what is in use.
+func defaultCacheBytes() int64 {
+	limit, err := memlimit.FromCgroup()
+	if err != nil {
+		return 256 << 20
+	}
+	return int64(limit / 4)
 }
 
 // executableBuild names this executable by its build information, size and time of modification,

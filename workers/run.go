@@ -37,6 +37,11 @@ func (w *Worker) run(ctx context.Context) error {
 		return err
 	}
 	defer stopServing()
+	stopObserving, err := observeCache(w.cache)
+	if err != nil {
+		return err
+	}
+	defer stopObserving()
 
 	err = w.verify(ctx)
 	if ctx.Err() != nil {

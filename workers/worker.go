@@ -26,6 +26,7 @@ import (
 	"github.com/crdbus/crdbus/internal/kube"
 	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/internal/telemetry"
+	"github.com/crdbus/crdbus/workers/internal/cache"
 	"github.com/crdbus/crdbus/workers/internal/catalog"
 	busclient "github.com/crdbus/crdbus/workers/internal/client"
 	"github.com/crdbus/crdbus/workers/internal/lease"
@@ -46,6 +47,7 @@ type Worker struct {
 	probe     func(context.Context) error
 	recorders *recorders
 	kinds     *catalog.Copy
+	cache     *cache.Cache
 	client    *busclient.Client
 	leases    *lease.Holder
 	runner    *run.Runner
@@ -87,8 +89,9 @@ func (w *Worker) assemble() (err error) {
 
 	w.kinds = catalog.New(watcher)
 	w.leases = lease.New(lease.Options{Worker: id, Dispatcher: dispatcher, Catalog: w.kinds, Log: opts.Logger, ShouldLog: shouldLog})
+	w.cache = cache.New(opts.CacheBytes)
 	w.client, err = busclient.New(busclient.Options{
-		Config: traced, Scheme: opts.Scheme, Scope: w.scope, Watcher: watcher, Catalog: w.kinds,
+		Config: traced, Scheme: opts.Scheme, Scope: w.scope, Watcher: watcher, Catalog: w.kinds, Cache: w.cache,
 		Build: opts.Build, Instance: opts.Instance, SecretOutlines: SecretOutlines{},
 		Log: opts.Logger, ShouldLog: shouldLog, TraceOf: run.TraceOf, WaitsChanged: w.leases.ReportPrefetch,
 	})

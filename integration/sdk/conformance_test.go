@@ -52,6 +52,13 @@ func (r *rig) snapshot(namespace string) map[string]*unstructured.Unstructured {
 type fact struct{ object, path, value string }
 
 func TestSameReconcilersReachTheSameStateAsOnControllerRuntime(t *testing.T) {
+	t.Parallel()
+	for name, size := range cacheSizes {
+		t.Run(name+" cache", func(t *testing.T) { compareWithControllerRuntime(t, size) })
+	}
+}
+
+func compareWithControllerRuntime(t *testing.T, cacheBytes int64) {
 	r := newRig(t)
 	sites, themes := r.widgets, r.gadgets
 	onManager, onWorkers := r.cluster.Namespace(t), r.namespace
@@ -66,7 +73,7 @@ func TestSameReconcilersReachTheSameStateAsOnControllerRuntime(t *testing.T) {
 		r.must((&siteOperator{sites: sites, themes: themes}).setupWithManager(t.Context(), mgr))
 		r.background(mgr.Start)
 		for range 2 {
-			w := r.worker(func(o *workers.Options) { o.Namespaces = []string{onWorkers} })
+			w := r.worker(func(o *workers.Options) { o.Namespaces, o.CacheBytes = []string{onWorkers}, cacheBytes })
 			r.must((&siteOperator{sites: sites, themes: themes}).setupWithWorker(w))
 			r.run(w)
 		}

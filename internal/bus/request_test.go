@@ -39,7 +39,7 @@ func TestChunksJoinIntoTheSameBodies(t *testing.T) {
 func FuzzDecode(f *testing.F) {
 	f.Add(protocol.Encode(protocol.Heartbeat{Worker: "w", Leases: []protocol.HeldLease{{Lease: protocol.Lease{Controller: "c"}}}}))
 	f.Add(protocol.Encode(protocol.Reports{Reports: []protocol.Report{{Routed: &protocol.Routed{Wakes: []protocol.Wake{{}}}}}}))
-	f.Add(append(protocol.Encode(protocol.Answer{Unindexed: []uint64{1}}), "\n\x03abc\xff\xff"...))
+	f.Add(append(protocol.Encode(protocol.Answer{Unindexed: 1}), "\n\x03abc\xff\xff"...))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		head, _, err := splitBodies(data)
 		for _, err := range []error{

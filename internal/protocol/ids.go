@@ -38,6 +38,9 @@ func (f Fence) Later(other Fence) Fence {
 // WatchID names one watch of one kind. The watcher issues it, and numbers that watch's events.
 type WatchID serial
 
+// Compare orders watches by when they were started.
+func (w WatchID) Compare(other WatchID) int { return serial(w).compare(serial(other)) }
+
 // Position says how far a copy of the catalog has come: a watcher's epoch, and the revision within it.
 type Position serial
 

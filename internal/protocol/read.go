@@ -41,10 +41,11 @@ type Read struct {
 	IndexBytes int `json:"indexBytes,omitempty"`
 	// The answer must include the writes in Mark, every change up to Floor, and every write made before
 	// Fence was issued.
-	Mark  Mark   `json:"mark,omitzero"`
-	Floor Floor  `json:"floor,omitzero"`
-	Fence Fence  `json:"fence,omitzero"`
-	Trace string `json:"traceparent,omitempty"`
+	Mark   Mark   `json:"mark,omitzero"`
+	Floor  Floor  `json:"floor,omitzero"`
+	Fence  Fence  `json:"fence,omitzero"`
+	Cached Cached `json:"cached,omitzero"`
+	Trace  string `json:"traceparent,omitempty"`
 }
 
 // IsGet reports whether the read names its objects, as opposed to listing them.
@@ -62,14 +63,14 @@ type Answer struct {
 	Next string `json:"next,omitempty"`
 	// Remaining counts the objects after this page. It is zero if the read has a selector.
 	Remaining int64 `json:"remaining,omitempty"`
-	// Unindexed has an entry for each object that has no index values yet. Their bodies come last in
-	// the answer, and were not filtered. An entry is the object's serial: a number that the watcher
-	// changes whenever it stores the object anew.
-	Unindexed []uint64 `json:"unindexed,omitempty"`
+	// Unindexed counts the objects that have no index values yet. Their bodies come last in the answer,
+	// and were not filtered.
+	Unindexed int `json:"unindexed,omitempty"`
 	// Backlog counts the unindexed objects that did not fit. If there are any, no matches are given.
 	Backlog int `json:"backlog,omitempty"`
-	// Watch names the watch to which index values must be posted.
+	// Watch names the watch whose store answered.
 	Watch WatchID `json:"watch,omitzero"`
+	CacheNews
 }
 
 // Delay is why a read has to wait.
@@ -89,7 +90,7 @@ type IndexValues struct {
 	Entries []IndexEntry `json:"entries"`
 }
 
-// IndexEntry holds the values of one object. Serial is the one that Answer.Unindexed gave, so
+// IndexEntry holds the values of one object. Serial is the one that the Answer gave, so
 // that the watcher can ignore the values of an object that has changed since.
 type IndexEntry struct {
 	Key    Key      `json:"key"`

@@ -1,9 +1,13 @@
 package store
 
 import (
+	"strings"
+
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/crdbus/crdbus/internal/document"
+	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/internal/topics"
 )
 
 // objectSet holds the current objects, and keeps every way of finding them in step.
@@ -14,8 +18,10 @@ type objectSet struct {
 	byTag   tree
 	indexes map[string]*fieldIndex
 
-	bytes      int64
+	bytes int64
+	// lastSerial counts the changes, and touched says which of them last concerned each topic.
 	lastSerial uint64
+	touched    topics.Table
 }
 
 func newObjectSet() objectSet {
@@ -26,7 +32,8 @@ func newObjectSet() objectSet {
 // earlier cannot be mistaken for those of a later object.
 func (s *objectSet) clear() {
 	empty := newObjectSet()
-	empty.lastSerial = s.lastSerial
+	empty.lastSerial = s.lastSerial + 1
+	empty.touched.TouchAll(empty.lastSerial)
 	*s = empty
 }
 
@@ -37,11 +44,12 @@ func (s *objectSet) get(key string) *object { return s.byKey.get(key) }
 
 // add stores an object whose key is not in the set.
 func (s *objectSet) add(key string, doc document.Document) {
-	s.lastSerial++
+	tags := tagsOf(doc)
+	s.touch(key, tags)
 	o := &object{key: key, doc: doc, serial: s.lastSerial}
 	s.bytes += int64(len(doc))
 	s.byKey.add(tag{}, o)
-	for _, t := range tagsOf(doc) {
+	for _, t := range tags {
 		s.byTag.add(t, o)
 	}
 	for _, index := range s.indexes {
@@ -50,9 +58,11 @@ func (s *objectSet) add(key string, doc document.Document) {
 }
 
 func (s *objectSet) remove(o *object) {
+	tags := tagsOf(o.doc)
+	s.touch(o.key, tags)
 	s.bytes -= int64(len(o.doc))
 	s.byKey.remove(tag{}, o)
-	for _, t := range tagsOf(o.doc) {
+	for _, t := range tags {
 		s.byTag.remove(t, o)
 	}
 	for _, index := range s.indexes {
@@ -60,9 +70,36 @@ func (s *objectSet) remove(o *object) {
 	}
 }
 
+// touch counts a change, and notes the topics of every read that could find the object.
+func (s *objectSet) touch(key string, tags []tag) {
+	s.lastSerial++
+	s.touched.Touch(topics.OfKey(key), s.lastSerial)
+	s.touched.Touch(topics.OfOwner(types.UID(tags[0].value)), s.lastSerial)
+	namespaces := []string{""}
+	if namespace, _, namespaced := strings.Cut(key, "/"); namespaced {
+		namespaces = []string{"", namespace}
+	}
+	for _, namespace := range namespaces {
+		s.touched.Touch(topics.OfNamespace(namespace), s.lastSerial)
+		for _, label := range tags[1:] {
+			s.touched.Touch(topics.OfLabel(namespace, label.name, label.value), s.lastSerial)
+		}
+	}
+}
+
+// news tells a reader's cache what has changed since it last asked.
+func (s *objectSet) news(cached protocol.Cached) protocol.CacheNews {
+	news := protocol.CacheNews{Serial: s.lastSerial}
+	if cached.Watch != (protocol.WatchID{}) {
+		news.Touched, news.AllTouched = s.touched.List(cached.Serial)
+	}
+	return news
+}
+
 // ownerTag never equals a label's tag, because no label has an empty name.
 func ownerTag(uid types.UID) tag { return tag{value: string(uid)} }
 
+// tagsOf gives the tag of the owner, and then those of the labels.
 func tagsOf(doc document.Document) []tag {
 	tags := []tag{ownerTag(doc.Summary().Owner.UID)}
 	for name, value := range doc.Labels() {

@@ -39,25 +39,37 @@ func (s *Store) get(read *protocol.Read, matcher document.Matcher) (protocol.Ans
 	if !s.canAnswer(read) {
 		return protocol.Answer{Refused: true}, nil
 	}
+	answer := protocol.Answer{Version: s.version, CacheNews: s.objects.news(read.Cached)}
 	bodies := make([]string, 0, len(read.Keys))
+	answer.Serials = make([]uint64, 0, len(read.Keys))
 	size := 0
 	for _, key := range read.Keys {
-		body := ""
-		if o := s.objects.get(key.String()); o != nil && matcher.Matches(o.doc) {
-			body = string(o.doc)
+		o := s.objects.get(key.String())
+		if o == nil || !matcher.Matches(o.doc) {
+			o = &object{}
 		}
+		body := o.bodyFor(read)
 		size += len(body)
 		if size > bytesPerGet && len(bodies) > 0 {
 			break
 		}
-		bodies = append(bodies, body)
+		bodies, answer.Serials = append(bodies, body), append(answer.Serials, o.serial)
 	}
-	return protocol.Answer{Version: s.version}, bodies
+	return answer, bodies
+}
+
+// bodyFor is empty if the reader has the object already, from its last answer to the same read.
+func (o *object) bodyFor(read *protocol.Read) string {
+	if o.serial <= read.Cached.Answered {
+		return ""
+	}
+	return string(o.doc)
 }
 
 // candidates is a snapshot of the objects among which a List finds its matches.
 type candidates struct {
 	version uint64
+	news    protocol.CacheNews
 	// Every match is in tree under each one of tags.
 	tree tree
 	tags []tag
@@ -74,7 +86,7 @@ func (s *Store) candidatesFor(read *protocol.Read, required []tag) (candidates, 
 	if !s.canAnswer(read) {
 		return candidates{}, false
 	}
-	found := candidates{version: s.version}
+	found := candidates{version: s.version, news: s.objects.news(read.Cached)}
 	switch {
 	case read.Index != "":
 		index := s.objects.useIndex(read.Index)
@@ -96,13 +108,13 @@ func (s *Store) list(read *protocol.Read, matcher document.Matcher) (answer prot
 	if !ok {
 		return protocol.Answer{Refused: true}, nil
 	}
-	answer.Version = found.version
+	answer.Version, answer.CacheNews = found.version, found.news
 	answer.Backlog = found.backlog
 	if found.backlog == 0 {
 		prefix := keyPrefix(read)
 		objects := found.tree.each(found.tree.rarest(found.tags, prefix), prefix, read.After)
-		answer.Next = fillPage(objects, matcher.Matches, pageSizeOf(read), func(doc document.Document) {
-			bodies = append(bodies, string(doc))
+		answer.Next = fillPage(objects, matcher.Matches, pageSizeOf(read), func(o *object) {
+			bodies, answer.Serials = append(bodies, o.bodyFor(read)), append(answer.Serials, o.serial)
 		})
 		if answer.Next != "" && countsRemaining(read) {
 			for range found.tree.each(tag{}, prefix, answer.Next) {
@@ -111,9 +123,9 @@ func (s *Store) list(read *protocol.Read, matcher document.Matcher) (answer prot
 		}
 	}
 	for _, o := range found.unindexed {
-		bodies = append(bodies, string(o.doc))
-		answer.Unindexed = append(answer.Unindexed, o.serial)
+		bodies, answer.Serials = append(bodies, string(o.doc)), append(answer.Serials, o.serial)
 	}
+	answer.Unindexed = len(found.unindexed)
 	return answer, bodies
 }
 
@@ -155,8 +167,8 @@ func (s *Store) Keys(after string) (page protocol.KeysPage) {
 		return protocol.KeysPage{Refused: true}
 	}
 	everything := func(document.Document) bool { return true }
-	page.Next = fillPage(objects.each(tag{}, "", after), everything, pageSize{objects: keysPerPage}, func(doc document.Document) {
-		page.Objects = append(page.Objects, doc.Summary(paths...))
+	page.Next = fillPage(objects.each(tag{}, "", after), everything, pageSize{objects: keysPerPage}, func(o *object) {
+		page.Objects = append(page.Objects, o.doc.Summary(paths...))
 	})
 	return page
 }
@@ -189,7 +201,7 @@ func pageSizeOf(read *protocol.Read) pageSize {
 
 // fillPage calls add for each object that matches, until the page is full. If another match
 // follows, it returns the key after which the next page starts.
-func fillPage(objects iter.Seq[*object], matches func(document.Document) bool, limit pageSize, add func(document.Document)) (next string) {
+func fillPage(objects iter.Seq[*object], matches func(document.Document) bool, limit pageSize, add func(*object)) (next string) {
 	var filled pageSize
 	var lastKey string
 	for o := range objects {
@@ -199,7 +211,7 @@ func fillPage(objects iter.Seq[*object], matches func(document.Document) bool, l
 		if (limit.objects > 0 && filled.objects == limit.objects) || (limit.bytes > 0 && filled.bytes > limit.bytes) {
 			return lastKey
 		}
-		add(o.doc)
+		add(o)
 		filled.objects++
 		filled.bytes += len(o.doc)
 		lastKey = o.key

@@ -126,8 +126,8 @@ func TestKeysComeInPagesWithTheirVersionsAndFields(t *testing.T) {
 // index posts one value for every unindexed object of an answer, as a worker would.
 func (f *fixture) index(name string, answer protocol.Answer, keys []string, value string) {
 	var entries []protocol.IndexEntry
-	for i, key := range keys[len(keys)-len(answer.Unindexed):] {
-		entries = append(entries, protocol.IndexEntry{Key: protocol.Key{Name: key}, Serial: answer.Unindexed[i], Values: []string{value}})
+	for i, key := range keys[len(keys)-answer.Unindexed:] {
+		entries = append(entries, protocol.IndexEntry{Key: protocol.Key{Name: key}, Serial: answer.Serials[len(keys)-answer.Unindexed+i], Values: []string{value}})
 	}
 	f.PostIndex(name, entries)
 }
@@ -137,8 +137,8 @@ func TestAnIndexFollowsItsObjects(t *testing.T) {
 	lookUp := func(value string, wantKeys, wantUnindexed int) (protocol.Answer, []string) {
 		t.Helper()
 		answer, keys := f.read(t, protocol.Read{Index: "i", IndexValue: value})
-		if len(keys) != wantKeys || len(answer.Unindexed) != wantUnindexed {
-			t.Fatalf("%q gave %q, %d of them unindexed", value, keys, len(answer.Unindexed))
+		if len(keys) != wantKeys || answer.Unindexed != wantUnindexed {
+			t.Fatalf("%q gave %q, %d of them unindexed", value, keys, answer.Unindexed)
 		}
 		return answer, keys
 	}
@@ -181,7 +181,7 @@ func TestUnusedIndexesGiveWay(t *testing.T) {
 			name := fmt.Sprint("index ", number)
 			answer, keys := f.read(t, protocol.Read{Index: name})
 			f.index(name, answer, keys, "x")
-			return len(answer.Unindexed) == 0
+			return answer.Unindexed == 0
 		}
 		for number := range maxIndexes {
 			use(number)

@@ -18,7 +18,10 @@ func (s *Set) TryGet(read *protocol.Read) (protocol.Answer, []string) {
 	if w == nil {
 		return protocol.Answer{Refused: true}, nil
 	}
-	return w.store.TryGet(read, matcher)
+	id := s.identify(w, read)
+	answer, bodies := w.store.TryGet(read, matcher)
+	answer.Watch = id
+	return answer, bodies
 }
 
 // Read answers or refuses a Get or a List. Its error says why a malformed read was refused.
@@ -30,9 +33,20 @@ func (s *Set) Read(ctx context.Context, read *protocol.Read) (protocol.Answer, [
 		// The reader's record of the kind is another watcher's, or is about to change.
 		return protocol.Answer{Refused: true, Delay: protocol.DelayListing}, nil, nil
 	}
+	id := s.identify(w, read)
 	answer, bodies := w.mirror.Read(ctx, read, matcher)
-	answer.Watch = protocol.WatchID{Epoch: s.epoch.Load(), Count: w.number}
+	answer.Watch = id
 	return answer, bodies, nil
+}
+
+// identify names the watch that answers a read. What the reader has cached of any other watch means
+// nothing to this one, and is taken off the read.
+func (s *Set) identify(w *watch, read *protocol.Read) protocol.WatchID {
+	id := protocol.WatchID{Epoch: s.epoch.Load(), Count: w.number}
+	if read.Cached.Watch != id {
+		read.Cached = protocol.Cached{}
+	}
+	return id
 }
 
 // prepare finds the watch that can answer a read, which is nil if there is none or the read is

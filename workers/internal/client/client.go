@@ -10,7 +10,7 @@
 //   - A call without a task's context counts only for the task on whose goroutines it was made.
 //     The one exception protects Secrets: see Journal.Close.
 //
-// The user's objects are decoded afresh for each call, so changing one changes no later read.
+// The user's objects are decoded or copied afresh for each call, so changing one changes no later read.
 package client
 
 import (
@@ -27,6 +27,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
 
 	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/workers/internal/cache"
 	"github.com/crdbus/crdbus/workers/internal/catalog"
 	"github.com/crdbus/crdbus/workers/internal/mapper"
 	"github.com/crdbus/crdbus/workers/internal/objects"
@@ -41,6 +42,7 @@ type Options struct {
 	Scope   scope.Scope
 	Watcher protocol.Watcher
 	Catalog *catalog.Copy
+	Cache   *cache.Cache
 	// Build and Instance keep this worker's indexes apart from those of other code.
 	Build, Instance string
 	// SecretOutlines is the read option by which a caller accepts the watcher's copy of a Secret's metadata.

@@ -19,6 +19,7 @@ import (
 	ctrlclient "sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/workers/internal/cache"
 	"github.com/crdbus/crdbus/workers/internal/catalog"
 )
 
@@ -48,7 +49,7 @@ func (w *listWorld) Read(_ context.Context, read protocol.Read) (protocol.Answer
 		return protocol.Answer{}, nil, errors.New("no responders")
 	}
 	w.floor = read.Floor
-	return protocol.Answer{Refused: w.delay != "", Delay: w.delay}, []string{`{"metadata":{"name":"watched"}}`}, nil
+	return protocol.Answer{Refused: w.delay != "", Delay: w.delay, CacheNews: protocol.CacheNews{Serials: []uint64{1}}}, []string{`{"metadata":{"name":"watched"}}`}, nil
 }
 
 func (w *listWorld) RoundTrip(request *http.Request) (*http.Response, error) {
@@ -77,7 +78,7 @@ func inListWorld(t *testing.T, test func(*testing.T, *listWorld)) {
 		records := catalog.New(w)
 		var err error
 		w.client, err = New(Options{
-			Config: &rest.Config{Host: "http://api.invalid", Transport: w}, Scheme: scheme.Scheme, Watcher: w, Catalog: records,
+			Config: &rest.Config{Host: "http://api.invalid", Transport: w}, Scheme: scheme.Scheme, Watcher: w, Catalog: records, Cache: cache.New(1 << 20),
 			Log: slog.New(slog.DiscardHandler), ShouldLog: func(string) bool { return true }, TraceOf: func(context.Context) string { return "" },
 		})
 		equal(t, err, nil)

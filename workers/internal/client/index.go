@@ -12,6 +12,7 @@ import (
 
 	"github.com/crdbus/crdbus/internal/document"
 	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/workers/internal/cache"
 	"github.com/crdbus/crdbus/workers/internal/digest"
 	"github.com/crdbus/crdbus/workers/internal/objects"
 	"github.com/crdbus/crdbus/workers/internal/panics"
@@ -141,16 +142,16 @@ func storedValue(value string) string {
 
 // catchUpIndex evaluates the objects that an answer lists as unindexed, posts their values, and
 // returns those that match the term.
-func (w *watcherSource) catchUpIndex(ctx context.Context, term indexTerm, kind protocol.Kind, answer protocol.Answer, unindexed []document.Document) (matching []document.Document) {
+func (w *watcherSource) catchUpIndex(ctx context.Context, term indexTerm, kind protocol.Kind, answer protocol.Answer, unindexed []cache.Item) (matching []cache.Item) {
 	const entryOverhead, valueOverhead = 64, 3 // These are the bytes that JSON puts around them.
 	var entries []protocol.IndexEntry
 	size := 0
-	for i, doc := range unindexed {
-		values := term.index.values(kind, doc)
+	for i, item := range unindexed {
+		values := term.index.values(kind, item.Doc)
 		if term.matches(values) {
-			matching = append(matching, doc)
+			matching = append(matching, item)
 		}
-		entry := protocol.IndexEntry{Key: doc.Summary().Key, Serial: answer.Unindexed[i]}
+		entry := protocol.IndexEntry{Key: item.Doc.Summary().Key, Serial: item.Serial}
 		size += len(entry.Key.Namespace) + len(entry.Key.Name) + entryOverhead
 		for _, value := range values {
 			stored := storedValue(value)

@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"net/http"
 	"reflect"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -22,6 +23,7 @@ import (
 	ctrlclient "sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/workers/internal/cache"
 	"github.com/crdbus/crdbus/workers/internal/catalog"
 	"github.com/crdbus/crdbus/workers/internal/writes"
 )
@@ -73,7 +75,7 @@ func (w *world) Read(_ context.Context, read protocol.Read) (_ protocol.Answer, 
 	for range read.Keys {
 		bodies = append(bodies, `{"metadata":{"finalizers":["old"]}}`)
 	}
-	return protocol.Answer{Refused: w.refuse}, bodies, nil
+	return protocol.Answer{Refused: w.refuse, CacheNews: protocol.CacheNews{Serials: slices.Repeat([]uint64{1}, len(bodies))}}, bodies, nil
 }
 
 func (w *world) Flush(_ context.Context, flush protocol.Flush) (protocol.Flushed, error) {
@@ -93,6 +95,7 @@ func start(t *testing.T) (*Client, *world) {
 	w := &world{}
 	records := catalog.New(w)
 	c, err := New(Options{
+		Cache:  cache.New(1 << 20),
 		Config: &rest.Config{Host: "http://api.invalid", Transport: w}, Scheme: scheme.Scheme, Watcher: w, Catalog: records,
 		Log: slog.New(slog.DiscardHandler), ShouldLog: func(string) bool { return true }, TraceOf: func(context.Context) string { return "" },
 	})

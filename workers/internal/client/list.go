@@ -14,16 +14,18 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
 	ctrlclient "sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/crdbus/crdbus/internal/document"
 	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/workers/internal/cache"
 	"github.com/crdbus/crdbus/workers/internal/objects"
 )
 
 // page is the answer to one List.
 type page struct {
-	docs []document.Document
+	items []cache.Item
 	// version is the list's resourceVersion, and next its continue token.
 	version, next string
 	remaining     int64
@@ -33,6 +35,10 @@ func (r *reader) List(ctx context.Context, list ctrlclient.ObjectList, opts ...c
 	_, metadataOnly := list.(*metav1.PartialObjectMetadataList)
 	acceptsOutlines := metadataOnly && slices.Contains(opts, ctrlclient.ListOption(r.secretOutlines))
 	err := r.read(ctx, list, acceptsOutlines, func(read reading) error {
+		var err error
+		if read.goType, err = objects.ItemType(list); err != nil {
+			return err
+		}
 		query, err := newListQuery(read, r.indexes, opts)
 		if err != nil {
 			return err
@@ -106,58 +112,78 @@ func (r *reader) listPatiently(ctx context.Context, q *listQuery, matcher docume
 }
 
 func (r *reader) listFromStandIn(ctx context.Context, q *listQuery, matcher document.Matcher, askedAt time.Time, mayList bool) (_ page, found bool, _ error) {
-	docs, version, found, err := r.standIns.find(ctx, q, askedAt, mayList)
+	items, version, found, err := r.standIns.find(ctx, q, askedAt, mayList)
 	if !found {
 		return page{}, false, err
 	}
 	result := page{version: strconv.FormatUint(version, 10)}
-	for _, doc := range docs {
-		if matcher.Matches(doc) {
-			result.docs = append(result.docs, doc)
+	for _, item := range items {
+		if matcher.Matches(item.Doc) {
+			result.items = append(result.items, item)
 		}
 	}
 	result.finishLocally(q, q.indexed)
 	return result, true, nil
 }
 
-// listFromWatcher asks once. The delay is that of a refusal.
-func (r *reader) listFromWatcher(ctx context.Context, q *listQuery, matcher document.Matcher) (_ page, _ protocol.Delay, answered bool) {
-	read := protocol.Read{Filter: q.filter, After: q.after}
+// listFromWatcher asks once, unless the cache has the answer. The delay is that of a refusal.
+func (r *reader) listFromWatcher(ctx context.Context, q *listQuery, matcher document.Matcher) (result page, delay protocol.Delay, answered bool) {
+	fresh, ok := r.watcher.newFreshRead(q.who, q.kind, protocol.Read{Filter: q.filter, After: q.after})
+	if !ok {
+		return page{}, "", false
+	}
+	// A page can gain an object that has not changed, so only a whole answer is cached.
+	whole := q.after == "" && q.raw.Limit == 0
+	if whole {
+		if items, version, hit := fresh.lookUp(q.cacheQuery(matcher)); hit {
+			return page{items: items, version: strconv.FormatUint(version, 10)}, "", true
+		}
+	}
 	narrowing, others := q.splitTerms()
+	fresh.needsJSON = len(others) > 0
 	if narrowing != nil {
-		result, delay, answered := r.listByIndex(ctx, q, read, *narrowing, matcher)
-		result.finishLocally(q, others)
-		return result, delay, answered
+		result, delay, answered = r.listByIndex(ctx, &fresh, *narrowing, matcher)
+	} else {
+		// The watcher can cut the page only if the worker drops none of its objects afterwards.
+		if len(others) == 0 {
+			fresh.read.Limit = int(q.raw.Limit)
+		}
+		result, delay, answered = listPage(ctx, &fresh)
 	}
-	// The watcher can cut the page only if the worker drops none of its objects afterwards.
-	if len(others) == 0 {
-		read.Limit = int(q.raw.Limit)
-	}
-	answer, docs, answered := r.watcher.readFresh(ctx, q.who, q.kind, read)
-	result := page{docs: docs, version: strconv.FormatUint(answer.Version, 10)}
-	if len(others) > 0 {
+	if narrowing != nil || len(others) > 0 {
 		result.finishLocally(q, others)
-	} else if answer.Next != "" {
+	}
+	if whole && answered {
+		fresh.reading.Keep(result.items)
+	}
+	return result, delay, answered
+}
+
+func listPage(ctx context.Context, fresh *freshRead) (_ page, _ protocol.Delay, answered bool) {
+	answer, items, answered := fresh.ask(ctx)
+	result := page{items: items, version: strconv.FormatUint(answer.Version, 10)}
+	if answer.Next != "" {
 		result.next, result.remaining = continuePrefix+answer.Next, answer.Remaining
 	}
 	return result, answer.Delay, answered
 }
 
 // listByIndex gives, in no order, all the objects that match both a read's filter and an index term.
-func (r *reader) listByIndex(ctx context.Context, q *listQuery, read protocol.Read, term indexTerm, filter document.Matcher) (_ page, _ protocol.Delay, answered bool) {
+func (r *reader) listByIndex(ctx context.Context, fresh *freshRead, term indexTerm, filter document.Matcher) (_ page, _ protocol.Delay, answered bool) {
+	read := &fresh.read
 	read.Index, read.IndexValue, read.IndexBytes = term.index.name, storedValue(term.value), indexBatchBytes
 	// A new index is built in batches, which Lists that run at once share between them.
 	for lastBacklog := math.MaxInt; ; {
-		answer, docs, answered := r.watcher.readFresh(ctx, q.who, q.kind, read)
+		answer, items, answered := fresh.ask(ctx)
 		if !answered {
 			return page{}, answer.Delay, false
 		}
-		indexed := len(docs) - len(answer.Unindexed)
-		matching := r.watcher.catchUpIndex(ctx, term, q.kind, answer, docs[indexed:])
+		indexed := len(items) - answer.Unindexed
+		matching := r.watcher.catchUpIndex(ctx, term, fresh.kind, answer, items[indexed:])
 		if answer.Backlog <= 0 {
 			// The watcher applies no filter to the objects that it has no index values for.
-			matching = slices.DeleteFunc(matching, func(doc document.Document) bool { return !filter.Matches(doc) })
-			return page{docs: append(docs[:indexed], matching...), version: strconv.FormatUint(answer.Version, 10)}, "", true
+			matching = slices.DeleteFunc(matching, func(item cache.Item) bool { return !filter.Matches(item.Doc) })
+			return page{items: append(items[:indexed], matching...), version: strconv.FormatUint(answer.Version, 10)}, "", true
 		}
 		if answer.Backlog >= lastBacklog {
 			read.IndexBytes *= 2 // Otherwise a kind that changes faster than it is indexed would never be done.
@@ -185,7 +211,7 @@ func (r *reader) listFromServer(ctx context.Context, q *listQuery) (result page,
 			if err != nil {
 				return page{}, err
 			}
-			result.docs, result.version = append(result.docs, list.docs...), list.version
+			result.items, result.version = append(result.items, list.items...), list.version
 			continue
 		}
 		list, err := fetch(ctx, r.api.getRequest(q.kind, namespace, &options))
@@ -195,14 +221,14 @@ func (r *reader) listFromServer(ctx context.Context, q *listQuery) (result page,
 		result.add(list)
 	}
 	if owner := q.filter.Owner; owner != nil {
-		result.docs = slices.DeleteFunc(result.docs, func(doc document.Document) bool { return doc.Summary().Owner.UID != *owner })
+		result.items = slices.DeleteFunc(result.items, func(item cache.Item) bool { return item.Doc.Summary().Owner.UID != *owner })
 	}
 	if pagedLocally {
 		result.finishLocally(q, q.indexed)
 	}
 	if q.kind.IsSecret() {
-		for _, doc := range result.docs {
-			q.who.noteSecret(doc)
+		for _, item := range result.items {
+			q.who.noteSecret(item.Doc)
 		}
 	}
 	return result, nil
@@ -219,7 +245,7 @@ func (p *page) add(list document.Document) {
 			p.remaining = value.Get("remainingItemCount").Int()
 		case "items":
 			for _, item := range value.Array() {
-				p.docs = append(p.docs, document.Document(item.Raw))
+				p.items = append(p.items, cache.Item{Doc: document.Document(item.Raw)})
 			}
 		}
 		return true
@@ -229,12 +255,12 @@ func (p *page) add(list document.Document) {
 // finishLocally turns a superset of the answer into the answer: it applies index terms, sorts by
 // key, and cuts the page.
 func (p *page) finishLocally(q *listQuery, terms []indexTerm) {
-	byKey := make(map[string]document.Document, len(p.docs))
-	keys := make([]string, 0, len(p.docs))
-	for _, doc := range p.docs {
-		rejects := func(t indexTerm) bool { return !t.matches(t.index.values(q.kind, doc)) }
-		if key := doc.Summary().String(); key > q.after && !slices.ContainsFunc(terms, rejects) {
-			byKey[key] = doc
+	byKey := make(map[string]cache.Item, len(p.items))
+	keys := make([]string, 0, len(p.items))
+	for _, item := range p.items {
+		rejects := func(t indexTerm) bool { return !t.matches(t.index.values(q.kind, item.Doc)) }
+		if key := item.Key(); key > q.after && !slices.ContainsFunc(terms, rejects) {
+			byKey[key] = item
 			keys = append(keys, key)
 		}
 	}
@@ -243,14 +269,15 @@ func (p *page) finishLocally(q *listQuery, terms []indexTerm) {
 		keys = keys[:limit]
 		p.next = continuePrefix + keys[limit-1]
 	}
-	p.docs = p.docs[:0]
+	p.items = p.items[:0]
 	for _, key := range keys {
-		p.docs = append(p.docs, byKey[key])
+		p.items = append(p.items, byKey[key])
 	}
 }
 
 func (p *page) decodeInto(list ctrlclient.ObjectList, kind protocol.Kind) error {
-	if err := objects.DecodeItems(p.docs, kind, list); err != nil {
+	fill := func(i int, item runtime.Object) error { return p.items[i].Into(item, kind) }
+	if err := objects.FillItems(list, len(p.items), fill); err != nil {
 		return err
 	}
 	list.SetResourceVersion(p.version)

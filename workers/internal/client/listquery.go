@@ -15,6 +15,8 @@ import (
 
 	"github.com/crdbus/crdbus/internal/document"
 	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/internal/topics"
+	"github.com/crdbus/crdbus/workers/internal/cache"
 	"github.com/crdbus/crdbus/workers/internal/scope"
 )
 
@@ -115,6 +117,29 @@ func (q *listQuery) addField(requirement fields.Requirement, userIndex *index) {
 	case q.exactField == nil && !negated && field != document.NamespaceField:
 		q.exactField = &indexTerm{index: fieldIndex(field), value: requirement.Value}
 	}
+}
+
+// cacheQuery describes the List to the cache. matcher is that of its filter.
+func (q *listQuery) cacheQuery(matcher document.Matcher) *cache.Query {
+	namespace := ""
+	if len(q.filter.Namespaces) == 1 && q.kind.Namespaced {
+		namespace = q.filter.Namespaces[0]
+	}
+	query := &cache.Query{Kind: q.kind, Type: q.goType, Topics: []topics.Topic{topics.OfNamespace(namespace)}}
+	for _, pair := range document.RequiredLabels(matcher.Labels()) {
+		name, value, _ := strings.Cut(pair, "=")
+		query.Topics = append(query.Topics, topics.OfLabel(namespace, name, value))
+	}
+	selection := fmt.Appendf(nil, "%q %q %q", q.filter.Namespaces, q.filter.Labels, q.filter.Fields)
+	if owner := q.filter.Owner; owner != nil {
+		query.Topics = append(query.Topics, topics.OfOwner(*owner))
+		selection = fmt.Appendf(selection, " owner %q", *owner)
+	}
+	for _, term := range q.indexed {
+		selection = fmt.Appendf(selection, " %q %t %q", term.index.name, term.negated, term.value)
+	}
+	query.Selection = string(selection)
+	return query
 }
 
 // splitTerms picks the one index term by which the watcher narrows its search, if there is one.

@@ -6,8 +6,8 @@ import (
 
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
-	"github.com/crdbus/crdbus/internal/document"
 	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/workers/internal/cache"
 	"github.com/crdbus/crdbus/workers/internal/scope"
 )
 
@@ -26,11 +26,12 @@ type ReadAhead struct {
 	floors   protocol.Floors
 	tasks    []protocol.Task
 
-	// done is closed once kind and docs are final.
-	done chan struct{}
-	kind protocol.Kind
-	// docs lacks the keys that were left out or did not fit in the answer, and has "" for those with no object.
-	docs map[protocol.Key]document.Document
+	// done is closed once the fields below it are final.
+	done    chan struct{}
+	kind    protocol.Kind
+	reading cache.Reading
+	// items lacks the keys that were left out or did not fit in the answer.
+	items map[protocol.Key]cache.Item
 }
 
 // NewReadAhead prepares to fetch the objects of some tasks of one kind. position and floors are those of their
@@ -70,33 +71,38 @@ func (r *ReadAhead) Fetch(ctx context.Context) {
 	if read.Filter, err = r.scope.Filter(kind); err != nil {
 		return
 	}
-	_, docs, err := r.watcher.read(ctx, kind, read)
-	if err != nil || len(docs) > len(read.Keys) {
+	r.reading = r.watcher.cache.Begin(kind)
+	_, items, ok := r.watcher.readItems(ctx, kind, read, &r.reading, true)
+	if !ok || len(items) > len(read.Keys) {
 		return
 	}
 	r.kind = kind
-	r.docs = make(map[protocol.Key]document.Document, len(docs))
-	for i, doc := range docs {
-		r.docs[read.Keys[i]] = doc
+	r.items = make(map[protocol.Key]cache.Item, len(items))
+	for i, item := range items {
+		r.items[read.Keys[i]] = item
 	}
 }
 
 // takeReadAhead serves only a task's first request, and only if that comes soon. After any other
 // request, the reconciler may know of something newer.
-func (j *Journal) takeReadAhead(ctx context.Context, kind protocol.Kind, key protocol.Key) (document.Document, bool) {
+func (j *Journal) takeReadAhead(ctx context.Context, query *cache.Query) (cache.Item, bool) {
 	ahead := j.task.ReadAhead
-	if ahead == nil || j.task.Key != key || j.requests.Load() != 1 || time.Since(j.task.ArrivedAt) > readAheadLifetime {
-		return "", false
+	if ahead == nil || j.task.Key != query.Key || j.requests.Load() != 1 || time.Since(j.task.ArrivedAt) > readAheadLifetime {
+		return cache.Item{}, false
 	}
 	began := time.Now()
 	select {
 	case <-ahead.done:
 		j.readAheadWait.Store(int64(time.Since(began)))
 	case <-ctx.Done():
-		return "", false
+		return cache.Item{}, false
 	}
-	doc, ok := ahead.docs[key]
-	return doc, ok && ahead.kind.KindID == kind.KindID && ahead.kind.UID == kind.UID
+	item, ok := ahead.items[query.Key]
+	if !ok || ahead.kind.KindID != query.Kind.KindID || ahead.kind.UID != query.Kind.UID {
+		return cache.Item{}, false
+	}
+	reading := ahead.reading.For(query)
+	return reading.KeepOne(item), true
 }
 
 // ReadAheadWait is how long the task waited for its object to be fetched with the others.

@@ -2,6 +2,7 @@ package client
 
 import (
 	"context"
+	"reflect"
 	"slices"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -14,6 +15,8 @@ import (
 
 	"github.com/crdbus/crdbus/internal/document"
 	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/internal/topics"
+	"github.com/crdbus/crdbus/workers/internal/cache"
 	"github.com/crdbus/crdbus/workers/internal/objects"
 	"github.com/crdbus/crdbus/workers/internal/scope"
 )
@@ -41,6 +44,8 @@ type reading struct {
 	scoped protocol.Filter
 	// viaWatcher says that the watcher is asked first.
 	viaWatcher bool
+	// goType is the struct that the caller wants each object in.
+	goType reflect.Type
 }
 
 // read resolves an object's kind, and runs request. acceptsOutlines says that the caller passed
@@ -55,7 +60,7 @@ func (r *reader) read(ctx context.Context, object runtime.Object, acceptsOutline
 			if err != nil {
 				return err
 			}
-			return request(reading{who, kind, scoped, r.usesWatcher(who, kind, acceptsOutlines)})
+			return request(reading{who: who, kind: kind, scoped: scoped, viaWatcher: r.usesWatcher(who, kind, acceptsOutlines)})
 		})
 	}
 	if err != nil && !apierrors.IsNotFound(err) && !meta.IsNoMatchError(err) {
@@ -85,9 +90,10 @@ func (r *reader) Get(ctx context.Context, objectKey ctrlclient.ObjectKey, object
 		if !read.kind.Namespaced {
 			key.Namespace = ""
 		}
-		doc, err := r.getDocument(ctx, read, key, options)
+		read.goType = reflect.TypeOf(object).Elem()
+		item, err := r.getItem(ctx, read, key, options)
 		if err == nil {
-			err = objects.Decode(doc, read.kind, object)
+			err = item.Into(object, read.kind)
 		}
 		if read.who.reconciles(read.kind.GroupResource(), key) {
 			if err == nil {
@@ -100,11 +106,11 @@ func (r *reader) Get(ctx context.Context, objectKey ctrlclient.ObjectKey, object
 	})
 }
 
-func (r *reader) getDocument(ctx context.Context, read reading, key protocol.Key, options *metav1.GetOptions) (document.Document, error) {
+func (r *reader) getItem(ctx context.Context, read reading, key protocol.Key, options *metav1.GetOptions) (cache.Item, error) {
 	filter := read.scoped
 	if key.Namespace != "" {
 		if err := scope.Narrow(&filter, key.Namespace); err != nil {
-			return "", err
+			return cache.Item{}, err
 		}
 	}
 	filter.Namespaces = nil // The key says it all.
@@ -115,47 +121,57 @@ func (r *reader) getDocument(ctx context.Context, read reading, key protocol.Key
 		len(rest.IsValidPathSegmentName(key.Name))+len(rest.IsValidPathSegmentName(key.Namespace)) == 0
 	watcherMayAnswer := wellFormed && options.ResourceVersion == ""
 	if watcherMayAnswer {
-		doc, answered := r.getFromWatcher(ctx, read, key, filter)
-		if answered && doc == "" {
-			return "", notFound()
+		item, answered := r.getFromWatcher(ctx, read, key, filter)
+		if answered && !item.Exists() {
+			return cache.Item{}, notFound()
 		} else if answered {
-			return doc, nil
+			return item, nil
 		}
 	}
 
 	matcher, err := document.Compile(read.kind.KindID, filter)
 	if err != nil {
-		return "", err
+		return cache.Item{}, err
 	}
 	// The worker may have no right to ask for an object that is out of its scope.
 	if wellFormed && !matcher.MayMatchKey(key) {
-		return "", notFound()
+		return cache.Item{}, notFound()
 	}
 	if watcherMayAnswer && read.kind.IsSecret() && r.labelsRuleOut(ctx, read, key, matcher.Labels()) {
-		return "", notFound()
+		return cache.Item{}, notFound()
 	}
 	doc, err := r.getFromServer(ctx, read.who, read.kind, key, options)
 	if err == nil && !matcher.Matches(doc) {
-		return "", notFound()
+		return cache.Item{}, notFound()
 	}
-	return doc, err
+	return cache.Item{Doc: doc}, err
 }
 
-// getFromWatcher gives "" for an object that does not exist.
-func (r *reader) getFromWatcher(ctx context.Context, read reading, key protocol.Key, filter protocol.Filter) (_ document.Document, answered bool) {
+// getFromWatcher asks the watcher, unless the object was read ahead or is in the cache.
+func (r *reader) getFromWatcher(ctx context.Context, read reading, key protocol.Key, filter protocol.Filter) (_ cache.Item, answered bool) {
 	if !read.viaWatcher {
-		return "", false
+		return cache.Item{}, false
 	}
+	query := &cache.Query{Kind: read.kind, Type: read.goType, Key: key, Topics: []topics.Topic{topics.OfKey(key.String())}}
 	if task := read.who.task; task != nil {
-		if doc, ok := task.takeReadAhead(ctx, read.kind, key); ok {
-			return doc, true
+		if item, ok := task.takeReadAhead(ctx, query); ok {
+			return item, true
 		}
 	}
-	_, docs, ok := r.watcher.readFresh(ctx, read.who, read.kind, protocol.Read{Keys: []protocol.Key{key}, Filter: filter})
-	if !ok || len(docs) != 1 {
-		return "", false
+	fresh, ok := r.watcher.newFreshRead(read.who, read.kind, protocol.Read{Keys: []protocol.Key{key}, Filter: filter})
+	if !ok {
+		return cache.Item{}, false
 	}
-	return docs[0], true
+	if items, _, hit := fresh.lookUp(query); hit && len(items) == 0 {
+		return cache.Item{}, true
+	} else if hit {
+		return items[0], true
+	}
+	_, items, ok := fresh.ask(ctx)
+	if !ok || len(items) != 1 {
+		return cache.Item{}, false
+	}
+	return fresh.reading.KeepOne(items[0]), true
 }
 
 // labelsRuleOut reports whether the watcher has a Secret's metadata, and its labels are out of scope.
@@ -164,8 +180,12 @@ func (r *reader) labelsRuleOut(ctx context.Context, read reading, key protocol.K
 	if selector.Empty() || r.watcher == nil || !r.watcher.serves(read.who, read.kind) {
 		return false
 	}
-	_, docs, ok := r.watcher.readFresh(ctx, read.who, read.kind, protocol.Read{Keys: []protocol.Key{key}})
-	return ok && len(docs) == 1 && docs[0] != "" && !selector.Matches(docs[0].Labels())
+	fresh, ok := r.watcher.newFreshRead(read.who, read.kind, protocol.Read{Keys: []protocol.Key{key}})
+	if !ok {
+		return false
+	}
+	_, items, ok := fresh.ask(ctx)
+	return ok && len(items) == 1 && items[0].Exists() && !selector.Matches(items[0].Doc.Labels())
 }
 
 func (r *reader) getFromServer(ctx context.Context, who caller, kind protocol.Kind, key protocol.Key, options *metav1.GetOptions) (document.Document, error) {

@@ -49,7 +49,7 @@ func newServerLists(api *apiServer) *serverLists {
 	return &serverLists{api: api, shared: map[listRequest]*sharedList{}, limits: map[protocol.KindID]*semaphore.Weighted{}}
 }
 
-// list gives the whole of a consistent list that started after the call. The caller must not change its docs.
+// list gives the whole of a consistent list that started after the call. The caller must not change its items.
 func (s *serverLists) list(ctx context.Context, kind protocol.Kind, namespace string, filter protocol.Filter) (page, error) {
 	selected := listRequest{kind.KindID, namespace, filter.Labels, filter.Fields}
 	shared, startedBefore, limit := s.join(selected)

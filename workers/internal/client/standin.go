@@ -9,8 +9,8 @@ import (
 	"golang.org/x/sync/semaphore"
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/crdbus/crdbus/internal/document"
 	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/workers/internal/cache"
 )
 
 // standInLifetime is how long one list of a kind stands in for the watcher.
@@ -34,13 +34,13 @@ type standIn struct {
 	fence protocol.Fence
 	// uid is that of the kind's CRD.
 	uid     types.UID
-	docs    []document.Document
+	items   []cache.Item
 	version uint64
 }
 
 // find gives a superset of the answer to a task's List, which was called at askedAt. It starts a list
 // only if mayList is set.
-func (s *standIns) find(ctx context.Context, q *listQuery, askedAt time.Time, mayList bool) (_ []document.Document, version uint64, found bool, _ error) {
+func (s *standIns) find(ctx context.Context, q *listQuery, askedAt time.Time, mayList bool) (_ []cache.Item, version uint64, found bool, _ error) {
 	in := s.of(q.kind.KindID, mayList)
 	if in == nil {
 		return nil, 0, false, nil
@@ -58,7 +58,7 @@ func (s *standIns) find(ctx context.Context, q *listQuery, askedAt time.Time, ma
 	}
 	hasGrant := !in.began.Before(q.who.task.task.ArrivedAt) || (in.version >= needs.Floor.Version && in.fence.Compare(needs.Fence) >= 0)
 	hasWrites := !in.began.Before(askedAt) || (in.version >= needs.Mark.Version && len(needs.Mark.Gone) == 0)
-	return in.docs, in.version, !in.began.IsZero() && in.uid == q.kind.UID && hasGrant && hasWrites, nil
+	return in.items, in.version, !in.began.IsZero() && in.uid == q.kind.UID && hasGrant && hasWrites, nil
 }
 
 func (s *standIns) fill(ctx context.Context, q *listQuery, in *standIn, fence protocol.Fence) error {
@@ -67,15 +67,15 @@ func (s *standIns) fill(ctx context.Context, q *listQuery, in *standIn, fence pr
 		return err
 	}
 	began, version := time.Now(), uint64(math.MaxUint64)
-	var docs []document.Document
+	var items []cache.Item
 	for _, namespace := range namespaces {
 		list, err := s.lists.list(ctx, q.kind, namespace, q.scoped)
 		if err != nil {
 			return err
 		}
-		docs, version = append(docs, list.docs...), min(version, protocol.ParseVersion(list.version))
+		items, version = append(items, list.items...), min(version, protocol.ParseVersion(list.version))
 	}
-	in.began, in.fence, in.uid, in.docs, in.version = began, fence, q.kind.UID, docs, version
+	in.began, in.fence, in.uid, in.items, in.version = began, fence, q.kind.UID, items, version
 	kind := q.kind.KindID
 	time.AfterFunc(standInLifetime, func() { s.expire(kind, in) })
 	return nil

@@ -12,6 +12,7 @@ import (
 
 	"github.com/crdbus/crdbus/internal/document"
 	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/workers/internal/cache"
 	"github.com/crdbus/crdbus/workers/internal/catalog"
 )
 
@@ -21,6 +22,7 @@ var errWatcherRefused = errors.New("the watcher cannot serve the kind now")
 type watcherSource struct {
 	watcher protocol.Watcher
 	catalog *catalog.Copy
+	cache   *cache.Cache
 	traceOf func(context.Context) string
 	fences  fenceHints
 	waiters waiters
@@ -33,7 +35,7 @@ type watcherSource struct {
 
 func newWatcherSource(opts Options) *watcherSource {
 	return &watcherSource{
-		watcher: opts.Watcher, catalog: opts.Catalog, traceOf: opts.TraceOf,
+		watcher: opts.Watcher, catalog: opts.Catalog, cache: opts.Cache, traceOf: opts.TraceOf,
 		fences:  fenceHints{passed: map[schema.GroupResource]protocol.Fence{}, listed: map[string][]schema.GroupResource{}},
 		waiters: waiters{changed: opts.WaitsChanged, groups: map[waiter]waiterGroup{}},
 	}
@@ -91,22 +93,6 @@ func (w *watcherSource) isDeclared(kind protocol.Kind) bool {
 		w.declared[protocol.Ref{Group: kind.Group, Version: kind.Version, Resource: kind.Resource}]
 }
 
-// readFresh reads once for a caller, whose writes the answer includes. If ok is false, the answer's
-// Delay says whether another try may succeed.
-func (w *watcherSource) readFresh(ctx context.Context, who caller, kind protocol.Kind, read protocol.Read) (_ protocol.Answer, _ []document.Document, ok bool) {
-	if !who.addFreshness(&read, kind.GroupResource()) {
-		return protocol.Answer{}, nil, false
-	}
-	if kind.Watch == 0 || !w.catalog.WatcherUp() {
-		return protocol.Answer{Delay: protocol.DelayNoWatcher}, nil, false
-	}
-	if who.task != nil && !read.IsGet() {
-		w.fences.noteList(who.task.task.Controller, kind.GroupResource(), read.Fence)
-	}
-	answer, docs, err := w.read(ctx, kind, read)
-	return answer, docs, err == nil
-}
-
 func (w *watcherSource) read(ctx context.Context, kind protocol.Kind, read protocol.Read) (protocol.Answer, []document.Document, error) {
 	read.Kind, read.UID, read.Trace = kind.KindID, kind.UID, w.traceOf(ctx)
 	answer, bodies, err := w.watcher.Read(ctx, read)
@@ -114,7 +100,7 @@ func (w *watcherSource) read(ctx context.Context, kind protocol.Kind, read proto
 	case errors.Is(err, protocol.ErrMalformed):
 	case err != nil:
 		answer.Delay = protocol.DelayNoWatcher
-	case answer.Refused || len(answer.Unindexed) > len(bodies):
+	case answer.Refused || answer.Unindexed < 0 || answer.Unindexed > len(bodies):
 		err = errWatcherRefused
 	default:
 		w.fences.notePassed(kind.GroupResource(), read.Fence)

@@ -85,22 +85,35 @@ func DecodeLike(doc document.Document, kind protocol.Kind, prototype client.Obje
 	return object, Decode(doc, kind, object)
 }
 
-// DecodeItems replaces a list's items. It fails if one does not decode, because a reconciler that
-// was given the others could take the missing one for deleted, and clean up after it.
-func DecodeItems(docs []document.Document, kind protocol.Kind, list client.ObjectList) error {
+// ItemType gives the struct that each of a list's items is, or points to.
+func ItemType(list client.ObjectList) (reflect.Type, error) {
+	itemsPointer, err := meta.GetItemsPtr(list)
+	if err != nil {
+		return nil, err
+	}
+	itemType := reflect.TypeOf(itemsPointer).Elem().Elem()
+	if itemType.Kind() == reflect.Pointer {
+		return itemType.Elem(), nil
+	}
+	return itemType, nil
+}
+
+// FillItems replaces a list's items with count new ones. It fails if fill does for any, because a
+// reconciler that was given the others could take the missing one for deleted, and clean up after it.
+func FillItems(list client.ObjectList, count int, fill func(i int, item runtime.Object) error) error {
 	itemsPointer, err := meta.GetItemsPtr(list)
 	if err != nil {
 		return err
 	}
 	field := reflect.ValueOf(itemsPointer).Elem()
-	items := reflect.MakeSlice(field.Type(), len(docs), len(docs))
-	for i, doc := range docs {
+	items := reflect.MakeSlice(field.Type(), count, count)
+	for i := range count {
 		item := items.Index(i)
 		if item.Kind() == reflect.Pointer {
 			item.Set(reflect.New(item.Type().Elem()))
 			item = item.Elem()
 		}
-		if err := Decode(doc, kind, item.Addr().Interface().(runtime.Object)); err != nil {
+		if err := fill(i, item.Addr().Interface().(runtime.Object)); err != nil {
 			return err
 		}
 	}

@@ -23,6 +23,7 @@ import (
 	ctrlclient "sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/workers/internal/cache"
 	"github.com/crdbus/crdbus/workers/internal/catalog"
 	"github.com/crdbus/crdbus/workers/internal/client"
 	"github.com/crdbus/crdbus/workers/internal/lease"
@@ -92,6 +93,7 @@ func inWorld(t *testing.T, within scope.Scope, test func(*world)) {
 		leases := lease.New(lease.Options{Worker: "one", Dispatcher: w, Catalog: kinds, Log: log, ShouldLog: always})
 		var err error
 		w.client, err = client.New(client.Options{
+			Cache:  cache.New(1 << 20),
 			Config: &rest.Config{Host: "http://cluster.invalid", Transport: w}, Scheme: scheme.Scheme, Scope: within, Watcher: w, Catalog: kinds,
 			Log: log, ShouldLog: always, TraceOf: run.TraceOf,
 		})
@@ -238,7 +240,7 @@ func (w *world) Read(_ context.Context, read protocol.Read) (protocol.Answer, []
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if len(read.Keys) > 0 {
-		return protocol.Answer{}, make([]string, len(read.Keys)), nil
+		return protocol.Answer{CacheNews: protocol.CacheNews{Serials: make([]uint64, len(read.Keys))}}, make([]string, len(read.Keys)), nil
 	}
 	return protocol.Answer{Next: "next"}, w.page, w.watcherErr
 }

@@ -1,0 +1,83 @@
+package cache
+
+import (
+	"slices"
+	"sync"
+	"time"
+
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/internal/topics"
+)
+
+// Need says how new the answer to a read must be.
+type Need struct {
+	// Since is the earliest time at which asking the watcher would have done.
+	Since time.Time
+	// Written is the highest resourceVersion that the reader has written.
+	Written uint64
+	// Floor and Fence are those of the reader's task.
+	Floor uint64
+	Fence protocol.Fence
+}
+
+// NeedOf gives what the answer to a read satisfies, if the watcher is asked no earlier than since.
+func NeedOf(read *protocol.Read, since time.Time) Need {
+	return Need{Since: since, Written: read.Mark.Version, Floor: read.Floor.Version, Fence: read.Fence}
+}
+
+// view is what the cache knows of one watch's store. Every answer of the watcher brings it up to date.
+type view struct {
+	watch protocol.WatchID
+	// uid is that of the kind's CRD.
+	uid types.UID
+
+	mu sync.RWMutex
+	// touched has every change up to serial, at which the store had reached version.
+	touched         topics.Table
+	serial, version uint64
+	// met is what the store was known to satisfy by then. Its Since is when the watcher was asked.
+	met Need
+}
+
+// newView knows nothing of the changes before the answer that starts it.
+func newView(uid types.UID, answer *protocol.Answer) *view {
+	v := &view{watch: answer.Watch, uid: uid, serial: answer.Serial}
+	v.touched.TouchAll(answer.Serial)
+	return v
+}
+
+func (v *view) position() protocol.Cached {
+	v.mu.RLock()
+	defer v.mu.RUnlock()
+	return protocol.Cached{Watch: v.watch, Serial: v.serial}
+}
+
+// stands reports whether a cached answer is the one that the watcher would give to a reader, and gives
+// the resourceVersion that it has reached. A change to an answer touches all of its query's topics, so
+// one untouched topic is enough.
+func (v *view) stands(q *Query, answered uint64, need Need) (version uint64, ok bool) {
+	v.mu.RLock()
+	defer v.mu.RUnlock()
+	current := !v.met.Since.Before(need.Since) && v.met.Written >= need.Written &&
+		max(v.version, v.met.Floor) >= need.Floor && v.met.Fence.Compare(need.Fence) >= 0
+	return v.version, current && slices.ContainsFunc(q.Topics, func(t topics.Topic) bool { return !v.touched.TouchedAfter(t, answered) })
+}
+
+// advance takes the answer to a read that carried this view's position, and that met a need.
+func (v *view) advance(answer *protocol.Answer, met Need) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if answer.Serial > v.serial {
+		v.touched.TouchListed(answer.Touched, answer.AllTouched, answer.Serial)
+	}
+	// Versions go back when etcd is restored, so the latest counts, and not the highest.
+	if answer.Serial >= v.serial {
+		v.serial, v.version, v.met.Floor, v.met.Written = answer.Serial, answer.Version, met.Floor, met.Written
+	}
+	if met.Since.After(v.met.Since) {
+		v.met.Since = met.Since
+	}
+	v.met.Fence = v.met.Fence.Later(met.Fence)
+}

@@ -1,0 +1,87 @@
+package client
+
+import (
+	"context"
+	"time"
+
+	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/workers/internal/cache"
+)
+
+// maxCacheAge is how long a task may be answered from the cache with no word from the watcher. It is
+// what lets a reconcile that polls see a change.
+const maxCacheAge = 50 * time.Millisecond
+
+// freshRead is a caller's read of the watcher, whose answer includes all that the caller must see.
+type freshRead struct {
+	watcher *watcherSource
+	who     caller
+	kind    protocol.Kind
+	read    protocol.Read
+	reading cache.Reading
+	// needsJSON says that the caller will look into every object, so the cache's decoded ones will not do.
+	needsJSON bool
+}
+
+// newFreshRead reports false if the API server must answer.
+func (w *watcherSource) newFreshRead(who caller, kind protocol.Kind, read protocol.Read) (_ freshRead, ok bool) {
+	ok = who.addFreshness(&read, kind.GroupResource())
+	return freshRead{watcher: w, who: who, kind: kind, read: read}, ok
+}
+
+// lookUp gives the cache's answer if that is new enough. Otherwise ask must follow.
+func (f *freshRead) lookUp(query *cache.Query) (items []cache.Item, version uint64, hit bool) {
+	f.reading, items, version, hit = f.watcher.cache.Lookup(query, cache.NeedOf(&f.read, f.earliestAsking()))
+	return items, version, hit
+}
+
+// earliestAsking is the earliest time at which the watcher may have been asked. For a task that is when
+// its grant came, so one request serves a whole batch of grants. Any other caller may just have learned
+// of a change in some other way.
+func (f *freshRead) earliestAsking() time.Time {
+	now, j := time.Now(), f.who.task
+	if j == nil || len(f.read.Mark.Gone) > 0 {
+		return now
+	}
+	earliest := now.Add(-maxCacheAge)
+	if j.task.ArrivedAt.After(earliest) {
+		earliest = j.task.ArrivedAt
+	}
+	// The API server may have shown the task something newer, as a conflict does.
+	if elapsed := time.Duration(j.lastRequest.Load()); elapsed > 0 && j.began.Add(elapsed).After(earliest) {
+		earliest = j.began.Add(elapsed)
+	}
+	return earliest
+}
+
+func (c caller) noteServerUse() {
+	if c.task != nil {
+		c.task.lastRequest.Store(int64(time.Since(c.task.began)))
+	}
+}
+
+// ask asks the watcher once. If ok is false, the answer's Delay says whether another try may succeed.
+func (f *freshRead) ask(ctx context.Context) (_ protocol.Answer, _ []cache.Item, ok bool) {
+	w := f.watcher
+	if f.kind.Watch == 0 || !w.catalog.WatcherUp() {
+		return protocol.Answer{Delay: protocol.DelayNoWatcher}, nil, false
+	}
+	if f.who.task != nil && !f.read.IsGet() {
+		w.fences.noteList(f.who.task.task.Controller, f.kind.GroupResource(), f.read.Fence)
+	}
+	if !f.reading.Begun() {
+		f.reading = w.cache.Begin(f.kind)
+	}
+	return w.readItems(ctx, f.kind, f.read, &f.reading, f.needsJSON)
+}
+
+// readItems is read by way of the cache, which every answer brings up to date.
+func (w *watcherSource) readItems(ctx context.Context, kind protocol.Kind, read protocol.Read, reading *cache.Reading, needsJSON bool) (_ protocol.Answer, _ []cache.Item, ok bool) {
+	reading.Prepare(&read, needsJSON)
+	answer, docs, err := w.read(ctx, kind, read)
+	if err != nil {
+		return answer, nil, false
+	}
+	items, ok := reading.Take(&answer, docs)
+	return answer, items, ok
+}
