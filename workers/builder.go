@@ -163,6 +163,7 @@ func (b *Builder) Lease(d time.Duration) *Builder {
 }
 
 // ResyncEvery presents every object again, as a Create event at low priority. The default is 10 h.
+// It leaves out the kinds that can add no key: those of Owns, and those of a Watches that has yielded none.
 func (b *Builder) ResyncEvery(d time.Duration) *Builder {
 	b.spec.ResyncEvery = d
 	return b.check(d > 0, "ResyncEvery: %s is not positive", d)

@@ -345,7 +345,7 @@ func (t *trial) heal() (timers []protocol.KeyRecord) {
 		}
 	}
 	t.pass(time.Minute+2*lease, t.finishAll)
-	for t.anyKeyWaits() && t.now.Sub(start) < 2*time.Hour {
+	for t.planted == "" && t.anyKeyWaits() && t.now.Sub(start) < 2*time.Hour {
 		t.pass(time.Minute, t.finishAll) // A key that was running at several kills has a long back-off.
 	}
 	return timers

@@ -7,7 +7,9 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
+	"github.com/crdbus/crdbus/dispatcher/internal/core"
 	"github.com/crdbus/crdbus/internal/protocol"
 )
 
@@ -99,7 +101,11 @@ func (t *trial) runReplays() error {
 	t.lossy = true
 	actions := []func(){
 		t.editSite, t.editSite, t.editOther, t.deleteSite, t.deleteSite, t.saveHeld, t.answerScans, t.storeRoster, t.replaceLeader,
-		t.deliverSome, t.deliverSome, t.finishSome, t.finishSome, t.disturbWorker, t.passTime,
+		t.deliverSome, t.deliverSome, t.finishSome, t.finishSome, t.disturbWorker,
+		func() {
+			t.passTime()
+			t.loadKeys() // HELD may be slow, but not beyond a leader's patience.
+		},
 		func() { t.edit("Theme", "for-"+follower.Name, nil) },
 		func() { t.changeWatcherTo(pick(t, warm, lagging)) },
 	}
@@ -141,4 +147,56 @@ func (t *trial) replaceLeader() {
 	t.slowHeld = t.oneIn(2)
 	t.say("the leader %s, and HELD is slow: %v", how, t.slowHeld)
 	t.changeLeaderBy(how)
+}
+
+// leadWithoutHeld replaces the leader of two reconciled sites, of which one is deleted unheard. The new
+// leader cannot read HELD.
+func leadWithoutHeld(t *testing.T) *world {
+	w := newWorld()
+	for _, line := range []string{"kind Site Established", "worker w1 sites for=Site slots=4", "edit Site a,b", "done w1 a", "done w1 b", "delete Site b lost"} {
+		words := strings.Fields(line)
+		w.command(t, words[0], words[1:])
+		w.settle()
+		w.saveHeld()
+	}
+	w.runs = nil
+	w.core = core.New(w.nextTerm(w.now), w.now)
+	w.epoch++
+	w.core.Catalog(w.watcher.catalog())
+	w.greet()
+	w.pass(3*time.Second, func() {})
+	return w
+}
+
+func (w *world) expectRuns(t *testing.T, want ...string) {
+	t.Helper()
+	w.settle()
+	var got []string
+	for _, r := range w.runs {
+		got = append(got, r.Key.Name)
+	}
+	if !slices.Equal(got, want) {
+		t.Fatalf("the keys %q have run, want %q", got, want)
+	}
+}
+
+func TestEditsDoNotWaitForASlowStoreAndALateCheckpointSparesTheResync(t *testing.T) {
+	w := leadWithoutHeld(t)
+	if problems := w.core.Status().Controllers[0].Problems; len(problems) != 1 || problems[0].Reason != "AwaitingStore" {
+		t.Errorf("the status has the problems %+v", problems)
+	}
+	w.change("Site", "c", func(*protocol.Object) {}, false)
+	w.expectRuns(t, "c")
+
+	w.core.Restore(protocol.Stored{Controllers: []protocol.ControllerRecord{w.heldControllers["sites"]}, Checkpoints: []protocol.Checkpoint{w.checkpoints["sites"]}})
+	w.core.KeysRestored()
+	w.pass(time.Minute, func() {})
+	w.expectRuns(t, "c", "b")
+}
+
+func TestAStoreThatNeverAnswersCostsAResync(t *testing.T) {
+	w := leadWithoutHeld(t)
+	w.expectRuns(t)
+	w.pass(8*time.Second, func() {})
+	w.expectRuns(t, "a")
 }
