@@ -26,7 +26,7 @@ func TestTheManualStatesTheTestedVersions(t *testing.T) {
 	root, err := process.Root()
 	testbed.Must(t, err)
 	stated := fmt.Sprintf("Kubernetes %s to %s", devcluster.OldestVersion, devcluster.OwnVersion)
-	for _, page := range []string{"docs/installing.md"} {
+	for _, page := range []string{"README.md", "docs/installing.md"} {
 		text, err := os.ReadFile(filepath.Join(root, page))
 		testbed.Must(t, err)
 		if !strings.Contains(string(text), stated) {
