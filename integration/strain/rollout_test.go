@@ -37,3 +37,29 @@ func TestARolloutRunsEachKeyOnceOnTheNewBuild(t *testing.T) {
 		}
 	}
 }
+
+// Each build's write wakes the key again, so two builds that shared the keys would undo each other for ever.
+func TestTheOldBuildNeverUndoesTheNewOnesWork(t *testing.T) {
+	const widgets = 30
+	f := newFixture(t, widgets)
+	f.StartWatcher(t)
+	leader := f.StartDispatcher(t)
+	for range 3 {
+		f.runOperator(operator{Build: "v1", StampsBuild: true})
+	}
+	f.awaitIdle(2 * widgets)
+
+	before := len(f.starts())
+	f.runOperator(operator{Build: "v2", StampsBuild: true, Concurrency: 1})
+	f.awaitIdle(before + 2*widgets)
+	f.StartDispatcher(t)
+	leader.Stop()
+	for i := range widgets {
+		f.awaitDone(f.edit(numbered(i), ""))
+	}
+	for _, e := range f.starts()[before:] {
+		if e.Build != "v2" {
+			t.Fatalf("%s went back to %s", e.Name, e.Build)
+		}
+	}
+}
