@@ -43,6 +43,8 @@ func (w *world) changeLeaderBy(how string) {
 		w.storeRoster()
 		w.elect(w.now)
 		return
+	case "crashes":
+		w.storeRoster() // Like HELD, the roster is up to date unless the leader crashes unsaved.
 	case "is-deposed":
 		w.deposed, w.deposedEpoch = w.core, w.epoch
 	case "leaves-no-roster":
@@ -105,6 +107,9 @@ func (w *world) carry(worker *simWorker, heartbeat protocol.Heartbeat) (reply pr
 	err = protocol.ErrNoDispatcher
 	if !worker.stranded {
 		reply, err, worker.heardAt = w.core.Heartbeat(heartbeat), nil, w.now
+	}
+	if w.planted == fickleWorker {
+		heartbeat.Epoch = w.deposedEpoch
 	}
 	if w.deposed != nil && heartbeat.Epoch <= w.deposedEpoch {
 		if stale := w.deposed.Heartbeat(heartbeat); worker.stranded || heartbeat.Sequence%2 == 0 {

@@ -156,7 +156,7 @@ func (w *world) deliver(delivery *core.Delivery) {
 			grant.Length *= 2
 		}
 		if w.planted == fickleWorker {
-			grant.Token.Epoch = w.epoch
+			worker.leases.AcceptEpoch(task.Token.Epoch, w.now.Add(time.Hour))
 		}
 		r.lease = worker.leases.Accept(grant, w.now)
 		if r.lease == nil {

@@ -124,10 +124,7 @@ func (c *Core) sweepTakeover() {
 func (c *Core) waitedOut(entry *protocol.RosterEntry) bool {
 	w := c.leases.Worker(entry.Worker)
 	overdue := !w.Alive(entry.Lease, c.now) || c.now.Sub(c.takeover.listeningSince) >= protocol.KeptIfSilent(entry.Lease)
-	if entry.Sealed {
-		return overdue || w.Disconnected()
-	}
-	return overdue && c.now.Sub(c.takeover.previousEnds) >= entry.Lease
+	return overdue && (entry.Sealed || c.now.Sub(c.takeover.previousEnds) >= entry.Lease)
 }
 
 // completeTakeover reports whether a controller may grant keys, and confirm the leases that it has adopted.
@@ -153,9 +150,9 @@ func (c *Core) awaitedBy(ctl *controller) (workers []string) {
 	mayBeRival := func(name string) bool {
 		return newest != nil && newest.Claim != nil && c.controllers.declared(name) == nil
 	}
-	skipsSealed := c.takeover.allHeard && !ctl.dependsOnSilentWorker()
+	needsAll := ctl.dependsOnSilentWorker()
 	for id, entry := range c.takeover.awaited {
-		if entry.Sealed && skipsSealed {
+		if entry.Sealed && !needsAll && (c.takeover.allHeard || c.leases.Worker(id).Disconnected()) {
 			continue // Its leases are known, and hold only their own keys.
 		}
 		if entry.Covers(ctl.name) || slices.ContainsFunc(ctl.sources.Rivals(), entry.Covers) || slices.ContainsFunc(entry.Controllers, mayBeRival) {

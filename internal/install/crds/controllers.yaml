@@ -98,7 +98,7 @@ spec:
                   items:
                     type: object
                     properties:
-                      effect: {type: string, description: "Stops, if the worker takes none of its keys."}
+                      effect: {type: string, description: "Stops, if no keys go out because of it. Informs, if it may be no fault."}
                       reason: {type: string}
                       message: {type: string}
                       remedy: {type: string}
