@@ -308,12 +308,17 @@ func (t *trial) restart(place int) {
 	t.say("%s starts, claiming %v", t.live[place].id, spec.Claim.Values)
 }
 
-// disturbLeaders gives a deposed leader something to grant, or else may pause the real one.
+// disturbLeaders gives a deposed leader and its successor the same keys to grant, or else may pause the real one.
 func (t *trial) disturbLeaders() {
 	switch {
 	case t.deposed != nil:
-		t.deposed.Wake(protocol.Wakes{Controller: pick(t, "red", "blue"), Wakes: []protocol.Wake{{Key: keyOf(t.anySite())}}})
+		wakes := protocol.Wakes{Controller: pick(t, "red", "blue"), Wakes: []protocol.Wake{{Key: keyOf(t.anySite())}, {}}}
+		t.greet()
+		t.deposed.Wake(wakes)
+		t.core.Wake(wakes)
 		t.runDeposed()
+		t.settle()
+		t.deliverSome()
 	case t.oneIn(5):
 		length, busAway := step*time.Duration(10+t.random.IntN(200)), t.oneIn(2)
 		t.say("the leader stands still for %s, without the bus: %v", length, busAway)

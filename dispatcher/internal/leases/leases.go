@@ -109,6 +109,9 @@ func (t *Table) End(l *Lease) {
 	if len(t.onKeys[l.Controller]) == 0 {
 		delete(t.onKeys, l.Controller)
 	}
+	if w.entry.Sealed {
+		t.Seal(w) // A successor would otherwise take the key for running.
+	}
 }
 
 // OnKey gives a controller's lease on a key, or nil.
