@@ -173,7 +173,7 @@ func (s *slots) prefetch() int {
 	count := s.unreported + min(s.fenced, maxPrefetch) // These hold a lease and no slot.
 	for _, t := range s.running {
 		if t.ctx.Err() != nil {
-			count-- // This holds a slot and no lease.
+			count-- // This holds a slot, but the dispatcher counts no cancelled lease.
 		}
 	}
 	// How quick reconciles were before a pause says little of the next ones.
