@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	admissionv1 "k8s.io/api/admissionregistration/v1"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -150,12 +151,17 @@ func TestKeysThatWaitForAFenceHoldNoSlot(t *testing.T) {
 func TestDeleteAllOfOnAKindWithNoBookmarksPassesItsFenceOnce(t *testing.T) {
 	const events = 520
 	f := newFixture(t, 1)
+	var creating errgroup.Group
+	creating.SetLimit(16)
 	for i := range events {
-		testbed.Must(t, f.cluster.Client.Create(t.Context(), &corev1.Event{
-			ObjectMeta:     metav1.ObjectMeta{Namespace: f.namespace, Name: numbered(i)},
-			InvolvedObject: corev1.ObjectReference{Namespace: f.namespace},
-		}))
+		creating.Go(func() error {
+			return f.cluster.Client.Create(t.Context(), &corev1.Event{
+				ObjectMeta:     metav1.ObjectMeta{Namespace: f.namespace, Name: numbered(i)},
+				InvolvedObject: corev1.ObjectReference{Namespace: f.namespace},
+			})
+		})
 	}
+	testbed.Must(t, creating.Wait())
 	f.StartDispatcher(t)
 	proxy := f.startWatcherBehindProxy()
 	var deleted atomic.Bool
@@ -185,8 +191,10 @@ func TestDeleteAllOfOnAKindWithNoBookmarksPassesItsFenceOnce(t *testing.T) {
 
 	r.awaitRuns(numbered(0), 3)
 	requests := len(proxy.Requests("/events"))
-	r.awaitMoreRuns(numbered(0), 16)
-	testbed.Must(t, wantCount("more requests for Events", len(proxy.Requests("/events"))-requests, 0))
+	testbed.Consistently(t, 8*time.Second, func() error {
+		return wantCount("more requests for Events", len(proxy.Requests("/events"))-requests, 0)
+	})
+	r.awaitMoreRuns(numbered(0), 1)
 	testbed.Must(t, wantCount("lists of Events", int(wholeLists.Load()), 1))
 	r.wantLists("events", 0)
 	r.neverFailed()
