@@ -2,7 +2,7 @@
 //
 //   - An answer from the cache is one that the watcher would have given at some time that the reader accepts.
 //   - A cached object is never handed out, only copies of it.
-//   - It holds no more than its bound, and nothing that has been read only once.
+//   - It holds no more than its bound, and nothing but Secrets that has been read only once.
 //   - Bringing it up to date costs one request for a kind, whose size is bounded. An object that has
 //     not changed is neither sent nor decoded again.
 //
@@ -40,7 +40,7 @@ type Cache struct {
 	views map[protocol.KindID]*view
 }
 
-// entryKey names either an answer, by its query, or an object, by its serial.
+// entryKey names an answer by its query, an object by its serial, or a Secret's body by its key alone.
 type entryKey struct {
 	view   *view
 	goType reflect.Type
@@ -59,6 +59,9 @@ type entry struct {
 	// An object has these.
 	key    string
 	object runtime.Object
+
+	// A Secret's body has this.
+	secret *Secret
 }
 
 // New returns an empty cache that holds at most maxBytes.
