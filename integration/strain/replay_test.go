@@ -22,7 +22,8 @@ import (
 )
 
 // awaitCheckpoint waits until the controller's checkpoint has its positions, and lists this many keys.
-func (f *fixture) awaitCheckpoint(owed int) {
+// A kind that keys follow has a position only once it is watched, and its followers have run again.
+func (f *fixture) awaitCheckpoint(owed int, followed ...testbed.CRD) {
 	f.t.Helper()
 	testbed.Eventually(f.t, func() error {
 		stored, err := f.Bus.LoadCheckpoints(f.t.Context())
@@ -32,7 +33,7 @@ func (f *fixture) awaitCheckpoint(owed int) {
 		checkpoint := stored.Checkpoints[0]
 		unsettled := slices.ContainsFunc(checkpoint.Sources, func(p protocol.SourcePosition) bool { return p.Version == 0 || p.Resync }) ||
 			slices.ContainsFunc(checkpoint.Followed, func(p protocol.KindPosition) bool { return p.Version == 0 })
-		if unsettled || len(checkpoint.Sources) == 0 || len(checkpoint.Owed) != owed {
+		if unsettled || len(checkpoint.Sources) == 0 || len(checkpoint.Followed) != len(followed) || len(checkpoint.Owed) != owed {
 			return fmt.Errorf("the checkpoint has %d keys, and %s", len(checkpoint.Owed), protocol.Encode(checkpoint))
 		}
 		return nil
@@ -209,7 +210,7 @@ func TestARestartReplaysEveryKindOfSource(t *testing.T) {
 			f.runRelated(parts, notes)
 			f.awaitEntries(27, "ended", func(e entry) bool { return e.Ended })
 			f.awaitStatus(func(c protocol.ControllerStatus) bool { return c.Keys == protocol.KeyCounts{Failed: 2} })
-			f.awaitCheckpoint(0)
+			f.awaitCheckpoint(0, notes)
 			before := len(f.starts())
 
 			cause(func() {

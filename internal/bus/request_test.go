@@ -45,7 +45,7 @@ func FuzzDecode(f *testing.F) {
 		for _, err := range []error{
 			err, reencodes[protocol.Heartbeat](head), reencodes[protocol.Reports](head), reencodes[protocol.Grants](head), reencodes[protocol.Event](head),
 			reencodes[protocol.KindEvent](head), reencodes[protocol.Read](head), reencodes[protocol.Answer](head), reencodes[protocol.KeyRecord](head),
-			reencodes[protocol.ControllerRecord](head), reencodes[protocol.Handover](head), reencodes[protocol.Demand](head),
+			reencodes[protocol.ControllerRecord](head), reencodes[protocol.Checkpoint](head), reencodes[protocol.Demand](head),
 		} {
 			if err != nil && !errors.Is(err, protocol.ErrMalformed) && !errors.Is(err, protocol.ErrNewerFormat) {
 				t.Errorf("an error that would not be counted: %v", err)

@@ -128,7 +128,7 @@ func TestEachRoleIsRefusedWhatIsNotItsOwn(t *testing.T) {
 	set := newCertificates(t)
 	node, _ := startNode(t, set, broker.NodeOptions{Name: "alone"})
 	kind := protocol.KindID{Group: "example.com", Version: "v1", Resource: "widgets"}
-	held := strings.TrimSuffix(bus.AllHeld, ">") + "handover"
+	held := strings.TrimSuffix(bus.AllHeld, ">") + "checkpoint.sites"
 
 	for _, c := range []struct{ subject, publishers, subscribers string }{
 		{bus.EventSubject(kind, protocol.Lifecycle), "watcher", "dispatcher observer reader"},
