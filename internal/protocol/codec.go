@@ -2,9 +2,10 @@ package protocol
 
 import (
 	"bytes"
-	"encoding/json"
 	"errors"
 	"fmt"
+
+	"github.com/goccy/go-json"
 )
 
 // FormatVersion is the "v" field of every message and stored record.
