@@ -38,13 +38,18 @@ func (b *bench) measureRate(f *fleet, side string, n int) {
 	}
 }
 
+// rateOverPeer is an engine's rate over the better of controller-runtime's.
+func (b *bench) rateOverPeer(engine load.Engine) float64 {
+	return b.medianOf(reconcileRate, engine) / max(b.medianOf(reconcileRate, load.Typed), b.medianOf(reconcileRate, load.Unstructured))
+}
+
 func writes(b *bench) {
 	crd := b.widgets(b.size(10_000, 1000), kilobyte)
 	b.trials(eachEngine(func(t testbed.T, engine load.Engine) {
 		spec := load.Spec{Engine: engine, Work: load.WriteStatus, Concurrency: sharedConcurrency, Group: crd.Spec.Group}
 		b.measureRate(b.fleet(t, spec), string(engine), b.size(3000, 500))
 	})...)
-	ratio := b.medianOf(reconcileRate, load.Crdbus) / max(b.medianOf(reconcileRate, load.Typed), b.medianOf(reconcileRate, load.Unstructured))
+	ratio := b.rateOverPeer(load.Crdbus)
 	b.target(ratio >= 0.9, "at least 0.9 times controller-runtime's rate: %.2f", ratio)
 }
 
@@ -59,6 +64,7 @@ func reads(b *bench) {
 	b.trials(append(eachEngine(func(t testbed.T, engine load.Engine) {
 		b.measureRate(b.fleet(t, spec(engine)), string(engine), objects)
 	}),
+		func(t testbed.T) { b.measureRate(b.fleet(t, spec(load.Standalone)), string(load.Standalone), objects) },
 		func(t testbed.T) {
 			f := b.fleetOn(t, spec(load.Crdbus), 1, "OTEL_EXPORTER_OTLP_ENDPOINT="+collector.URL, "OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf")
 			b.measureRate(f, "crdbus, tracing on", objects)
@@ -69,7 +75,9 @@ func reads(b *bench) {
 		func(t testbed.T) { b.record(reconcileRate, "floor: a NATS request for 1 KB", bareRequests(t, objects)) },
 	)...)
 	rate := b.medianOf(reconcileRate, load.Crdbus)
-	b.target(rate >= 15_000, "15,000 reconciles a second: %s", figure(rate))
+	b.target(rate >= 45_000, "45,000 reconciles a second on a shared bus: %s", figure(rate))
+	ratio := b.rateOverPeer(load.Standalone)
+	b.target(ratio >= 0.8, "at least 0.8 times controller-runtime's rate in one process: %.2f", ratio)
 }
 
 // bareRequests is the rate of the one round trip that a read needs, with as many at once as crdbus has.

@@ -15,6 +15,7 @@ type Engine string
 // The engines. The names are those of the sides in the results.
 const (
 	Crdbus       Engine = "crdbus"
+	Standalone   Engine = "crdbus, in one process"
 	Typed        Engine = "controller-runtime, typed"
 	Unstructured Engine = "controller-runtime, unstructured"
 )

@@ -24,6 +24,7 @@ import (
 
 	"github.com/crdbus/crdbus/integration/bench/load"
 	"github.com/crdbus/crdbus/workers"
+	"github.com/crdbus/crdbus/workers/standalone"
 )
 
 type reconciler struct {
@@ -68,17 +69,26 @@ func (r *reconciler) run(ctx context.Context) error {
 	scheme.AddKnownTypes(gv, &load.Widget{}, &load.WidgetList{})
 	metav1.AddToGroupVersion(scheme, gv)
 
-	if r.Engine == load.Crdbus {
-		return r.runWorker(ctx, scheme)
+	options := workers.Options{Scheme: scheme, Build: r.Build}
+	switch r.Engine {
+	case load.Crdbus:
+		w, err := workers.New(options)
+		if err != nil {
+			return err
+		}
+		return r.runWorker(ctx, w, w.Run)
+	case load.Standalone:
+		operator, err := standalone.New(standalone.Options{Name: r.Build, Worker: options})
+		if err != nil {
+			return err
+		}
+		return r.runWorker(ctx, operator.Worker, operator.Run)
+	default:
+		return r.runManager(ctx, scheme)
 	}
-	return r.runManager(ctx, scheme)
 }
 
-func (r *reconciler) runWorker(ctx context.Context, scheme *runtime.Scheme) error {
-	w, err := workers.New(workers.Options{Scheme: scheme, Build: r.Build})
-	if err != nil {
-		return err
-	}
+func (r *reconciler) runWorker(ctx context.Context, w *workers.Worker, run func(context.Context) error) error {
 	r.client = w.Client()
 	builder := w.Controller("widgets").For(r.object()).Concurrency(r.Concurrency)
 	if r.Requires {
@@ -96,7 +106,7 @@ func (r *reconciler) runWorker(ctx context.Context, scheme *runtime.Scheme) erro
 		}
 	}
 	serveCheck("/readyz", func(ctx context.Context) bool { return w.Ready(ctx) == nil })
-	return w.Run(ctx)
+	return run(ctx)
 }
 
 func (r *reconciler) runManager(ctx context.Context, scheme *runtime.Scheme) error {
