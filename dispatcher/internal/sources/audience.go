@@ -75,13 +75,15 @@ func (s *Set) newerMayClaim(key protocol.Key) bool {
 // buildsWhere gives the builds that match, among those that cover the key and are not refused. It leaves
 // out those that a newer one of them has superseded.
 func (s *Set) buildsWhere(key protocol.Key, matches func(*Build) bool) (_ Audience, found bool) {
-	letters, count := make([]byte, 0, 8), 0
+	letters, count, olderOpen := make([]byte, 0, 8), 0, false
 	for _, b := range s.builds {
-		if b.claim.refusal != "" || !b.rules.Covers(key.Namespace) || !matches(b) {
+		// A build that has lacked a kind since it came yields to an older one that can work.
+		yields := !b.opened && olderOpen
+		if yields || b.claim.refusal != "" || !b.rules.Covers(key.Namespace) || !matches(b) {
 			letters = append(letters, excluded)
 			continue
 		}
-		if b.Supersedes() {
+		if b.Singleton == "" {
 			for older := range letters {
 				letters[older] = excluded
 			}
@@ -89,6 +91,7 @@ func (s *Set) buildsWhere(key protocol.Key, matches func(*Build) bool) (_ Audien
 		}
 		letters = append(letters, included)
 		count++
+		olderOpen = olderOpen || b.gate != closed
 	}
 	if count == len(s.builds) {
 		return Everyone, count > 0
