@@ -61,6 +61,8 @@ type request struct {
 	answered bool
 	answer   protocol.Answer
 	docs     []document.Document
+	// askedAgain is set once an answer has left out an object that was evicted.
+	askedAgain bool
 }
 
 // trial is one history of a cache and a watcher.
@@ -135,11 +137,15 @@ func (t *trial) startRead() error {
 	} else {
 		r.colour = colours[t.random.IntN(len(colours))]
 	}
-	reading, items, _, hit := t.cache.Lookup(r.query(), cache.NeedOf(&r.read, t.grantedAt))
+	need := cache.NeedOf(&r.read, t.grantedAt)
+	reading, items, _, hit := t.cache.Lookup(r.query(), need)
 	if hit {
 		return t.check(r, items)
 	}
 	r.reading = reading
+	if r.reading.Join(need) != nil {
+		return nil // It would look again later, as the next read does.
+	}
 	r.reading.Prepare(&r.read, false)
 	t.pending = append(t.pending, r)
 	return nil
@@ -157,9 +163,14 @@ func (t *trial) advanceRead() error {
 		return nil
 	}
 	t.pending = slices.Delete(t.pending, i, i+1)
-	items, ok := r.reading.Take(&r.answer, r.docs)
-	if !ok {
-		return errors.New("the cache lacks an object that it said it had")
+	items, err := r.reading.Take(&r.answer, r.docs)
+	if errors.Is(err, cache.ErrEvicted) && !r.askedAgain {
+		r.askedAgain, r.answered, r.docs = true, false, nil
+		r.reading.Prepare(&r.read, false)
+		t.pending = append(t.pending, r)
+		return nil
+	} else if err != nil {
+		return err
 	}
 	r.reading.Keep(items)
 	return t.check(r, items)

@@ -1,6 +1,7 @@
 package cache
 
 import (
+	"errors"
 	"hash/maphash"
 	"reflect"
 	"slices"
@@ -14,6 +15,9 @@ import (
 	"github.com/crdbus/crdbus/internal/topics"
 	"github.com/crdbus/crdbus/workers/internal/objects"
 )
+
+// ErrEvicted says that an answer left out an object which the cache no longer has. A reading gives it at most once.
+var ErrEvicted = errors.New("an object was evicted from the cache")
 
 // Query is a Get or a List.
 type Query struct {
@@ -58,7 +62,7 @@ func (i Item) Into(object runtime.Object, kind protocol.Kind) error {
 	if i.cached == nil {
 		return objects.Decode(i.Doc, kind, object)
 	}
-	reflect.ValueOf(object).Elem().Set(reflect.ValueOf(i.cached.object.DeepCopyObject()).Elem())
+	copyInto(i.cached.object, object)
 	return nil
 }
 
@@ -70,8 +74,13 @@ type Reading struct {
 	// view is nil if nothing of the kind was cached. earlier is the query's last answer in it, or nil.
 	view    *view
 	earlier *entry
-	// held has the objects of that answer, unless one has been evicted.
-	held []Item
+	// held has those objects of that answer that the cache still has, and complete says that it has all.
+	held     []Item
+	complete bool
+	// uncounted is set for a miss until it leads to a request.
+	uncounted bool
+	// flight is nil unless others may be waiting for this reading.
+	flight *flight
 
 	met    Need
 	answer protocol.Answer
@@ -83,14 +92,17 @@ func (c *Cache) Lookup(q *Query, need Need) (_ Reading, items []Item, version ui
 	if r.view != nil {
 		r.earlier, _ = c.entries.GetIfPresent(r.answerKey())
 	}
-	if r.earlier != nil && r.gather() {
+	if r.earlier != nil {
+		r.gather()
+	}
+	if r.complete {
 		version, hit = r.view.stands(q, r.earlier.answered, need)
 	}
 	if hit {
 		c.hits.Add(1)
 		return r, r.held, version, true
 	}
-	c.misses.Add(1)
+	r.uncounted = true
 	return r, nil, 0, false
 }
 
@@ -121,24 +133,26 @@ func (r *Reading) objectKey(serial uint64) entryKey {
 	return entryKey{view: r.view, goType: r.query.Type, serial: serial}
 }
 
-// gather fills held, and reports whether it could.
-func (r *Reading) gather() bool {
-	held := make([]Item, len(r.earlier.serials))
-	for i, serial := range r.earlier.serials {
-		object, ok := r.cache.entries.GetIfPresent(r.objectKey(serial))
-		if !ok {
-			return false
+// gather fills held. An object that the cache lacks has most often changed, and been dropped by another
+// answer that had it. The watcher sends that one in any case, so the rest are still of use.
+func (r *Reading) gather() {
+	r.held = make([]Item, 0, len(r.earlier.serials))
+	for _, serial := range r.earlier.serials {
+		if object, ok := r.cache.entries.GetIfPresent(r.objectKey(serial)); ok {
+			r.held = append(r.held, Item{Serial: serial, cached: object})
 		}
-		held[i] = Item{Serial: serial, cached: object}
 	}
-	r.held = held
-	return true
+	r.complete = len(r.held) == len(r.earlier.serials)
 }
 
 // Prepare adds to a request what the cache has. Unless the caller needs every object's JSON, the watcher
 // then leaves out those that have not changed.
 func (r *Reading) Prepare(read *protocol.Read, needsJSON bool) {
-	r.met = NeedOf(read, time.Now())
+	if r.uncounted {
+		r.uncounted = false
+		r.cache.misses.Add(1)
+	}
+	r.met, read.Cached = NeedOf(read, time.Now()), protocol.Cached{}
 	if r.view == nil {
 		return
 	}
@@ -149,10 +163,10 @@ func (r *Reading) Prepare(read *protocol.Read, needsJSON bool) {
 }
 
 // Take gives an item for each body of the watcher's answer. One for an object that does not exist is
-// zero. ok is false if the answer is malformed.
-func (r *Reading) Take(answer *protocol.Answer, docs []document.Document) (items []Item, ok bool) {
+// zero. After ErrEvicted, go back to Prepare.
+func (r *Reading) Take(answer *protocol.Answer, docs []document.Document) (items []Item, _ error) {
 	if len(answer.Serials) != len(docs) {
-		return nil, false
+		return nil, protocol.ErrMalformed
 	}
 	r.answer = *answer
 	if r.view != nil && r.view.watch == answer.Watch {
@@ -173,16 +187,22 @@ func (r *Reading) Take(answer *protocol.Answer, docs []document.Document) (items
 				held[item.Serial] = item
 			}
 		}
-		if items[i], ok = held[items[i].Serial]; !ok {
-			return nil, false
+		if items[i] = held[items[i].Serial]; items[i].Exists() {
+			continue
 		}
+		if len(r.held) == 0 {
+			return nil, protocol.ErrMalformed
+		}
+		r.held = nil
+		return nil, ErrEvicted
 	}
-	return items, true
+	return items, nil
 }
 
 // Keep takes the final answer to the query, in order, and caches it if it is worth that. It puts cached
 // objects in place of JSON where it can. An object that does not decode is left for Into to report.
 func (r *Reading) Keep(items []Item) {
+	defer r.Abandon()
 	if r.earlier == nil && !r.admits(items) {
 		r.reuse(items)
 		return
@@ -194,7 +214,7 @@ func (r *Reading) Keep(items []Item) {
 		return
 	}
 	r.reuse(items)
-	answer := &entry{answered: r.answer.Serial, serials: make([]uint64, len(items)), bytes: 8*len(items) + len(r.query.Selection)}
+	answer := &entry{answered: r.answer.Serial, serials: make([]uint64, len(items)), bytes: allocated(8*len(items)) + heapSize(reflect.ValueOf(r.query.name()))}
 	for i := range items {
 		if items[i].cached == nil && !r.decode(&items[i]) {
 			return
@@ -253,7 +273,7 @@ func (r *Reading) decode(item *Item) (ok bool) {
 	}
 	// The key is cloned because it is a part of the JSON, all of which it would keep in memory.
 	key := strings.Clone(item.Key())
-	item.cached = &entry{key: key, object: object, bytes: len(key) + heapSize(value)}
+	item.cached = &entry{key: key, object: object, bytes: allocated(len(key)) + heapSize(value)}
 	r.cache.entries.Set(r.objectKey(item.Serial), item.cached)
 	return true
 }

@@ -1,17 +1,44 @@
 package cache
 
 import (
+	"math/bits"
 	"reflect"
 	"time"
 )
 
-// These approximate what the runtime spends beyond the bytes that a value needs.
+// These are facts of Go's runtime.
 const (
-	allocationOverhead = 8
-	mapOverhead        = 48
-	// A map's slots come in groups of this many, and a map is on average two thirds full.
-	mapGroup = 8
+	// An allocation above largestClass takes whole pages.
+	smallestBlock, largestClass, pageSize = 16, 32 << 10, 8 << 10
+	// A map has a header, and slots that come in groups. Past one group it has a table, of which seven
+	// eighths may be full, and which doubles.
+	mapHeader, mapTable, groupSlots = 48, 48, 8
 )
+
+// allocated is about the most that the runtime spends on an allocation of some size.
+func allocated(size int) int {
+	if size > largestClass {
+		return roundUp(size, pageSize)
+	}
+	if size > 256 {
+		size += size / 8 // The size classes are about this far apart.
+	}
+	return roundUp(size, smallestBlock)
+}
+
+func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }
+
+func mapSize(value reflect.Value) int {
+	slot := int(value.Type().Key().Size()+value.Type().Elem().Size()) + 1
+	switch count := value.Len(); {
+	case count == 0:
+		return mapHeader
+	case count <= groupSlots:
+		return mapHeader + allocated(groupSlots*slot)
+	default:
+		return mapHeader + mapTable + allocated(slot<<bits.Len(uint(count*8/7-1)))
+	}
+}
 
 var timeType = reflect.TypeFor[time.Time]()
 
@@ -20,12 +47,12 @@ var timeType = reflect.TypeFor[time.Time]()
 func heapSize(value reflect.Value) (bytes int) {
 	switch value.Kind() {
 	case reflect.String:
-		return value.Len() + allocationOverhead*min(value.Len(), 1)
+		return allocated(value.Len())
 	case reflect.Pointer, reflect.Interface:
 		if value.IsNil() {
 			return 0
 		}
-		return allocationOverhead + int(value.Elem().Type().Size()) + heapSize(value.Elem())
+		return allocated(int(value.Elem().Type().Size())) + heapSize(value.Elem())
 	case reflect.Struct:
 		if value.Type() == timeType {
 			return 0
@@ -34,7 +61,7 @@ func heapSize(value reflect.Value) (bytes int) {
 			bytes += heapSize(value.Field(i))
 		}
 	case reflect.Slice:
-		bytes = value.Cap() * int(value.Type().Elem().Size())
+		bytes = allocated(value.Cap() * int(value.Type().Elem().Size()))
 		if value.Type().Elem().Kind() != reflect.Uint8 {
 			for i := range value.Len() {
 				bytes += heapSize(value.Index(i))
@@ -44,8 +71,7 @@ func heapSize(value reflect.Value) (bytes int) {
 		if value.IsNil() {
 			return 0
 		}
-		slot := int(value.Type().Key().Size()+value.Type().Elem().Size()) + 1
-		bytes = mapOverhead + max(value.Len()*3/2, mapGroup)*slot
+		bytes = mapSize(value)
 		for entries := value.MapRange(); entries.Next(); {
 			bytes += heapSize(entries.Key()) + heapSize(entries.Value())
 		}

@@ -17,6 +17,8 @@ type Need struct {
 	Since time.Time
 	// Written is the highest resourceVersion that the reader has written.
 	Written uint64
+	// Gone says that the reader has deleted something. Only the watcher can tell whether its store has that.
+	Gone bool
 	// Floor and Fence are those of the reader's task.
 	Floor uint64
 	Fence protocol.Fence
@@ -24,7 +26,12 @@ type Need struct {
 
 // NeedOf gives what the answer to a read satisfies, if the watcher is asked no earlier than since.
 func NeedOf(read *protocol.Read, since time.Time) Need {
-	return Need{Since: since, Written: read.Mark.Version, Floor: read.Floor.Version, Fence: read.Fence}
+	return Need{Since: since, Written: read.Mark.Version, Gone: len(read.Mark.Gone) > 0, Floor: read.Floor.Version, Fence: read.Fence}
+}
+
+// covers reports whether an answer that satisfies n satisfies other too.
+func (n Need) covers(other Need) bool {
+	return !other.Gone && !n.Since.Before(other.Since) && n.Written >= other.Written && n.Floor >= other.Floor && n.Fence.Compare(other.Fence) >= 0
 }
 
 // view is what the cache knows of one watch's store. Every answer of the watcher brings it up to date.
@@ -39,6 +46,8 @@ type view struct {
 	serial, version uint64
 	// met is what the store was known to satisfy by then. Its Since is when the watcher was asked.
 	met Need
+	// flight is the latest that was started, or nil.
+	flight *flight
 }
 
 // newView knows nothing of the changes before the answer that starts it.
@@ -55,14 +64,19 @@ func (v *view) position() protocol.Cached {
 }
 
 // stands reports whether a cached answer is the one that the watcher would give to a reader, and gives
-// the resourceVersion that it has reached. A change to an answer touches all of its query's topics, so
-// one untouched topic is enough.
+// the resourceVersion that it has reached.
 func (v *view) stands(q *Query, answered uint64, need Need) (version uint64, ok bool) {
 	v.mu.RLock()
 	defer v.mu.RUnlock()
-	current := !v.met.Since.Before(need.Since) && v.met.Written >= need.Written &&
-		max(v.version, v.met.Floor) >= need.Floor && v.met.Fence.Compare(need.Fence) >= 0
-	return v.version, current && slices.ContainsFunc(q.Topics, func(t topics.Topic) bool { return !v.touched.TouchedAfter(t, answered) })
+	met := v.met
+	met.Floor = max(met.Floor, v.version)
+	return v.version, met.covers(need) && v.untouched(q, answered)
+}
+
+// untouched reports whether no change is known to have altered an answer. Such a change touches all of
+// the query's topics, so one untouched topic is enough. It needs the lock.
+func (v *view) untouched(q *Query, answered uint64) bool {
+	return slices.ContainsFunc(q.Topics, func(t topics.Topic) bool { return !v.touched.TouchedAfter(t, answered) })
 }
 
 // advance takes the answer to a read that carried this view's position, and that met a need.

@@ -2,6 +2,7 @@ package client
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/crdbus/crdbus/internal/protocol"
@@ -31,7 +32,25 @@ func (w *watcherSource) newFreshRead(who caller, kind protocol.Kind, read protoc
 
 // lookUp gives the cache's answer if that is new enough. Otherwise ask must follow.
 func (f *freshRead) lookUp(query *cache.Query) (items []cache.Item, version uint64, hit bool) {
-	f.reading, items, version, hit = f.watcher.cache.Lookup(query, cache.NeedOf(&f.read, f.earliestAsking()))
+	need := cache.NeedOf(&f.read, f.earliestAsking())
+	if f.reading, items, version, hit = f.watcher.cache.Lookup(query, need); hit {
+		return items, version, true
+	}
+	// The first request waited for may only show that the answer has changed, and the second bring it.
+	for range 2 {
+		answered := f.reading.Join(need)
+		if answered == nil {
+			break
+		}
+		select {
+		case <-answered:
+		case <-time.After(maxCacheAge): // That request is held up by something that this read may not need.
+			return nil, 0, false
+		}
+		if f.reading, items, version, hit = f.watcher.cache.Lookup(query, need); hit {
+			break
+		}
+	}
 	return items, version, hit
 }
 
@@ -40,7 +59,7 @@ func (f *freshRead) lookUp(query *cache.Query) (items []cache.Item, version uint
 // of a change in some other way.
 func (f *freshRead) earliestAsking() time.Time {
 	now, j := time.Now(), f.who.task
-	if j == nil || len(f.read.Mark.Gone) > 0 {
+	if j == nil {
 		return now
 	}
 	earliest := now.Add(-maxCacheAge)
@@ -62,6 +81,11 @@ func (c caller) noteServerUse() {
 
 // ask asks the watcher once. If ok is false, the answer's Delay says whether another try may succeed.
 func (f *freshRead) ask(ctx context.Context) (_ protocol.Answer, _ []cache.Item, ok bool) {
+	defer func() {
+		if !ok {
+			f.reading.Abandon()
+		}
+	}()
 	w := f.watcher
 	if f.kind.Watch == 0 || !w.catalog.WatcherUp() {
 		return protocol.Answer{Delay: protocol.DelayNoWatcher}, nil, false
@@ -82,6 +106,9 @@ func (w *watcherSource) readItems(ctx context.Context, kind protocol.Kind, read 
 	if err != nil {
 		return answer, nil, false
 	}
-	items, ok := reading.Take(&answer, docs)
-	return answer, items, ok
+	items, err := reading.Take(&answer, docs)
+	if errors.Is(err, cache.ErrEvicted) {
+		return w.readItems(ctx, kind, read, reading, needsJSON)
+	}
+	return answer, items, err == nil
 }
