@@ -41,6 +41,8 @@ type Heartbeat struct {
 	Offers map[string]KindID `json:"offers,omitempty"`
 	// Problems has, by controller, all that the worker has to report at present.
 	Problems map[string][]Problem `json:"problems,omitempty"`
+	// Undeclared has, by controller, the kinds that its tasks have read lately without declaring them.
+	Undeclared map[string][]Ref `json:"undeclared,omitempty"`
 	// Prefetch is how many more leases than its concurrency each controller can take.
 	Prefetch map[string]int `json:"extra,omitempty"`
 	Leases   []HeldLease    `json:"leases,omitempty"`

@@ -199,4 +199,7 @@ type Want struct {
 	Since uint64 `json:"since,omitempty"`
 	// UID is that of the CRD to which Since applies, and empty for a kind that has none.
 	UID types.UID `json:"uid,omitempty"`
+	// Optional says that the kind is only read, by tasks that can ask the API server instead. If its
+	// watch fails, the kind's record does not say so, and the watcher seldom tries again.
+	Optional bool `json:"optional,omitempty"`
 }

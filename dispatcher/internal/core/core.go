@@ -35,6 +35,7 @@ type Core struct {
 	// These follow the watcher.
 	catalog        kinds.Catalog
 	feeds          *sources.Feeds
+	undeclared     undeclaredKinds
 	demand         protocol.Demand
 	demandSentAt   time.Time
 	watcherHeardAt time.Time
@@ -61,6 +62,7 @@ func New(term Term, now time.Time) *Core {
 	c := &Core{
 		now: now, nextSweep: now,
 		demand:      protocol.Demand{ID: protocol.DemandID{Epoch: term.Epoch}},
+		undeclared:  undeclaredKinds{namedAt: map[undeclaredUse]time.Time{}},
 		controllers: controllers{byName: map[string]*controller{}},
 		leases:      leases.NewTable(term.Epoch), fences: leases.NewFences(term.Epoch), singletons: map[string]string{},
 		blockedBy: map[protocol.Token][]string{}, refused: refusals{},
@@ -100,6 +102,7 @@ func (c *Core) Ready() Actions {
 		c.sweepWorkers()
 		c.sweepSuspects()
 		c.sweepControllers()
+		c.undeclared.expire(c.now)
 	}
 	for ctl := range c.controllers.takeActive() {
 		ctl.queue.FireDue(c.now)

@@ -53,6 +53,7 @@ func (c *Core) describe(ctl *controller) protocol.ControllerStatus {
 	for i := range status.Failures {
 		c.addWorker(&status.Failures[i])
 	}
+	c.addUndeclaredKinds(&status)
 	c.addLeaseProblems(ctl, &status)
 	status.Problems = append(status.Problems, c.rolloutProblems(ctl)...)
 	status.Problems = append(status.Problems, c.suspectProblems(ctl)...)

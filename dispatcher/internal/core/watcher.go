@@ -123,10 +123,10 @@ func (c *Core) updateDemand() {
 	}
 	wants, changed := c.feeds.Wants(c.controllers.allSources)
 	partial := c.loading.holdsScans || !c.takeover.allHeard
-	changed = changed || partial != c.demand.Partial || c.demand.ID.Count == 0
+	changed = c.undeclared.takeChanged() || changed || partial != c.demand.Partial || c.demand.ID.Count == 0
 	if changed {
 		c.demand.ID.Count++
-		c.demand.Wants, c.demand.Partial = wants, partial
+		c.demand.Wants, c.demand.Partial = c.undeclared.addTo(wants), partial
 	}
 	if changed || c.now.Sub(c.demandSentAt) >= protocol.DemandInterval {
 		c.sendDemand()

@@ -34,6 +34,7 @@ func (c *Core) Heartbeat(heartbeat protocol.Heartbeat) protocol.HeartbeatReply {
 		c.declare(w, declared)
 	}
 	c.leases.Enrol(w, declared, c.now)
+	c.undeclared.hear(heartbeat.Undeclared, c.now)
 	c.takeLeases(w, &heartbeat, &reply)
 	for _, ctl := range c.controllers.ordered {
 		if r := ctl.replicaOn(w); r != nil {

@@ -6,6 +6,7 @@
 //   - An input that changes nothing gives no action.
 //   - A kind has one watch, however many controllers want it, and only while it is usable.
 //   - A record names a watch only while that watch serves.
+//   - An optional want never changes a kind's state, and holds up no standby.
 //   - A kind is Absent only when the CRDs and discovery both show that.
 package catalog
 
@@ -76,7 +77,7 @@ func New() *Catalog {
 	return &Catalog{
 		records: kinds.Empty(),
 		cluster: newCluster(),
-		watches: watches{byKind: map[protocol.KindID]*watch{}},
+		watches: watches{byKind: map[protocol.KindID]*watch{}, restsUntil: map[protocol.KindID]time.Time{}},
 		missing: map[protocol.KindID]protocol.Kind{},
 	}
 }
@@ -139,11 +140,17 @@ func (c *Catalog) ReportWatch(kind protocol.KindID, number uint64, condition pro
 	return c.refresh(now, kind.Group)
 }
 
-// Tick stops the watches that nobody has wanted for a while.
+// Tick stops the watches that nobody has wanted for a while, and starts those whose rest is over.
 func (c *Catalog) Tick(now time.Time) Actions {
 	groups := sets.New[string]()
 	for kind, w := range c.watches.byKind {
 		if w.isAbandoned(now) {
+			groups.Insert(kind.Group)
+		}
+	}
+	for kind, until := range c.watches.restsUntil {
+		if now.After(until) {
+			delete(c.watches.restsUntil, kind)
 			groups.Insert(kind.Group)
 		}
 	}
@@ -154,7 +161,7 @@ func (c *Catalog) Tick(now time.Time) Actions {
 func (c *Catalog) Listing(now time.Time) []string {
 	var resources []string
 	for kind, w := range c.watches.byKind {
-		if w.isListing(now) {
+		if !w.optional && w.isListing(now) {
 			resources = append(resources, kind.GroupResource().String())
 		}
 	}

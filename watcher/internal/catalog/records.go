@@ -55,12 +55,15 @@ func (c *Catalog) refresh(now time.Time, groups ...string) (actions Actions) {
 func (c *Catalog) addWatchState(change *groupChange, record *protocol.Kind) {
 	w := c.watches.byKind[record.KindID]
 	if w == nil {
-		if _, wanted := change.wanted[record.KindID]; wanted && !c.cluster.isWatchable(*record) {
+		if change.wanted[record.KindID].required && !c.cluster.isWatchable(*record) {
 			record.Condition = protocol.Condition{
 				State: protocol.Unavailable, Reason: protocol.ReasonNotWatchable, Message: "the API server cannot list and watch it",
 			}
 		}
 		return
+	}
+	if w.optional && w.state() != serving {
+		return // Its readers ask the API server meanwhile, so nothing is wrong with the kind.
 	}
 	switch w.state() {
 	case serving:
@@ -134,7 +137,7 @@ func (c *Catalog) commit(change *groupChange, event protocol.KindEvent) {
 func (c *Catalog) updateMissing(change *groupChange, group string) {
 	stillMissing := sets.New[protocol.KindID]()
 	for _, want := range c.wants[group] {
-		if _, found := kinds.Find(change.after, want.Ref); found {
+		if _, found := kinds.Find(change.after, want.Ref); found || want.Optional {
 			continue
 		}
 		kind := c.records.Lookup(want.Ref)

@@ -22,6 +22,7 @@ func (g wantsByGroup) add(wants []protocol.Want) {
 			continue
 		}
 		group[i].Paths = union(group[i].Paths, want.Paths)
+		group[i].Optional = group[i].Optional && want.Optional
 		if want.Since != 0 {
 			group[i].Since, group[i].UID = want.Since, want.UID
 		}
@@ -30,7 +31,9 @@ func (g wantsByGroup) add(wants []protocol.Want) {
 
 // groupsThatDiffer disregards Since, which moves all the time and matters only when a watch starts.
 func (g wantsByGroup) groupsThatDiffer(other wantsByGroup) []string {
-	alike := func(a, b protocol.Want) bool { return a.Ref == b.Ref && slices.Equal(a.Paths, b.Paths) }
+	alike := func(a, b protocol.Want) bool {
+		return a.Ref == b.Ref && a.Optional == b.Optional && slices.Equal(a.Paths, b.Paths)
+	}
 	groups := sets.List(sets.KeySet(g).Union(sets.KeySet(other)))
 	return slices.DeleteFunc(groups, func(group string) bool { return slices.EqualFunc(g[group], other[group], alike) })
 }
@@ -40,6 +43,8 @@ type need struct {
 	paths []string
 	// since is the oldest of their positions in this very CRD, or zero.
 	since uint64
+	// required says that at least one of the wants is not optional.
+	required bool
 }
 
 // resolve finds the usable kinds that wants name.
@@ -51,6 +56,7 @@ func resolve(wants []protocol.Want, records groupRecords) map[protocol.KindID]ne
 			continue
 		}
 		n := wanted[kind.KindID]
+		n.required = n.required || !want.Optional
 		n.paths = union(n.paths, want.Paths)
 		if want.UID == kind.UID && want.Since != 0 && (n.since == 0 || want.Since < n.since) {
 			n.since = want.Since

@@ -17,6 +17,13 @@ const watchLinger = 5 * time.Second
 // server, still counts as being listed. One that fails for longer is taken to be broken.
 const listingPatience = time.Minute
 
+// An optional watch that fails is stopped, and the kind rests before it is tried again. A kind that is
+// too large rests longest, because each attempt reads as much as the limit allows.
+const (
+	restAfterFailure  = time.Minute
+	restAfterTooLarge = time.Hour
+)
+
 // watchState follows the watch's last report.
 type watchState int
 
@@ -40,6 +47,8 @@ type watch struct {
 	condition protocol.Condition
 	startedAt time.Time
 	hasServed bool
+	// optional says that only optional wants named the kind when it was last wanted.
+	optional bool
 	// unwantedSince is zero while the demand names the kind.
 	unwantedSince time.Time
 }
@@ -62,6 +71,19 @@ func (w *watch) isListing(now time.Time) bool {
 	return w.state() == starting || w.condition.Reason == protocol.ReasonListing
 }
 
+// restNeeded is zero unless the watch is optional, and has failed in a way that is likely to last.
+func (w *watch) restNeeded() time.Duration {
+	switch {
+	case !w.optional:
+		return 0
+	case w.condition.Reason == protocol.ReasonTooLarge:
+		return restAfterTooLarge
+	case w.condition.State == protocol.Unavailable, w.condition.Reason == protocol.ReasonUnreachable && !w.hasServed:
+		return restAfterFailure
+	}
+	return 0
+}
+
 func (w *watch) setWanted(wanted bool, now time.Time) {
 	if wanted {
 		w.unwantedSince = time.Time{}
@@ -78,6 +100,8 @@ func (w *watch) isAbandoned(now time.Time) bool {
 type watches struct {
 	byKind     map[protocol.KindID]*watch
 	lastNumber uint64
+	// restsUntil has the kinds for which no optional watch may start yet.
+	restsUntil map[protocol.KindID]time.Time
 }
 
 // adjust stops, changes and starts the watches of one group.
@@ -88,7 +112,9 @@ func (ws *watches) adjust(change *groupChange, cluster *cluster) {
 		}
 	}
 	for _, record := range change.after {
-		if _, wanted := change.wanted[record.KindID]; wanted && ws.byKind[record.KindID] == nil && cluster.isWatchable(record) {
+		need, wanted := change.wanted[record.KindID]
+		_, resting := ws.restsUntil[record.KindID]
+		if wanted && (need.required || !resting) && ws.byKind[record.KindID] == nil && cluster.isWatchable(record) {
 			ws.start(change, record)
 		}
 	}
@@ -98,8 +124,15 @@ func (ws *watches) adjust(change *groupChange, cluster *cluster) {
 func (ws *watches) review(change *groupChange, cluster *cluster, id protocol.KindID, w *watch) {
 	need, wanted := change.wanted[id]
 	w.setWanted(wanted, change.now)
+	if wanted {
+		w.optional = !need.required
+	}
+	rest := w.restNeeded()
+	if rest > 0 {
+		ws.restsUntil[id] = change.now.Add(rest)
+	}
 	record, _ := change.after.get(id)
-	if !record.State.Usable() || record.UID != w.uid || w.isAbandoned(change.now) {
+	if rest > 0 || !record.State.Usable() || record.UID != w.uid || w.isAbandoned(change.now) {
 		delete(ws.byKind, id)
 		kindGone := w.uid != "" && cluster.crdUID(id) != w.uid
 		change.actions.Stop = append(change.actions.Stop, Stop{Watch: w.number, KindGone: kindGone})
@@ -119,6 +152,7 @@ func (ws *watches) start(change *groupChange, record protocol.Kind) {
 	ws.lastNumber++
 	need := change.wanted[record.KindID]
 	w := &watch{number: ws.lastNumber, uid: record.UID, generation: record.Generation, paths: need.paths, startedAt: change.now}
+	w.optional = !need.required
 	ws.byKind[record.KindID] = w
 	old, _ := change.before.get(record.KindID)
 	change.actions.Start = append(change.actions.Start, Start{

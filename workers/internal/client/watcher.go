@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
@@ -20,12 +21,13 @@ var errWatcherRefused = errors.New("the watcher cannot serve the kind now")
 
 // watcherSource is the watcher as a source of objects. Every read of it passes through here.
 type watcherSource struct {
-	watcher protocol.Watcher
-	catalog *catalog.Copy
-	cache   *cache.Cache
-	traceOf func(context.Context) string
-	fences  fenceHints
-	waiters waiters
+	watcher    protocol.Watcher
+	catalog    *catalog.Copy
+	cache      *cache.Cache
+	traceOf    func(context.Context) string
+	fences     fenceHints
+	waiters    waiters
+	undeclared undeclaredKinds
 	// stopped says that the worker has left the bus, so no watcher will be heard again.
 	stopped atomic.Bool
 
@@ -36,8 +38,9 @@ type watcherSource struct {
 func newWatcherSource(opts Options) *watcherSource {
 	return &watcherSource{
 		watcher: opts.Watcher, catalog: opts.Catalog, cache: opts.Cache, traceOf: opts.TraceOf,
-		fences:  fenceHints{passed: map[schema.GroupResource]protocol.Fence{}, listed: map[string][]schema.GroupResource{}},
-		waiters: waiters{changed: opts.WaitsChanged, groups: map[waiter]waiterGroup{}},
+		fences:     fenceHints{passed: map[schema.GroupResource]protocol.Fence{}, listed: map[string][]schema.GroupResource{}},
+		undeclared: undeclaredKinds{readAt: map[string]map[protocol.Ref]time.Time{}},
+		waiters:    waiters{changed: opts.WaitsChanged, groups: map[waiter]waiterGroup{}},
 	}
 }
 

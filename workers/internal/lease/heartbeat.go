@@ -77,6 +77,7 @@ func shortestLease(controllers []Controller) time.Duration {
 func (h *Holder) declare(state State) protocol.Heartbeat {
 	heartbeat := protocol.Heartbeat{
 		Worker: h.opts.Worker, Protocol: protocol.Revision, Declaration: state.Declaration, Serving: state.Serving, Draining: state.Draining,
+		Undeclared: state.Undeclared,
 	}
 	if !h.confirmed.has(state.Declaration) {
 		// Whatever made the dispatcher miss the declaration may have lost some of its grants too.

@@ -58,7 +58,8 @@ type State struct {
 	// Declaration starts at 1, and rises whenever a controller is added or removed.
 	Declaration uint64
 	Controllers []Controller
-	// Serving and Draining are as in a protocol.Heartbeat.
+	// These are as in a protocol.Heartbeat.
+	Undeclared        map[string][]protocol.Ref
 	Serving, Draining bool
 }
 

@@ -213,6 +213,7 @@ func (r *Runner) State() lease.State {
 	r.mu.RLock()
 	defer r.mu.RUnlock()
 	state := lease.State{Declaration: r.declaration, Serving: r.serving.Load(), Draining: r.phase == stopping}
+	state.Undeclared = r.opts.Client.UndeclaredKinds()
 	for _, name := range slices.Sorted(maps.Keys(r.controllers)) {
 		c := r.controllers[name]
 		state.Controllers = append(state.Controllers, lease.Controller{Spec: c.spec, Removing: c.phase == stopping, Waits: r.opts.Client.Waits(name)})
