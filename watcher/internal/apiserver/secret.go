@@ -28,9 +28,13 @@ func secretMetadata(raw string) document.Document {
 	// Neither decoding nor encoding can fail on metadata that the API server has validated.
 	_ = json.Unmarshal([]byte(gjson.Get(raw, "metadata").Raw), &secret.ObjectMeta)
 	secret.ManagedFields = nil
+	annotations := len(secret.Annotations)
 	maps.DeleteFunc(secret.Annotations, func(name, _ string) bool {
 		return !slices.Contains(harmlessAnnotations, name) && !strings.HasPrefix(name, harmlessAnnotationPrefix)
 	})
 	data, _ := json.Marshal(secret)
+	if len(secret.Annotations) < annotations {
+		return document.Document(data).LackingAnnotations()
+	}
 	return document.Document(data)
 }

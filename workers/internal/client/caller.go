@@ -70,13 +70,13 @@ func (c caller) noteFailedRead(err error) {
 	}
 }
 
-// noteSecret remembers a Secret that an error might quote. doc is "" if its content is not known.
-func (c caller) noteSecret(doc document.Document) {
+// noteSecret remembers Secrets that an error might quote. A doc is "" if its content is not known.
+func (c caller) noteSecret(docs ...document.Document) {
 	if c.origin != nil {
-		c.origin.secrets.Add(doc)
+		c.origin.secrets.Add(docs...)
 	}
 	if c.task == nil {
-		c.backgroundSecrets.Add(doc)
+		c.backgroundSecrets.Add(docs...)
 	}
 }
 

@@ -5,6 +5,8 @@
 //     stand for, whichever watcher answers.
 //   - A List waits for a watcher that is away or listing. What the API server must answer is paged, shared
 //     between callers, and bounded.
+//   - A Secret's body comes from memory only if the watcher has the same version, and the API server has said
+//     within the last minute that the worker may read it.
 //   - A write with a task's context is not sent without the task's permit, or after the task has ended.
 //   - A missing kind is never mistaken for a missing object, and is noted so that the key can wait for it.
 //   - A call without a task's context counts only for the task on whose goroutines it was made.
@@ -88,6 +90,10 @@ func New(opts Options) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
+	bodies, err := newSecretBodies(opts, api)
+	if err != nil {
+		return nil, err
+	}
 	c := &Client{
 		config: config, scheme: opts.Scheme, catalog: opts.Catalog, callers: callers,
 		watcher: newWatcherSource(opts),
@@ -97,13 +103,13 @@ func New(opts Options) (*Client, error) {
 	lists := newServerLists(api)
 	c.scoped = &reader{
 		scheme: opts.Scheme, callers: callers, api: api, indexes: c.indexes,
-		scope: opts.Scope, watcher: c.watcher, secretOutlines: opts.SecretOutlines,
+		scope: opts.Scope, watcher: c.watcher, secrets: bodies, secretOutlines: opts.SecretOutlines,
 		lists: lists, standIns: &standIns{lists: lists, byKind: map[protocol.KindID]*standIn{}},
 	}
 	discover := func() (meta.RESTMapper, error) { return apiutil.NewDynamicRESTMapper(config, httpClient) }
 	// The methods of a RESTMapper take no context.
 	noteMissing := func(ref protocol.Ref) { callers.of(context.Background()).noteMissing(ref) }
-	c.writer = &writer{scheme: opts.Scheme, callers: callers, api: api, mapper: mapper.New(opts.Catalog, discover, noteMissing)}
+	c.writer = &writer{scheme: opts.Scheme, callers: callers, api: api, secrets: bodies, mapper: mapper.New(opts.Catalog, discover, noteMissing)}
 	return c, nil
 }
 

@@ -78,7 +78,7 @@ func (c *Client) FencedKinds(task *protocol.Task) (kinds []protocol.Kind) {
 	}
 	for _, ref := range c.watcher.declaredRefs() {
 		kind, current := c.catalog.Lookup(ref)
-		if current && kind.Watch != 0 && !kind.IsSecret() && slices.Contains(resources, kind.GroupResource()) {
+		if current && kind.Watch != 0 && slices.Contains(resources, kind.GroupResource()) {
 			kinds = append(kinds, kind)
 		}
 	}

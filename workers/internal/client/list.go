@@ -62,6 +62,14 @@ func (r *reader) list(ctx context.Context, q *listQuery) (page, error) {
 	if !q.viaWatcher || q.serverOnly {
 		return r.listFromServer(ctx, q)
 	}
+	if q.kind.IsSecret() {
+		return r.listSecrets(ctx, q)
+	}
+	return r.listServed(ctx, q)
+}
+
+// listServed is for a List that is the watcher's to answer.
+func (r *reader) listServed(ctx context.Context, q *listQuery) (page, error) {
 	if q.unsupportedField != "" {
 		if q.kind.Watch == 0 || !r.watcher.catalog.WatcherUp() {
 			return r.listFromServer(ctx, q) // The record of the kind may be out of date.

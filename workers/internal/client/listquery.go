@@ -112,9 +112,9 @@ func (q *listQuery) addField(requirement fields.Requirement, userIndex *index) {
 	switch {
 	case !selectable && hasCRD:
 		q.unsupportedField = cmp.Or(q.unsupportedField, field)
-	case !selectable || !scope.WatcherHas(q.kind, field):
+	case !selectable:
 		q.serverOnly = true // A newer or aggregated API server may know the field.
-	case q.exactField == nil && !negated && field != document.NamespaceField:
+	case q.exactField == nil && !negated && field != document.NamespaceField && scope.WatcherHas(q.kind, field):
 		q.exactField = &indexTerm{index: fieldIndex(field), value: requirement.Value}
 	}
 }

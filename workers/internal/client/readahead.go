@@ -63,12 +63,12 @@ func (r *ReadAhead) Fetch(ctx context.Context) {
 	defer close(r.done)
 	r.watcher.catalog.Reach(ctx, r.position)
 	kind, current := r.watcher.catalog.Lookup(r.ref)
-	if !current || kind.Watch == 0 || kind.IsSecret() {
+	if !current || kind.Watch == 0 {
 		return
 	}
 	read := r.request(kind.GroupResource())
 	var err error
-	if read.Filter, err = r.scope.Filter(kind); err != nil {
+	if read.Filter, _, err = r.scope.WatcherFilter(kind); err != nil {
 		return
 	}
 	r.reading = r.watcher.cache.Begin(kind)

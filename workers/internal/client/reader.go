@@ -8,7 +8,6 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/rest"
 	ctrlclient "sigs.k8s.io/controller-runtime/pkg/client"
@@ -28,10 +27,11 @@ type reader struct {
 	api     *apiServer
 	indexes *indexes
 	scope   scope.Scope
-	// These three are nil in a reader that only passes requests to the API server.
+	// These four are nil in a reader that only passes requests to the API server.
 	watcher  *watcherSource
 	lists    *serverLists
 	standIns *standIns
+	secrets  *secretBodies
 
 	secretOutlines ReadOption
 }
@@ -44,12 +44,14 @@ type reading struct {
 	scoped protocol.Filter
 	// viaWatcher says that the watcher is asked first.
 	viaWatcher bool
+	// acceptsOutlines says that the watcher's copy of a Secret's metadata will do.
+	acceptsOutlines bool
 	// goType is the struct that the caller wants each object in.
 	goType reflect.Type
 }
 
 // read resolves an object's kind, and runs request. acceptsOutlines says that the caller passed
-// workers.SecretOutlines, so the watcher's copy of a Secret's metadata will do.
+// workers.SecretOutlines.
 func (r *reader) read(ctx context.Context, object runtime.Object, acceptsOutlines bool, request func(reading) error) error {
 	who := r.callers.of(ctx)
 	who.countRequest()
@@ -60,25 +62,14 @@ func (r *reader) read(ctx context.Context, object runtime.Object, acceptsOutline
 			if err != nil {
 				return err
 			}
-			return request(reading{who: who, kind: kind, scoped: scoped, viaWatcher: r.usesWatcher(who, kind, acceptsOutlines)})
+			viaWatcher := r.watcher != nil && r.watcher.serves(who, kind)
+			return request(reading{who: who, kind: kind, scoped: scoped, viaWatcher: viaWatcher, acceptsOutlines: acceptsOutlines})
 		})
 	}
 	if err != nil && !apierrors.IsNotFound(err) && !meta.IsNoMatchError(err) {
 		who.noteFailedRead(err)
 	}
 	return err
-}
-
-func (r *reader) usesWatcher(who caller, kind protocol.Kind, acceptsOutlines bool) bool {
-	if r.watcher == nil {
-		return false
-	}
-	if kind.IsSecret() {
-		if _, decidesScope, _ := r.scope.WatcherFilter(kind); !acceptsOutlines || !decidesScope {
-			return false
-		}
-	}
-	return r.watcher.serves(who, kind)
 }
 
 func (r *reader) Get(ctx context.Context, objectKey ctrlclient.ObjectKey, object ctrlclient.Object, opts ...ctrlclient.GetOption) error {
@@ -119,9 +110,11 @@ func (r *reader) getItem(ctx context.Context, read reading, key protocol.Key, op
 	// A key that cannot be in a URL is left to client-go, which has its own errors for it.
 	wellFormed := key.Name != "" && (key.Namespace != "") == read.kind.Namespaced &&
 		len(rest.IsValidPathSegmentName(key.Name))+len(rest.IsValidPathSegmentName(key.Namespace)) == 0
-	watcherMayAnswer := wellFormed && options.ResourceVersion == ""
-	if watcherMayAnswer {
-		item, answered := r.getFromWatcher(ctx, read, key, filter)
+	if wellFormed && options.ResourceVersion == "" {
+		item, answered, err := r.getServed(ctx, read, key, filter)
+		if err != nil {
+			return cache.Item{}, err
+		}
 		if answered && !item.Exists() {
 			return cache.Item{}, notFound()
 		} else if answered {
@@ -137,14 +130,20 @@ func (r *reader) getItem(ctx context.Context, read reading, key protocol.Key, op
 	if wellFormed && !matcher.MayMatchKey(key) {
 		return cache.Item{}, notFound()
 	}
-	if watcherMayAnswer && read.kind.IsSecret() && r.labelsRuleOut(ctx, read, key, matcher.Labels()) {
-		return cache.Item{}, notFound()
-	}
 	doc, err := r.getFromServer(ctx, read.who, read.kind, key, options)
 	if err == nil && !matcher.Matches(doc) {
 		return cache.Item{}, notFound()
 	}
 	return cache.Item{Doc: doc}, err
+}
+
+// getServed gives an object if the watcher can tell which version the caller must see.
+func (r *reader) getServed(ctx context.Context, read reading, key protocol.Key, filter protocol.Filter) (_ cache.Item, answered bool, _ error) {
+	if read.viaWatcher && read.kind.IsSecret() {
+		return r.getSecret(ctx, read, key, filter)
+	}
+	item, answered := r.getFromWatcher(ctx, read, key, filter)
+	return item, answered, nil
 }
 
 // getFromWatcher asks the watcher, unless the object was read ahead or is in the cache.
@@ -174,29 +173,10 @@ func (r *reader) getFromWatcher(ctx context.Context, read reading, key protocol.
 	return fresh.reading.KeepOne(items[0]), true
 }
 
-// labelsRuleOut reports whether the watcher has a Secret's metadata, and its labels are out of scope.
-// A Secret that the watcher lacks may just have been created, so it is left to the API server.
-func (r *reader) labelsRuleOut(ctx context.Context, read reading, key protocol.Key, selector labels.Selector) bool {
-	if selector.Empty() || r.watcher == nil || !r.watcher.serves(read.who, read.kind) {
-		return false
-	}
-	fresh, ok := r.watcher.newFreshRead(read.who, read.kind, protocol.Read{Keys: []protocol.Key{key}})
-	if !ok {
-		return false
-	}
-	_, items, ok := fresh.ask(ctx)
-	return ok && len(items) == 1 && items[0].Exists() && !selector.Matches(items[0].Doc.Labels())
-}
-
 func (r *reader) getFromServer(ctx context.Context, who caller, kind protocol.Kind, key protocol.Key, options *metav1.GetOptions) (document.Document, error) {
 	doc, err := fetch(ctx, r.api.getRequest(kind, key.Namespace, options).Name(key.Name))
 	if err == nil && kind.IsSecret() {
 		who.noteSecret(doc)
 	}
 	return doc, err
-}
-
-// FetchDocument gets an object from the API server, whatever the worker's scope.
-func (c *Client) FetchDocument(ctx context.Context, kind protocol.Kind, key protocol.Key) (document.Document, error) {
-	return c.direct.getFromServer(ctx, c.callers.of(ctx), kind, key, &metav1.GetOptions{})
 }

@@ -23,6 +23,7 @@ type writer struct {
 	scheme  *runtime.Scheme
 	callers *callers
 	api     *apiServer
+	secrets *secretBodies
 	mapper  meta.RESTMapper
 }
 
@@ -96,7 +97,11 @@ func (w *writer) sendNeedingKind(ctx context.Context, object subject, request fu
 }
 
 func (w *writer) Create(ctx context.Context, object ctrlclient.Object, opts ...ctrlclient.CreateOption) error {
-	return w.sendNeedingKind(ctx, object, func(to ctrlclient.Client) error { return to.Create(ctx, object, opts...) })
+	err := w.sendNeedingKind(ctx, object, func(to ctrlclient.Client) error { return to.Create(ctx, object, opts...) })
+	if err == nil && isWholeSecret(object) {
+		w.secrets.keepWritten(object, (&ctrlclient.CreateOptions{}).ApplyOptions(opts).AsCreateOptions().DryRun)
+	}
+	return err
 }
 
 func (w *writer) Apply(ctx context.Context, object runtime.ApplyConfiguration, opts ...ctrlclient.ApplyOption) error {
@@ -104,15 +109,25 @@ func (w *writer) Apply(ctx context.Context, object runtime.ApplyConfiguration, o
 }
 
 func (w *writer) Update(ctx context.Context, object ctrlclient.Object, opts ...ctrlclient.UpdateOption) error {
-	return w.send(ctx, object, "", func(to ctrlclient.Client) error { return to.Update(ctx, object, opts...) })
+	err := w.send(ctx, object, "", func(to ctrlclient.Client) error { return to.Update(ctx, object, opts...) })
+	if err == nil && isWholeSecret(object) {
+		w.secrets.keepWritten(object, (&ctrlclient.UpdateOptions{}).ApplyOptions(opts).AsUpdateOptions().DryRun)
+	}
+	return err
 }
 
 func (w *writer) Patch(ctx context.Context, object ctrlclient.Object, patch ctrlclient.Patch, opts ...ctrlclient.PatchOption) error {
 	request := func(to ctrlclient.Client) error { return to.Patch(ctx, object, patch, opts...) }
+	var err error
 	if patch.Type() == ctrlclient.Apply.Type() { //nolint:staticcheck // reconcilers still use it
-		return w.sendNeedingKind(ctx, object, request)
+		err = w.sendNeedingKind(ctx, object, request)
+	} else {
+		err = w.send(ctx, object, "", request)
 	}
-	return w.send(ctx, object, "", request)
+	if err == nil && isWholeSecret(object) {
+		w.secrets.keepWritten(object, (&ctrlclient.PatchOptions{}).ApplyOptions(opts).AsPatchOptions().DryRun)
+	}
+	return err
 }
 
 func (w *writer) Delete(ctx context.Context, object ctrlclient.Object, opts ...ctrlclient.DeleteOption) error {

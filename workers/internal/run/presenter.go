@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	"k8s.io/apimachinery/pkg/api/meta"
 	ctrlclient "sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/event"
 	"sigs.k8s.io/controller-runtime/pkg/predicate"
@@ -71,26 +69,23 @@ type change struct {
 	cause protocol.Wake
 }
 
+// presentAll routes some changes, in order. It fails if it had to leave one out.
+func (p *presenter) presentAll(ctx context.Context, changes []change) error {
+	changes, err := p.withSecretBodies(ctx, changes)
+	for _, c := range changes {
+		p.present(ctx, c)
+	}
+	return err
+}
+
 // present routes one change. An empty before or after says that the object did not exist.
-func (p *presenter) present(ctx context.Context, c change) error {
-	c.summary.Gone = c.after == ""
-	oldScope := p.scope.inWatcher
-	if c.outlined {
-		oldScope = p.scope.inOutline
-	}
-	c.before, c.after = ifMatches(oldScope, c.before), ifMatches(p.scope.inWatcher, c.after)
-	if !p.summarize(&c) {
-		return nil
-	}
-	p.newest = max(p.newest, c.summary.Object.Version())
-	if p.kind.IsSecret() {
-		if concerns, err := p.completeSecret(ctx, &c); !concerns {
-			return err
-		}
+func (p *presenter) present(ctx context.Context, c change) {
+	if !p.confine(&c, p.scope.whole) {
+		return
 	}
 	if !p.source.HasUserCode() {
 		p.wakeByRole(&c)
-		return nil
+		return
 	}
 	err := panics.Catch(func() error {
 		p.callUserCode(ctx, &c)
@@ -99,7 +94,21 @@ func (p *presenter) present(ctx context.Context, c change) error {
 	if err != nil {
 		p.logSkipped(err) // Repeating the task would panic again, and hold up every later event.
 	}
-	return nil
+}
+
+// confine drops the sides of a change that are out of a scope, and reports whether the rest concerns the controller.
+func (p *presenter) confine(c *change, scope document.Matcher) bool {
+	c.summary.Gone = c.after == ""
+	oldScope := scope
+	if c.outlined {
+		oldScope = p.scope.inOutline
+	}
+	c.before, c.after = ifMatches(oldScope, c.before), ifMatches(scope, c.after)
+	if !p.summarize(c) {
+		return false
+	}
+	p.newest = max(p.newest, c.summary.Object.Version())
+	return true
 }
 
 func ifMatches(scope document.Matcher, doc document.Document) document.Document {
@@ -133,35 +142,6 @@ func (p *presenter) summaryOf(doc document.Document) *protocol.Object {
 
 // isClaimed reports whether the controller takes only some objects of the source's kind.
 func (p *presenter) isClaimed() bool { return p.rules.Claim != nil && p.source.Role == protocol.For }
-
-// completeSecret replaces a Secret's metadata, which is all that the watcher has, with the current
-// Secret from the API server. It asks only if the body can make a difference to the keys, and
-// reports whether the change still concerns the controller.
-func (p *presenter) completeSecret(ctx context.Context, c *change) (concerns bool, _ error) {
-	owned := p.source.Role == protocol.Owns
-	if owned && len(p.wakesByRole(c)) == 0 {
-		return false, nil // It has no owner of the controller's kind.
-	}
-	// The predicates of Owns judge only the creation of a Secret.
-	userCodeLooks := p.source.HasUserCode() && (!owned || c.before == "")
-	if c.after == "" || (!userCodeLooks && !p.scope.needsBody) {
-		return true, nil
-	}
-	secret, err := p.client.FetchDocument(ctx, p.kind, c.summary.Object.Key)
-	switch {
-	case apierrors.IsNotFound(err) || meta.IsNoMatchError(err):
-		return true, nil // It has been deleted since, so its metadata is all that is left.
-	case err != nil:
-		return false, err
-	case p.scope.whole.Matches(secret):
-		c.after = secret
-		return true, nil
-	case p.scope.inWatcher.Matches(secret) && secret.Summary().UID == c.summary.Object.UID:
-		return false, nil // Its type rules it out. A type never changes, so it never was in scope.
-	}
-	c.after = "" // It has left the scope since.
-	return p.summarize(c), nil
-}
 
 func (p *presenter) wakesByRole(c *change) []protocol.Wake {
 	return p.rules.AppendWakes(nil, p.source.Role, c.summary, c.cause)

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/go-logr/logr"
+	"sigs.k8s.io/controller-runtime/pkg/predicate"
 
 	"github.com/crdbus/crdbus/internal/document"
 	"github.com/crdbus/crdbus/internal/protocol"
@@ -68,7 +69,7 @@ func (r *router) findKeys(ctx context.Context, t *task, journal *client.Journal)
 	route, source := t.Route, r.sources[t.Route.Source]
 	forKind, _ := r.opts.Catalog.Lookup(r.spec.Sources[0].Ref)
 	p := &presenter{
-		client: r.opts.Client, source: source, kind: route.Kind, predicate: source.predicateFor(route.Kind),
+		client: r.opts.Client, source: source, kind: route.Kind, predicate: predicate.And(source.Predicates...),
 		rules: routing.Rules{Kind: forKind, Namespaces: r.spec.Namespaces, Claim: r.spec.Claim, Finalizers: route.Finalizers},
 		logSkipped: func(err error) {
 			if r.opts.ShouldLog("skip " + r.spec.Name) {
@@ -104,9 +105,11 @@ func (r *router) presentPage(ctx context.Context, p *presenter, route *protocol.
 	if err != nil {
 		return protocol.Routed{}, err
 	}
-	for _, doc := range docs {
-		err = errors.Join(err, p.present(ctx, change{after: doc, cause: protocol.Wake{Resync: true, Trace: trace}}))
+	page := make([]change, len(docs))
+	for i, doc := range docs {
+		page[i] = change{after: doc, cause: protocol.Wake{Resync: true, Trace: trace}}
 	}
+	err = p.presentAll(ctx, page)
 	return protocol.Routed{NextKey: answer.Next, Presented: true}, err
 }
 
@@ -119,12 +122,14 @@ func (r *router) presentChanges(ctx context.Context, p *presenter, route *protoc
 	if len(bodies) != 2*len(changes.Traces) {
 		return protocol.Routed{}, fmt.Errorf("%w: changes and their bodies do not pair up", protocol.ErrMalformed)
 	}
+	batch := make([]change, len(changes.Traces))
 	for i, trace := range changes.Traces {
-		err = errors.Join(err, p.present(ctx, change{
+		batch[i] = change{
 			before: document.Document(bodies[2*i]), after: document.Document(bodies[2*i+1]),
 			outlined: slices.Contains(changes.Outlines, i), cause: protocol.Wake{Trace: trace},
-		}))
+		}
 	}
+	err = p.presentAll(ctx, batch)
 	return protocol.Routed{
 		Through: changes.Through, Version: changes.Version, Expired: changes.Expired, DeletionsMissed: changes.DeletionsMissed, Presented: true,
 	}, err

@@ -193,6 +193,7 @@ func TestChangesBecomeEventsAndKeys(t *testing.T) {
 	}
 }
 
+// This worker may get Secrets but not list them, so their old bodies are out of its reach.
 func TestSecretIsFetchedOnlyWhenItsBodyMatters(t *testing.T) {
 	within := func(labels, fields string) scope.Scope { return scopeOf(t, secrets, labels, fields) }
 	const mine = "x type=mine"
@@ -205,16 +206,16 @@ func TestSecretIsFetchedOnlyWhenItsBodyMatters(t *testing.T) {
 	}{
 		{within("", ""), protocol.Controller{}, protocol.Watches, "> x", mine, "create+body", "x"},
 		{within("", ""), protocol.Controller{}, protocol.Watches, "> x", "", "create", "x"},
-		{within("", ""), protocol.Controller{}, protocol.Watches, "x > x ignore=true", mine + " ignore=true", "", "x"},
-		{within("", ""), protocol.Controller{}, protocol.Watches, "x >", "-", "", "x"},
-		{within("", ""), protocol.Controller{}, protocol.For, "x > x", mine + " ignore=true", "update+body create+body", ""},
-		{within("", ""), protocol.Controller{}, protocol.Owns, "> x owner=a", mine, "create+body", "a"},
-		{within("", ""), protocol.Controller{}, protocol.Owns, "x owner=a > x owner=a", "-", "", "a"},
+		{within("", ""), protocol.Controller{}, protocol.Watches, "x > x ignore=true", mine + " ignore=true", "create+body update+body", ""},
+		{within("", ""), protocol.Controller{}, protocol.Watches, "x >", "", "", "x"},
+		{within("", ""), protocol.Controller{}, protocol.For, "x > x", mine + " ignore=true", "create+body update+body", ""},
+		{within("", ""), protocol.Controller{}, protocol.Owns, "> x owner=a", mine + " owner=a", "create+body", "a"},
+		{within("", ""), protocol.Controller{}, protocol.Owns, "x owner=a > x owner=a", mine + " owner=a", "create+body", "a"},
 		{within("", ""), protocol.Controller{}, protocol.Owns, "> x", "-", "", ""},
 		{within("", ""), claimsA, protocol.For, "> x class=b", "-", "", ""},
 		{within("team=a", ""), protocol.Controller{}, protocol.Watches, "> x", "-", "", ""},
-		{within("team=a", ""), protocol.Controller{}, protocol.For, "x team=a > x", "-", "delete", "x"},
-		{within("team=a", ""), protocol.Controller{}, protocol.For, "x team=a > x team=a", mine, "delete", "x"},
+		{within("team=a", ""), protocol.Controller{}, protocol.For, "x team=a > x", "", "", "x"},
+		{within("team=a", ""), protocol.Controller{}, protocol.For, "x team=a > x team=a", mine, "", "x"},
 		{within("", "metadata.name!=x"), protocol.Controller{}, protocol.Watches, "> x", "-", "", ""},
 		{within("", "metadata.namespace=ns,type=mine"), protocol.Controller{}, protocol.Watches, "> x namespace=other", "-", "", ""},
 		{within("", "metadata.namespace=ns,type=mine"), protocol.Controller{}, protocol.Watches, "> x", mine, "create+body", "x"},

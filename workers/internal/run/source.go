@@ -2,7 +2,6 @@ package run
 
 import (
 	"context"
-	"slices"
 
 	"k8s.io/client-go/util/workqueue"
 	ctrlclient "sigs.k8s.io/controller-runtime/pkg/client"
@@ -26,26 +25,6 @@ type Source struct {
 
 // HasUserCode reports whether the source's events must be decoded for the user's code.
 func (s Source) HasUserCode() bool { return s.Handler != nil || len(s.Predicates) > 0 }
-
-// predicateFor joins the source's predicates into one. For Secrets it allows for the old and the
-// deleted object having no body, since the watcher keeps only their metadata.
-func (s Source) predicateFor(kind protocol.Kind) predicate.Predicate {
-	all := predicate.And(s.Predicates...)
-	switch {
-	case !kind.IsSecret():
-		return all
-	case s.Role != protocol.For:
-		// Updates and deletions pass unjudged, since a wake-up too many does no harm.
-		return predicate.Funcs{CreateFunc: all.Create}
-	}
-	// The predicates of For may say whose a Secret is, and so they always apply. One that compares
-	// the old body with the new is also asked whether it would take the Secret as a new object.
-	return predicate.Funcs{CreateFunc: all.Create, DeleteFunc: all.Delete, UpdateFunc: func(e event.UpdateEvent) bool {
-		return !slices.ContainsFunc(s.Predicates, func(p predicate.Predicate) bool {
-			return !p.Update(e) && !p.Create(event.CreateEvent{Object: e.ObjectNew})
-		})
-	}}
-}
 
 type queue = workqueue.TypedRateLimitingInterface[reconcile.Request]
 

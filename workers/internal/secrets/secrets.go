@@ -1,5 +1,8 @@
-// Package secrets remembers which Secrets some code has handled, so that their data can be kept
-// out of what is logged or published about that code.
+// Package secrets guards the Secrets in a worker's memory. It guarantees:
+//
+//   - Handled remembers which Secrets some code has touched, so that their data can be kept out of what
+//     is logged or published about that code.
+//   - Rights confirms no right that the API server has not confirmed within the last 40 s.
 package secrets
 
 import (
@@ -18,6 +21,9 @@ import (
 // shortestValue is the length below which replacing a value would garble a message and protect nothing.
 const shortestValue = 4
 
+// fewRepeats is how many repeated Secrets are not worth looking for.
+const fewRepeats = 256
+
 // Handled is a set of Secrets. Its zero value is ready for concurrent use.
 type Handled struct {
 	// Limit, unless zero, is how many of the latest Secrets are kept. Set it before use.
@@ -26,18 +32,26 @@ type Handled struct {
 	mu     sync.Mutex
 	lastAt time.Time // It is zero until a Secret has been handled.
 	docs   []document.Document
+	// distinct is the length of docs when its repeats were last removed.
+	distinct int
 }
 
-// Add notes that a Secret was handled. doc is "" if its content is not known.
-func (h *Handled) Add(doc document.Document) {
+// Add notes that some Secrets were handled. A doc is "" if its content is not known.
+func (h *Handled) Add(docs ...document.Document) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.lastAt = time.Now()
-	if doc != "" {
-		h.docs = append(h.docs, doc)
+	for _, doc := range docs {
+		if doc != "" && (len(h.docs) == 0 || h.docs[len(h.docs)-1] != doc) {
+			h.docs = append(h.docs, doc)
+		}
 	}
-	if h.Limit > 0 && len(h.docs) > h.Limit {
-		h.docs = slices.Delete(h.docs, 0, 1)
+	if h.Limit > 0 {
+		h.docs = slices.Delete(h.docs, 0, max(0, len(h.docs)-h.Limit))
+	} else if len(h.docs) > 2*h.distinct+len(docs)+fewRepeats { // Code that polls reads the same Secrets from memory without end.
+		slices.Sort(h.docs)
+		h.docs = slices.Compact(h.docs)
+		h.distinct = len(h.docs)
 	}
 }
 

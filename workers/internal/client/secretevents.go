@@ -1,0 +1,221 @@
+package client
+
+import (
+	"context"
+	"strconv"
+	"strings"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
+	ctrlclient "sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/crdbus/crdbus/internal/document"
+	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/workers/internal/cache"
+	"github.com/crdbus/crdbus/workers/internal/secrets"
+)
+
+// This file finds the bodies that predicates and handlers see. An event's outlines name exact versions, and
+// the API server can list a Secret as it was at any recent one. So whichever replica gets a routing task
+// sees every body, with no watch of its own.
+
+// SecretAfter gives the body of the version that an outline names. If that is out of reach it gives the
+// current Secret, or "" if there is none.
+func (c *Client) SecretAfter(ctx context.Context, kind protocol.Kind, outline document.Document) (doc document.Document, err error) {
+	defer func() { c.callers.of(ctx).noteSecret(doc) }()
+	b, id := c.scoped.secrets, cache.Item{Doc: outline}.Identity()
+	if secret := b.known(id, ""); secret != nil && b.mayRead(ctx, id.Key) {
+		return secret.Doc, nil
+	}
+	doc, err = b.fetchAt(ctx, kind, id.Key, protocol.ParseVersion(id.ResourceVersion))
+	if isPastRecall(err) {
+		doc, err = b.fetchAt(ctx, kind, id.Key, 0)
+	}
+	if apierrors.IsForbidden(err) {
+		secret, err := b.fetch(ctx, kind, id.Key)
+		if err != nil {
+			return "", ctrlclient.IgnoreNotFound(err)
+		}
+		return secret.Doc, nil
+	}
+	// A reconcile may have brought a later version, which is the one that the next read will want.
+	last := b.cache.LastSecret(id.Key)
+	if doc != "" && (last == nil || protocol.ParseVersion(last.ResourceVersion) <= doc.Summary().Version()) {
+		b.cache.KeepSecret(doc)
+	}
+	return doc, err
+}
+
+// SecretBefore gives the body that a Secret had until a change. before and after are the change's
+// outlines, and after is "" for a deletion. It gives "" if that body is out of reach.
+func (c *Client) SecretBefore(ctx context.Context, kind protocol.Kind, before, after document.Document) (doc document.Document, _ error) {
+	defer func() { c.callers.of(ctx).noteSecret(doc) }()
+	b, id := c.scoped.secrets, cache.Item{Doc: before}.Identity()
+	if secret := b.known(id, ""); secret != nil && b.mayRead(ctx, id.Key) {
+		return secret.Doc, nil
+	}
+	// The old version may be older than etcd's history, but the moment before the change is recent. The
+	// outline of a deleted Secret has the deletion's resourceVersion, unless a list found it missing.
+	own := protocol.ParseVersion(id.ResourceVersion)
+	changedAt := own
+	if after != "" {
+		changedAt = after.Summary().Version()
+	}
+	for _, version := range []uint64{max(changedAt, 1) - 1, own} {
+		doc, err := b.fetchAt(ctx, kind, id.Key, version)
+		if apierrors.IsForbidden(err) || isPastRecall(err) {
+			break
+		} else if err != nil {
+			return "", err
+		}
+		if found := doc.Summary(); found.UID == id.UID && (after == "" || found.ResourceVersion == id.ResourceVersion) {
+			return doc, nil
+		}
+	}
+	// As with an informer that missed a deletion, the last body that was seen is better than none.
+	if last := b.cache.LastSecret(id.Key); after == "" && last != nil && last.UID == id.UID && b.mayRead(ctx, id.Key) {
+		return last.Doc, nil
+	}
+	return "", nil
+}
+
+// ForgetSecret frees the body of a Secret whose deletion has been routed.
+func (c *Client) ForgetSecret(outline document.Document) {
+	id := cache.Item{Doc: outline}.Identity()
+	if last := c.scoped.secrets.cache.LastSecret(id.Key); last != nil && last.UID == id.UID {
+		c.scoped.secrets.cache.DropSecret(id.Key)
+	}
+}
+
+// mayRead accepts either right, since an event's body may be fetched with either.
+func (b *secretBodies) mayRead(ctx context.Context, key protocol.Key) bool {
+	return b.rights.Has(ctx, rightTo(secrets.List, key), rightTo(secrets.Get, key))
+}
+
+// fetchAt gives a Secret as it was at a resourceVersion or, given zero, as it is. It gives "" if there was none.
+func (b *secretBodies) fetchAt(ctx context.Context, kind protocol.Kind, key protocol.Key, version uint64) (document.Document, error) {
+	options := metav1.ListOptions{FieldSelector: fields.OneTermEqualSelector(document.NameField, key.Name).String()}
+	if version > 0 {
+		options.ResourceVersion, options.ResourceVersionMatch = strconv.FormatUint(version, 10), metav1.ResourceVersionMatchExact
+	}
+	list, err := b.fetchPage(ctx, kind, key.Namespace, options)
+	if err != nil || len(list.items) == 0 {
+		return "", err
+	}
+	return list.items[0].Doc, nil
+}
+
+// SecretsOfPage gives the bodies for some outlines of a resync's page, which are in order, as far as the
+// cache or a list has them. The entry of a Secret that is out of the worker's scope may be "". For those
+// with no entry, use SecretAfter. It lists only if at least minToList are missing.
+func (c *Client) SecretsOfPage(ctx context.Context, kind protocol.Kind, outlines []document.Document, minToList int) map[protocol.Key]document.Document {
+	b, found := c.scoped.secrets, make(map[protocol.Key]document.Document, len(outlines))
+	filter, err := c.scoped.scope.Filter(kind)
+	if err != nil {
+		return nil
+	}
+	var missing []cache.Identity
+	for _, outline := range outlines {
+		id := cache.Item{Doc: outline}.Identity()
+		if secret := b.known(id, filter.Fields); secret != nil && b.mayRead(ctx, id.Key) {
+			found[id.Key] = secret.Doc
+		} else {
+			missing = append(missing, id)
+		}
+	}
+	if len(missing) >= minToList {
+		b.listPage(ctx, kind, filter, missing, found)
+	}
+	who := c.callers.of(ctx)
+	for _, doc := range found {
+		who.noteSecret(doc)
+	}
+	return found
+}
+
+// listPage adds the missing bodies to found. It leaves any failure for the requests for single Secrets to report.
+func (b *secretBodies) listPage(ctx context.Context, kind protocol.Kind, filter protocol.Filter, missing []cache.Identity, found map[protocol.Key]document.Document) {
+	request := listRequest{kind: kind.KindID, labels: filter.Labels, fields: filter.Fields}
+	spansNamespaces := missing[0].Namespace != missing[len(missing)-1].Namespace
+	if spansNamespaces && len(filter.Namespaces) == 0 && b.listRange(ctx, kind, request, missing, found) == nil {
+		return
+	}
+	for len(missing) > 0 {
+		request.namespace = missing[0].Namespace
+		end := 1
+		for end < len(missing) && missing[end].Namespace == request.namespace {
+			end++
+		}
+		_ = b.listRange(ctx, kind, request, missing[:end], found)
+		missing = missing[end:]
+	}
+}
+
+// maxCursors bounds the unfinished lists that are remembered.
+const maxCursors = 64
+
+// listCursor is the continue token of a list whose pages so far end with the key after.
+type listCursor struct{ after, token string }
+
+// listRange pages through a list as far as the last of some Secrets, and adds those to found. Where it can,
+// it goes on from where the last call stopped, so that a whole resync reads the list once.
+func (b *secretBodies) listRange(ctx context.Context, kind protocol.Kind, request listRequest, wanted []cache.Identity, found map[protocol.Key]document.Document) error {
+	first, last := wanted[0].Key.String(), wanted[len(wanted)-1].Key.String()
+	cursor := b.takeCursor(request, first)
+	listed := map[protocol.Key]*cache.Secret{}
+	var version string
+	for done := false; !done; {
+		options := metav1.ListOptions{LabelSelector: request.labels, FieldSelector: request.fields, Limit: serverPageSize, Continue: cursor.token}
+		list, err := b.fetchPage(ctx, kind, request.namespace, options)
+		if isPastRecall(err) && version == "" && cursor.token != "" {
+			cursor = listCursor{}
+			continue
+		} else if err != nil {
+			return err
+		}
+		for _, item := range list.items {
+			if cursor.after = item.Key(); cursor.after >= first {
+				secret := b.cache.KeepSecret(item.Doc)
+				listed[secret.Key] = secret
+			}
+		}
+		cursor.token, version = list.next, list.version
+		done = cursor.token == "" || cursor.after >= last
+	}
+	b.putCursor(request, cursor)
+	for _, id := range wanted {
+		secret := listed[id.Key]
+		if secret == nil {
+			secret = b.ruleOut(id, request.fields, version)
+		}
+		if secret != nil && secret.Identity == id {
+			found[id.Key] = secret.Doc
+		}
+	}
+	return nil
+}
+
+// takeCursor gives the zero cursor unless the list has yet to reach a key.
+func (b *secretBodies) takeCursor(request listRequest, key string) listCursor {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	cursor := b.cursors[request]
+	delete(b.cursors, request)
+	if cursor.after >= key {
+		return listCursor{}
+	}
+	return cursor
+}
+
+func (b *secretBodies) putCursor(request listRequest, cursor listCursor) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if len(b.cursors) >= maxCursors {
+		clear(b.cursors)
+	}
+	if cursor.token != "" {
+		request.namespace, cursor.after = strings.Clone(request.namespace), strings.Clone(cursor.after) // They are parts of long answers.
+		b.cursors[request] = cursor
+	}
+}

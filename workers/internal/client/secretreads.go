@@ -1,0 +1,232 @@
+package client
+
+import (
+	"context"
+	"reflect"
+	"slices"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/selection"
+	"k8s.io/apimachinery/pkg/util/json"
+	ctrlclient "sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/crdbus/crdbus/internal/document"
+	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/workers/internal/cache"
+	"github.com/crdbus/crdbus/workers/internal/scope"
+)
+
+// maxSecretGets is how many bodies a List gets one by one, rather than list them all again.
+const maxSecretGets = 8
+
+// outlineType is what the cache keeps the watcher's copy of a Secret in.
+var outlineType = reflect.TypeFor[metav1.PartialObjectMetadata]()
+
+// splitFields divides a field selector into the part that a Secret's outline decides, and the terms that need its body.
+func splitFields(kind protocol.Kind, selector string) (ofOutline string, ofBody []indexTerm, _ error) {
+	if selector == "" {
+		return "", nil, nil
+	}
+	parsed, err := fields.ParseSelector(selector)
+	if err != nil {
+		return "", nil, err
+	}
+	for _, term := range parsed.Requirements() {
+		if scope.WatcherHas(kind, term.Field) {
+			ofOutline = scope.Join(ofOutline, scope.FieldText(term))
+		} else {
+			ofBody = append(ofBody, indexTerm{fieldIndex(term.Field), term.Value, term.Operator == selection.NotEquals})
+		}
+	}
+	return ofOutline, ofBody, nil
+}
+
+// matches evaluates terms in the worker. Their values come from a Secret's body, so the watcher gets none.
+func (b *secretBodies) matches(kind protocol.Kind, secret *cache.Secret, terms []indexTerm) bool {
+	return secret.Doc != "" && !slices.ContainsFunc(terms, func(term indexTerm) bool {
+		return !term.matches(b.cache.SecretValues(secret, term.index.name, func() []string { return term.index.values(kind, secret.Doc) }))
+	})
+}
+
+// getSecret is getFromWatcher for a Secret: it reads the outline as any other object, and adds the body.
+func (r *reader) getSecret(ctx context.Context, read reading, key protocol.Key, filter protocol.Filter) (_ cache.Item, answered bool, err error) {
+	var terms []indexTerm
+	if filter.Fields, terms, err = splitFields(read.kind, filter.Fields); err != nil {
+		return cache.Item{}, false, err
+	}
+	goType := read.goType
+	read.goType = outlineType
+	outline, answered := r.getFromWatcher(ctx, read, key, filter)
+	if answered && !outline.Exists() {
+		r.secrets.cache.DropSecret(key)
+	}
+	if !outline.Exists() || (read.acceptsOutlines && len(terms) == 0) {
+		return outline, answered, nil
+	}
+	id := outline.Identity()
+	secret, err := r.secrets.get(ctx, read.kind, id)
+	if err != nil {
+		return cache.Item{}, true, err
+	}
+	read.who.noteSecret(secret.Doc)
+	if !r.secrets.matches(read.kind, secret, terms) {
+		return cache.Item{}, true, nil
+	}
+	if secret.Identity != id { // It has changed since the watcher answered, and may have left the scope.
+		if matcher, err := document.Compile(read.kind.KindID, filter); err != nil || !matcher.Matches(secret.Doc) {
+			return cache.Item{}, true, err
+		}
+	}
+	return r.secrets.cache.SecretItem(secret, read.kind, goType), true, nil
+}
+
+// listSecrets lists the outlines as any other objects, and adds the bodies.
+func (r *reader) listSecrets(ctx context.Context, q *listQuery) (page, error) {
+	ofOutlines := *q
+	ofOutlines.goType, ofOutlines.indexed = outlineType, nil
+	outlineFields, terms, err := splitFields(q.kind, q.filter.Fields)
+	if err != nil {
+		return r.listFromServer(ctx, q) // The API server has the right words for a bad selector.
+	}
+	ofOutlines.filter.Fields, terms = outlineFields, append(terms, q.indexed...)
+	if q.acceptsOutlines && len(terms) == 0 {
+		return r.listServed(ctx, &ofOutlines)
+	}
+	// The watcher can cut the page only if the worker drops none of its objects afterwards.
+	if len(terms) > 0 {
+		ofOutlines.raw.Limit = 0
+	}
+	result, err := r.listServed(ctx, &ofOutlines)
+	if err != nil {
+		return page{}, err
+	}
+	bodies, err := r.bodiesOf(ctx, q, result.items)
+	if err != nil {
+		return page{}, err
+	}
+	result.items = make([]cache.Item, 0, len(bodies))
+	docs := make([]document.Document, 0, len(bodies))
+	for _, secret := range bodies {
+		if secret != nil && r.secrets.matches(q.kind, secret, terms) {
+			result.items, docs = append(result.items, r.secrets.cache.SecretItem(secret, q.kind, q.goType)), append(docs, secret.Doc)
+		}
+	}
+	if len(bodies) > 0 {
+		q.who.noteSecret(docs...)
+	}
+	if len(terms) > 0 && q.raw.Limit > 0 {
+		result.finishLocally(q, nil)
+	}
+	return result, nil
+}
+
+// bodiesOf gives a body for each of a List's outlines, or nil if the Secret has since left the answer.
+func (r *reader) bodiesOf(ctx context.Context, q *listQuery, outlines []cache.Item) ([]*cache.Secret, error) {
+	namespaces, err := serverNamespaces(q.kind, q.scoped, q.filter.Namespaces)
+	if err != nil || len(outlines) == 0 {
+		return nil, err
+	}
+	bodies, missing := make([]*cache.Secret, len(outlines)), map[int]cache.Identity{}
+	for i, outline := range outlines {
+		if outline.Serial == 0 { // The API server has answered in the watcher's place.
+			bodies[i] = r.secrets.cache.KeepSecret(outline.Doc)
+			continue
+		}
+		id := outline.Identity()
+		if bodies[i] = r.secrets.known(id, q.filter.Fields); bodies[i] == nil {
+			missing[i] = id
+		}
+	}
+	lacksRight := func(namespace string) bool {
+		return !r.secrets.rights.Has(ctx, rightToList(namespace, q.filter.Fields))
+	}
+	fromMemory := len(missing) < len(outlines) && outlines[0].Serial != 0
+	mayList := !fromMemory || !slices.ContainsFunc(namespaces, lacksRight)
+	if !mayList {
+		for i, outline := range outlines {
+			bodies[i], missing[i] = nil, outline.Identity()
+		}
+	}
+	if len(missing) == 0 {
+		return bodies, nil
+	}
+	matcher, err := document.Compile(q.kind.KindID, q.filter)
+	if err != nil {
+		return nil, err
+	}
+	// The API server cannot select by owner, so its list may be far longer than the answer.
+	few := len(missing) <= maxSecretGets && (len(missing) < len(outlines) || q.filter.Owner != nil)
+	if mayList && few {
+		if err := r.getBodies(ctx, q.kind, matcher, missing, bodies); !apierrors.IsForbidden(err) {
+			return bodies, err
+		}
+	}
+	return bodies, r.listBodies(ctx, q, namespaces, matcher, missing, bodies)
+}
+
+// getBodies fills in the missing bodies with a request for each.
+func (r *reader) getBodies(ctx context.Context, kind protocol.Kind, matcher document.Matcher, missing map[int]cache.Identity, bodies []*cache.Secret) error {
+	for i, id := range missing {
+		secret, err := r.secrets.fetch(ctx, kind, id.Key)
+		if ctrlclient.IgnoreNotFound(err) != nil {
+			return err
+		}
+		if err == nil && matcher.Matches(secret.Doc) {
+			bodies[i] = secret
+		}
+	}
+	return nil
+}
+
+// listBodies fills in the missing bodies with a list of each namespace.
+func (r *reader) listBodies(ctx context.Context, q *listQuery, namespaces []string, matcher document.Matcher, missing map[int]cache.Identity, bodies []*cache.Secret) error {
+	for _, namespace := range namespaces {
+		inNamespace := func(id cache.Identity) bool { return namespace == "" || id.Namespace == namespace }
+		began := time.Now()
+		list, err := r.lists.list(ctx, q.kind, namespace, q.filter)
+		if err != nil {
+			return err
+		}
+		r.secrets.rights.Prove(rightToList(namespace, q.filter.Fields), began)
+		listed := make(map[protocol.Key]*cache.Secret, len(list.items))
+		for _, item := range list.items {
+			secret := r.secrets.cache.KeepSecret(item.Doc)
+			listed[secret.Key] = secret
+		}
+		for i, id := range missing {
+			if secret := listed[id.Key]; secret != nil && matcher.Matches(secret.Doc) {
+				bodies[i] = secret
+			} else if secret == nil && inNamespace(id) {
+				r.secrets.ruleOut(id, q.filter.Fields, list.version)
+			}
+		}
+	}
+	return nil
+}
+
+// isWholeSecret is false for any Go type that may have lost some of a Secret's fields.
+func isWholeSecret(object ctrlclient.Object) bool {
+	switch object := object.(type) {
+	case *corev1.Secret:
+		return true
+	case *unstructured.Unstructured:
+		return object.GetKind() == "Secret" && object.GetAPIVersion() == "v1"
+	}
+	return false
+}
+
+// keepWritten spares the next read of a Secret that the API server has just stored and returned.
+func (b *secretBodies) keepWritten(object ctrlclient.Object, dryRun []string) {
+	// A dry run, and an update that ends a deletion, return what was never stored under that resourceVersion.
+	if len(dryRun) > 0 || object.GetDeletionTimestamp() != nil {
+		return
+	}
+	if data, err := json.Marshal(object); err == nil {
+		b.cache.KeepSecret(document.Document(data))
+	}
+}
