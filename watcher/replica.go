@@ -71,6 +71,7 @@ func (w *Watcher) withReplica(ctx context.Context, use func(context.Context, *re
 	running.Go(func() { r.crds.mirror.Run(following) })
 	running.Go(func() { r.discovery.run(following) })
 	running.Go(func() { r.followDemand(following) })
+	running.Go(func() { r.followIndexValues(following) })
 	running.Go(func() { r.tidy(following) })
 	return use(ctx, r)
 }
@@ -106,6 +107,20 @@ func (r *replica) followDemand(ctx context.Context) {
 	if awaitSteadyBus(ctx, r.conn, demandPatience) {
 		r.knowsDemand.Store(true)
 	}
+	<-ctx.Done()
+}
+
+// followIndexValues gives a standby the leader's field indexes, so that a takeover need not build them again.
+func (r *replica) followIndexValues(ctx context.Context) {
+	stop, err := r.conn.FollowIndexValues(func(values protocol.IndexValues) {
+		if r.term.Load() == nil {
+			r.objects.PostIndex(values)
+		}
+	})
+	if err != nil {
+		return // The connection is closed for good, which ends the role.
+	}
+	defer stop()
 	<-ctx.Done()
 }
 

@@ -14,6 +14,11 @@ func (c *Conn) FollowDemand(handle func(protocol.Demand)) (stop func(), _ error)
 	return listen(c, SubjectDemand, handle)
 }
 
+// FollowIndexValues calls handle with the values that workers post to the leader, until stop is called.
+func (c *Conn) FollowIndexValues(handle func(protocol.IndexValues)) (stop func(), _ error) {
+	return listen(c, SubjectIndex, handle)
+}
+
 // ServeWatcher answers the requests to the watcher for the term with an epoch, until stop is called,
 // which interrupts those that are under way and waits for them.
 //

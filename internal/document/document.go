@@ -5,6 +5,7 @@
 package document
 
 import (
+	"hash/crc64"
 	"regexp"
 	"strings"
 
@@ -65,6 +66,11 @@ func controllingOwner(references gjson.Result) protocol.Owner {
 	}
 	return protocol.Owner{}
 }
+
+var checksumTable = crc64.MakeTable(crc64.ECMA)
+
+// Checksum tells one text from another, and is the same in every process.
+func (d Document) Checksum() uint64 { return crc64.Checksum([]byte(d), checksumTable) }
 
 // Labels returns the object's labels.
 func (d Document) Labels() labels.Set {

@@ -83,19 +83,23 @@ const (
 	DelayNoWatcher  Delay = "WatcherAway"    // It does not answer, or cannot reach the API server. The reader finds this out.
 )
 
-// IndexValues posts what a worker's index function gave for some objects.
+// IndexValues posts what a worker's index function gave for some objects. Standbys take them too.
 type IndexValues struct {
+	// Watch is the one that gave the objects, and its watcher answers. Kind and UID are as in a Read.
 	Watch   WatchID      `json:"watch"`
+	Kind    KindID       `json:"kind"`
+	UID     types.UID    `json:"uid,omitempty"`
 	Index   string       `json:"index"`
 	Entries []IndexEntry `json:"entries"`
 }
 
-// IndexEntry holds the values of one object. Serial is the one that the Answer gave, so
-// that the watcher can ignore the values of an object that has changed since.
+// IndexEntry holds the values of one object. ResourceVersion and Checksum are those of the JSON that
+// the worker read, so that a watcher can ignore the values if it has another version.
 type IndexEntry struct {
-	Key    Key      `json:"key"`
-	Serial uint64   `json:"revision"`
-	Values []string `json:"values,omitempty"`
+	Key             Key      `json:"key"`
+	ResourceVersion string   `json:"resourceVersion,omitempty"`
+	Checksum        uint64   `json:"checksum"`
+	Values          []string `json:"values,omitempty"`
 }
 
 // Flush asks the watcher to answer once it has seen some writes.

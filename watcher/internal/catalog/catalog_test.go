@@ -156,6 +156,35 @@ func TestAnInstalledKindStaysEstablishedUnlessItsFirstListIsSlow(t *testing.T) {
 	f.expect(f.ReportWatch(things, 1, kinds.Established(), f.now), "things Established watch 1")
 }
 
+func TestAnOptionalWantChangesNoStateAndRestsAfterAFailure(t *testing.T) {
+	f := newFixture(t)
+	optional := protocol.Want{Ref: thingRef, Optional: true}
+	unavailable := func(reason protocol.Reason) protocol.Condition {
+		return protocol.Condition{State: protocol.Unavailable, Reason: reason}
+	}
+	after := func(wait time.Duration) Actions {
+		f.now = f.now.Add(wait)
+		return f.Tick(f.now)
+	}
+	f.expect(f.demand(optional))
+	f.expect(f.SetCRD(thingCRD(), f.now), "start 1 new", "things Established")
+	f.expect(f.ReportWatch(things, 1, kinds.Listing(), f.now))
+	if listing := f.Listing(f.now); len(listing) > 0 {
+		t.Errorf("a standby waits for %q", listing)
+	}
+	f.expect(f.ReportWatch(things, 1, unavailable(protocol.ReasonForbidden), f.now), "stop 1")
+	f.expect(after(restAfterFailure - time.Second))
+	f.expect(after(2*time.Second), "start 2")
+	f.expect(f.ReportWatch(things, 2, kinds.Established(), f.now), "things Established watch 2")
+	f.expect(f.ReportWatch(things, 2, unavailable(protocol.ReasonTooLarge), f.now), "stop 2", "things Established")
+	f.expect(after(restAfterTooLarge - time.Second))
+
+	// A controller that declares the kind waits for no rest, and is told what is wrong.
+	f.expect(f.demand(optional, protocol.Want{Ref: thingRef}), "start 3")
+	f.expect(f.ReportWatch(things, 3, unavailable(protocol.ReasonTooLarge), f.now), "things Unavailable TooLarge")
+	f.expect(f.demand(optional), "stop 3", "things Established")
+}
+
 func TestInputsThatChangeNothingGiveNoAction(t *testing.T) {
 	f := servingFixture(t)
 	f.now = f.now.Add(time.Hour)

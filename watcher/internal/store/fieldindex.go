@@ -10,16 +10,28 @@ import (
 const (
 	// indexLifetime is how long an index that nobody reads is kept.
 	indexLifetime = 24 * time.Hour
-	maxIndexes    = 32
+	// Once a kind's indexes take more than indexBudget bytes, one that nobody has read for indexRest
+	// gives way. One in use never does, since building it again would read the whole kind.
+	indexBudget = 256 << 20
+	indexRest   = 10 * time.Minute
+	// maxIndexes bounds the work that one change causes.
+	maxIndexes = 1024
+	// These estimate what an object and a value cost an index, besides the value's text.
+	bytesPerObject, bytesPerValue = 48, 80
 )
 
 // fieldIndex holds the values that one Go index function gave. The function runs in the workers,
 // so a new or changed object stays unindexed until a worker has read it and posted its values.
 type fieldIndex struct {
-	byValue   tree
-	values    map[*object][]string
-	unindexed map[*object]struct{}
-	usedAt    time.Time
+	byValue    tree
+	values     map[*object][]string
+	unindexed  map[*object]struct{}
+	usedAt     time.Time
+	valueBytes int
+}
+
+func (x *fieldIndex) bytes() int {
+	return (len(x.values)+len(x.unindexed))*bytesPerObject + x.valueBytes
 }
 
 func (x *fieldIndex) add(o *object) { x.unindexed[o] = struct{}{} }
@@ -27,6 +39,7 @@ func (x *fieldIndex) add(o *object) { x.unindexed[o] = struct{}{} }
 func (x *fieldIndex) remove(o *object) {
 	for _, value := range x.values[o] {
 		x.byValue.remove(tag{value: value}, o)
+		x.valueBytes -= bytesPerValue + len(value)
 	}
 	delete(x.values, o)
 	delete(x.unindexed, o)
@@ -47,6 +60,7 @@ func (x *fieldIndex) setValues(o *object, values []string) {
 	}
 	for _, value := range values {
 		x.byValue.add(tag{value: value}, o)
+		x.valueBytes += bytesPerValue + len(value)
 	}
 }
 
@@ -94,19 +108,38 @@ func (s *objectSet) longestUnusedIndex() string {
 
 func (s *objectSet) expireIndexes(now time.Time) {
 	maps.DeleteFunc(s.indexes, func(_ string, index *fieldIndex) bool { return now.Sub(index.usedAt) > indexLifetime })
+	total := 0
+	for _, index := range s.indexes {
+		total += index.bytes()
+	}
+	for total > indexBudget {
+		name := s.longestUnusedIndex()
+		if now.Sub(s.indexes[name].usedAt) < indexRest {
+			return
+		}
+		total -= s.indexes[name].bytes()
+		delete(s.indexes, name)
+	}
 }
 
-// PostIndex takes the index values of those objects that have not changed since a worker read them.
+// PostIndex takes the index values of those objects that are as a worker read them, from this store
+// or from another watcher's.
 func (s *Store) PostIndex(name string, entries []protocol.IndexEntry) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	index := s.objects.indexes[name]
-	if index == nil {
-		return
-	}
+	index := s.objects.useIndex(name)
 	for _, entry := range entries {
-		if o := s.objects.get(entry.Key.String()); o != nil && o.serial == entry.Serial {
+		if o := s.objects.get(entry.Key.String()); o != nil && s.isAsRead(o, entry) {
 			index.setValues(o, entry.Values)
 		}
 	}
+}
+
+// isAsRead needs the lock. The JSON of a built-in object differs between a list and a watch, so its
+// resourceVersion counts too. That of a custom object does not: a new schema can change the object and keep it.
+func (s *Store) isAsRead(o *object, entry protocol.IndexEntry) bool {
+	if !s.custom && !s.unordered && o.doc.Summary().ResourceVersion == entry.ResourceVersion {
+		return true
+	}
+	return o.doc.Checksum() == entry.Checksum
 }

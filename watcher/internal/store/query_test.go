@@ -123,13 +123,61 @@ func TestKeysComeInPagesWithTheirVersionsAndFields(t *testing.T) {
 	}
 }
 
-// index posts one value for every unindexed object of an answer, as a worker would.
-func (f *fixture) index(name string, answer protocol.Answer, keys []string, value string) {
-	var entries []protocol.IndexEntry
-	for i, key := range keys[len(keys)-answer.Unindexed:] {
-		entries = append(entries, protocol.IndexEntry{Key: protocol.Key{Name: key}, Serial: answer.Serials[len(keys)-answer.Unindexed+i], Values: []string{value}})
+// entries gives one value for each unindexed object of an answer that has just been given.
+func (f *fixture) entries(answer protocol.Answer, keys []string, value string) (entries []protocol.IndexEntry) {
+	for _, key := range keys[len(keys)-answer.Unindexed:] {
+		doc := f.objects.get(key).doc
+		entries = append(entries, protocol.IndexEntry{
+			Key: protocol.Key{Name: key}, ResourceVersion: doc.Summary().ResourceVersion, Checksum: doc.Checksum(), Values: []string{value},
+		})
 	}
-	f.PostIndex(name, entries)
+	return entries
+}
+
+// index posts those values, as a worker would.
+func (f *fixture) index(name string, answer protocol.Answer, keys []string, value string) {
+	f.PostIndex(name, f.entries(answer, keys, value))
+}
+
+func TestValuesFromAnotherStoreCountOnlyForTheSameObject(t *testing.T) {
+	read := protocol.Read{Index: "i", IndexValue: "x"}
+	for custom, wantUnindexed := range map[bool]int{false: 1, true: 2} {
+		leader := serve(Options{Custom: custom}, thing{key: "same", version: 1}, thing{key: "newer", version: 2}, thing{key: "other-text", version: 3})
+		standby := serve(Options{Custom: custom}, thing{key: "same", version: 1}, thing{key: "newer", version: 4}, thing{key: "other-text", version: 3, spec: "s"})
+		answer, keys := leader.read(t, read)
+		standby.PostIndex("i", leader.entries(answer, keys, "x"))
+		if answer, keys := standby.read(t, read); answer.Unindexed != wantUnindexed || len(keys) != 3 {
+			t.Errorf("custom %v: got %q, %d of them unindexed", custom, keys, answer.Unindexed)
+		}
+	}
+}
+
+func TestOnlyRestingIndexesGiveWayToTheBudget(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const installs = 40
+		f := serve(Options{}, thing{key: "a"})
+		large := strings.Repeat("x", indexBudget/installs)
+		// use reports whether the index was there already.
+		use := func(number int) bool {
+			time.Sleep(time.Second)
+			name := fmt.Sprint("index ", number)
+			answer, keys := f.read(t, protocol.Read{Index: name})
+			f.index(name, answer, keys, large)
+			f.Tidy()
+			return answer.Unindexed == 0
+		}
+		for round := range 2 {
+			for number := range installs {
+				if use(number) != (round == 1) {
+					t.Fatalf("round %d: index %d gave way while in use", round, number)
+				}
+			}
+		}
+		time.Sleep(indexRest)
+		if !use(2) || !use(1) || use(0) {
+			t.Error("more or less than the index unused for longest gave way")
+		}
+	})
 }
 
 func TestAnIndexFollowsItsObjects(t *testing.T) {
@@ -144,8 +192,9 @@ func TestAnIndexFollowsItsObjects(t *testing.T) {
 	}
 
 	outdated, keys := lookUp("x", 1, 1)
+	late := f.entries(outdated, keys, "x")
 	f.Put(thing{key: "a", version: 11}.doc())
-	f.index("i", outdated, keys, "x")
+	f.PostIndex("i", late)
 	current, keys := lookUp("x", 1, 1) // The values of the older version were not taken.
 
 	f.index("i", current, keys, "y")

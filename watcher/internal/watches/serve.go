@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"time"
 
+	"k8s.io/apimachinery/pkg/types"
+
 	"github.com/crdbus/crdbus/internal/document"
 	"github.com/crdbus/crdbus/internal/protocol"
 )
@@ -57,12 +59,7 @@ func (s *Set) prepare(read *protocol.Read) (*watch, document.Matcher, error) {
 	if err != nil {
 		return nil, matcher, fmt.Errorf("%w: %w", protocol.ErrMalformed, err)
 	}
-	for _, w := range s.versionsOf(read.Kind.GroupResource()) {
-		if w.kind == read.Kind && w.uid == read.UID {
-			return w, matcher, nil
-		}
-	}
-	return nil, matcher, nil
+	return s.runningFor(read.Kind, read.UID), matcher, nil
 }
 
 // Flush waits until every store that serves the marks' resources has seen them, so that the floors
@@ -128,9 +125,19 @@ func (s *Set) Changes(ctx context.Context, request protocol.ChangesRequest) (pro
 
 // PostIndex takes the index values that a worker computed.
 func (s *Set) PostIndex(values protocol.IndexValues) {
-	if w := s.identified(values.Watch); w != nil {
+	if w := s.runningFor(values.Kind, values.UID); w != nil {
 		w.store.PostIndex(values.Index, values.Entries)
 	}
+}
+
+// runningFor returns nil if no watch of that very CRD is running.
+func (s *Set) runningFor(kind protocol.KindID, uid types.UID) *watch {
+	for _, w := range s.versionsOf(kind.GroupResource()) {
+		if w.kind == kind && w.uid == uid {
+			return w
+		}
+	}
+	return nil
 }
 
 // identified returns nil for a watch that has been forgotten, or that belongs to another epoch.

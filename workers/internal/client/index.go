@@ -143,7 +143,7 @@ func storedValue(value string) string {
 // catchUpIndex evaluates the objects that an answer lists as unindexed, posts their values, and
 // returns those that match the term.
 func (w *watcherSource) catchUpIndex(ctx context.Context, term indexTerm, kind protocol.Kind, answer protocol.Answer, unindexed []cache.Item) (matching []cache.Item) {
-	const entryOverhead, valueOverhead = 64, 3 // These are the bytes that JSON puts around them.
+	const entryOverhead, valueOverhead = 128, 3 // These are the bytes that JSON puts around them, with the checksum.
 	var entries []protocol.IndexEntry
 	size := 0
 	for i, item := range unindexed {
@@ -151,8 +151,9 @@ func (w *watcherSource) catchUpIndex(ctx context.Context, term indexTerm, kind p
 		if term.matches(values) {
 			matching = append(matching, item)
 		}
-		entry := protocol.IndexEntry{Key: item.Doc.Summary().Key, Serial: item.Serial}
-		size += len(entry.Key.Namespace) + len(entry.Key.Name) + entryOverhead
+		summary := item.Doc.Summary()
+		entry := protocol.IndexEntry{Key: summary.Key, ResourceVersion: summary.ResourceVersion, Checksum: item.Doc.Checksum()}
+		size += len(entry.Key.Namespace) + len(entry.Key.Name) + len(entry.ResourceVersion) + entryOverhead
 		for _, value := range values {
 			stored := storedValue(value)
 			entry.Values = append(entry.Values, stored)
@@ -161,7 +162,7 @@ func (w *watcherSource) catchUpIndex(ctx context.Context, term indexTerm, kind p
 		entries = append(entries, entry)
 		if size > indexPostBytes || i == len(unindexed)-1 {
 			// A lost post only means that the next List evaluates these objects again.
-			_ = w.watcher.PostIndex(ctx, protocol.IndexValues{Watch: answer.Watch, Index: term.index.name, Entries: entries})
+			_ = w.watcher.PostIndex(ctx, protocol.IndexValues{Watch: answer.Watch, Kind: kind.KindID, UID: kind.UID, Index: term.index.name, Entries: entries})
 			entries, size = nil, 0
 		}
 	}
