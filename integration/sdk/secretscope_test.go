@@ -98,11 +98,8 @@ func TestNoSecretIsRequestedThatItsMetadataRulesOut(t *testing.T) {
 	r.delete(theirs)
 	write("created")
 	for by, w := range running {
-		if by == "owner" { // Its predicate sees only creations.
-			continue
-		}
 		r.await(&seen, by+" "+name+" created")
-		if by == "claim" { // A claim confines keys, and not reads.
+		if by == "claim" || by == "owner" { // These confine keys, and not reads.
 			continue
 		}
 		secret := &corev1.Secret{}

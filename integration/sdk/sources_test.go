@@ -268,7 +268,7 @@ func TestGoSourcesSeeSecretBodiesThatTheBusNeverCarries(t *testing.T) {
 		Watches(&corev1.Secret{}, handler.EnqueueRequestsFromMapFunc(func(_ context.Context, object client.Object) []reconcile.Request {
 			secret := object.(*corev1.Secret)
 			return slices.Concat(requestFor(r.namespace, string(secret.Data["target"])), requestFor(r.namespace, secret.Labels["target"]))
-		}), predicate.GenerationChangedPredicate{}).
+		})).
 		Complete(act(func(ctx context.Context, key client.ObjectKey) error {
 			var secrets corev1.SecretList
 			if err := w.Client().List(ctx, &secrets, client.MatchingFields{"target": key.Name}); err != nil {
@@ -286,7 +286,7 @@ func TestGoSourcesSeeSecretBodiesThatTheBusNeverCarries(t *testing.T) {
 	r.cluster.Apply(t, secret)
 	r.await(&keys, "first 1", "label 0")
 	r.cluster.Patch(t, secret, `{"stringData":{"target":"second"}}`)
-	r.await(&keys, "second 1")
+	r.await(&keys, "second 1", "first 0")
 	r.awaitStatus("i/widgets", "idle", func(s protocol.ControllerStatus) bool { return s.Keys.Queued+s.Keys.Running == 0 })
 	before := keys.count("label 0")
 	r.delete(secret)
@@ -300,7 +300,7 @@ func TestPredicatesOnSecretsKeepOutOthersAndLoseNoDeletion(t *testing.T) {
 	byType := predicate.NewPredicateFuncs(func(secret client.Object) bool { return secret.(*corev1.Secret).Type == ours })
 	var reconciled, watched journal
 	w := r.worker(func(o *workers.Options) { o.Instance, o.Namespaces = "i", []string{r.namespace} })
-	r.must(w.Controller("secrets").For(&corev1.Secret{}, byType, predicate.GenerationChangedPredicate{}).Complete(&reconciled))
+	r.must(w.Controller("secrets").For(&corev1.Secret{}, byType).Complete(&reconciled))
 	r.must(w.Controller("widgets").For(r.widgets.Empty()).Watches(&corev1.Secret{}, handler.Funcs{
 		DeleteFunc: func(_ context.Context, e event.DeleteEvent, q queue) {
 			q.Add(requestFor(r.namespace, e.Object.GetName())[0])
