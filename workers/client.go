@@ -12,9 +12,10 @@ import (
 	"github.com/crdbus/crdbus/workers/internal/scope"
 )
 
-// Client reads the kinds that this worker's controllers declare from the watcher, and all else,
-// Secrets included, from the API server. It writes to the API server. A List of a declared kind waits
-// while the watcher is away, or is listing the kind.
+// Client reads the kinds that this worker's controllers declare from the watcher, and all else
+// from the API server. The body of a Secret comes from the API server once for each version.
+// It writes to the API server. A List of a declared kind waits while the watcher is away, or is
+// listing the kind.
 //
 // Touching a kind that is not installed gives an error for which meta.IsNoMatchError is true, and
 // wakes the key when the kind arrives, whether or not the reconciler returns the error.
@@ -37,9 +38,9 @@ func (w *Worker) IndexField(object client.Object, field string, extract client.I
 // none. It needs no IndexField. Other clients ignore it.
 func ControlledBy(owner types.UID) client.ListOption { return busclient.ControlledBy(owner) }
 
-// SecretOutlines lets the watcher answer a metadata-only Get or List of Secrets, which otherwise
-// goes to the API server. The objects may then lack managedFields and annotations, where data can
-// hide. Other clients ignore it.
+// SecretOutlines lets the watcher alone answer a metadata-only Get or List of Secrets, which otherwise
+// needs their bodies and the right to read them. The objects may then lack managedFields and
+// annotations, where data can hide. Other clients ignore it.
 type SecretOutlines struct{}
 
 // ApplyToGet implements client.GetOption.
