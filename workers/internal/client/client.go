@@ -21,9 +21,11 @@ import (
 	"fmt"
 	"log/slog"
 	"net/http"
+	"sync"
 
 	"k8s.io/apimachinery/pkg/api/meta"
 	"k8s.io/apimachinery/pkg/runtime"
+	authorizationclient "k8s.io/client-go/kubernetes/typed/authorization/v1"
 	"k8s.io/client-go/rest"
 	ctrlclient "sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
@@ -33,6 +35,7 @@ import (
 	"github.com/crdbus/crdbus/workers/internal/catalog"
 	"github.com/crdbus/crdbus/workers/internal/mapper"
 	"github.com/crdbus/crdbus/workers/internal/objects"
+	"github.com/crdbus/crdbus/workers/internal/rights"
 	"github.com/crdbus/crdbus/workers/internal/scope"
 	"github.com/crdbus/crdbus/workers/internal/writes"
 )
@@ -94,9 +97,14 @@ func New(opts Options) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
+	// A review changes nothing, so it bypasses the write guard.
+	authorizer, err := authorizationclient.NewForConfig(opts.Config)
+	if err != nil {
+		return nil, err
+	}
 	c := &Client{
 		config: config, scheme: opts.Scheme, catalog: opts.Catalog, callers: callers,
-		watcher: newWatcherSource(opts),
+		watcher: newWatcherSource(opts, rights.New(authorizer.SelfSubjectAccessReviews())),
 		indexes: &indexes{build: opts.Build, instance: opts.Instance, log: opts.Log, shouldLog: opts.ShouldLog},
 		direct:  &reader{scheme: opts.Scheme, callers: callers, api: api, indexes: &indexes{}},
 	}
@@ -130,9 +138,12 @@ func guard(config *rest.Config, callers *callers) (*rest.Config, *http.Client, e
 	return config, httpClient, err
 }
 
-// Run flushes the writes that are made outside any task, until ctx ends.
+// Run flushes the writes that are made outside any task, and reviews the worker's rights, until ctx ends.
 func (c *Client) Run(ctx context.Context) {
 	defer c.watcher.stopped.Store(true)
+	var reviewing sync.WaitGroup
+	defer reviewing.Wait()
+	reviewing.Go(func() { c.watcher.undeclared.rights.Run(ctx) })
 	c.callers.backgroundWrites.Run(ctx, func(ctx context.Context, marks []protocol.Mark) protocol.Floors { return c.Flush(ctx, marks, "") })
 }
 

@@ -59,7 +59,7 @@ func (r *reader) list(ctx context.Context, q *listQuery) (page, error) {
 	if q.selectsNothing {
 		return page{}, nil
 	}
-	if !q.viaWatcher || q.serverOnly {
+	if q.serverOnly || (!q.viaWatcher && (q.unsupportedField != "" || !r.admitUndeclared(q.reading, "list", q.filter.Namespaces...))) {
 		return r.listFromServer(ctx, q)
 	}
 	if q.kind.IsSecret() {
@@ -98,7 +98,8 @@ func (r *reader) listPatiently(ctx context.Context, q *listQuery, matcher docume
 			return result, nil
 		}
 		delay := wait.diagnose(&q.kind, refusal)
-		if refusal == "" || delay == "" {
+		// A List of an undeclared kind is not the watcher's to answer, so it does not wait for one.
+		if refusal == "" || delay == "" || !q.viaWatcher {
 			return r.listFromServer(ctx, q)
 		}
 		overdue := wait.overdue(ctx, delay)

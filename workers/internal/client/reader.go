@@ -139,6 +139,7 @@ func (r *reader) getItem(ctx context.Context, read reading, key protocol.Key, op
 
 // getServed gives an object if the watcher can tell which version the caller must see.
 func (r *reader) getServed(ctx context.Context, read reading, key protocol.Key, filter protocol.Filter) (_ cache.Item, answered bool, _ error) {
+	read.viaWatcher = read.viaWatcher || r.admitUndeclared(read, "get", key.Namespace)
 	if read.viaWatcher && read.kind.IsSecret() {
 		return r.getSecret(ctx, read, key, filter)
 	}

@@ -6,6 +6,8 @@ import (
 	"sync"
 	"time"
 
+	"k8s.io/apimachinery/pkg/runtime/schema"
+
 	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers/internal/rights"
 )
@@ -27,29 +29,32 @@ type undeclaredKinds struct {
 	readAt map[string]map[protocol.Ref]time.Time
 }
 
-// admit notes a task's read of an undeclared kind, and reports whether the watcher may answer it.
-func (u *undeclaredKinds) admit(controller string, kind protocol.Kind, read *protocol.Read) bool {
-	if !u.permitted(kind, read) {
+// admitUndeclared reports whether the watcher may answer a read of a kind that it is not asked for
+// otherwise, and has heartbeats ask for the kind. With no namespaces, the read concerns all.
+func (r *reader) admitUndeclared(read reading, verb string, namespaces ...string) bool {
+	task := read.who.task
+	if r.watcher == nil || task == nil {
+		return false // Only a task says how fresh its reads must be.
+	}
+	u, resource := &r.watcher.undeclared, read.kind.GroupResource()
+	if !u.permitted(verb, resource, namespaces) {
 		return false
 	}
-	u.note(controller, protocol.RefOf(kind.GroupVersionKind()))
+	u.note(task.task.Controller, protocol.RefOf(read.kind.GroupVersionKind()))
 	// A watch that began after a deletion never recognises it, and would hold the read up in vain.
-	return kind.Watch != 0 && len(read.Mark.Gone) == 0
+	mark, _ := task.writes.MarkFor(resource)
+	return read.kind.Watch != 0 && len(mark.Gone) == 0
 }
 
 // permitted reports whether the API server is known to allow this worker the same read.
-func (u *undeclaredKinds) permitted(kind protocol.Kind, read *protocol.Read) bool {
-	resource := kind.GroupResource()
-	if read.IsGet() {
-		return !slices.ContainsFunc(read.Keys, func(key protocol.Key) bool { return !u.rights.Allow("get", resource, key.Namespace) })
-	}
-	if len(read.Namespaces) == 0 {
-		return u.rights.Allow("list", resource, "")
+func (u *undeclaredKinds) permitted(verb string, resource schema.GroupResource, namespaces []string) bool {
+	if len(namespaces) == 0 {
+		return u.rights.Allow(verb, resource, "")
 	}
 	allowed := true
-	for _, namespace := range read.Namespaces {
+	for _, namespace := range namespaces {
 		// Every namespace is asked about, so that one round of reviews settles them all.
-		allowed = u.rights.Allow("list", resource, namespace) && allowed
+		allowed = u.rights.Allow(verb, resource, namespace) && allowed
 	}
 	return allowed
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers/internal/cache"
 	"github.com/crdbus/crdbus/workers/internal/catalog"
+	"github.com/crdbus/crdbus/workers/internal/rights"
 )
 
 var errWatcherRefused = errors.New("the watcher cannot serve the kind now")
@@ -35,17 +36,17 @@ type watcherSource struct {
 	declared map[protocol.Ref]bool
 }
 
-func newWatcherSource(opts Options) *watcherSource {
+func newWatcherSource(opts Options, reviews *rights.Reviews) *watcherSource {
 	return &watcherSource{
 		watcher: opts.Watcher, catalog: opts.Catalog, cache: opts.Cache, traceOf: opts.TraceOf,
 		fences:     fenceHints{passed: map[schema.GroupResource]protocol.Fence{}, listed: map[string][]schema.GroupResource{}},
-		undeclared: undeclaredKinds{readAt: map[string]map[protocol.Ref]time.Time{}},
+		undeclared: undeclaredKinds{rights: reviews, readAt: map[string]map[protocol.Ref]time.Time{}},
 		waiters:    waiters{changed: opts.WaitsChanged, groups: map[waiter]waiterGroup{}},
 	}
 }
 
-// Declare replaces the set of kinds that this worker's controllers name. Only those, and the ones
-// that a reconcile has passed to WakeOn, are read from the watcher.
+// Declare replaces the set of kinds that this worker's controllers name. Those, and the ones that a
+// reconcile has passed to WakeOn, are the watcher's to answer. For any other, see undeclaredKinds.
 func (c *Client) Declare(refs []protocol.Ref) {
 	declared := make(map[protocol.Ref]bool, len(refs))
 	for _, ref := range refs {
