@@ -17,6 +17,8 @@ import (
 var kubernetesRules = json.JoinOptions(
 	jsonv1.DefaultOptionsV1(), json.MatchCaseInsensitiveNames(false), jsonv1.ReportErrorsWithLegacySemantics(false))
 
+var withStringMaps = json.JoinOptions(kubernetesRules, json.WithUnmarshalers(json.UnmarshalFunc(decodeStringMap)))
+
 // unmarshal decodes into the zero value that target points to, with the result that Kubernetes' own decoder gives.
 // It tries a much quicker one first, and leaves to Kubernetes' every error, and the types on which the two could differ.
 func unmarshal(text string, target any) error {
@@ -32,8 +34,12 @@ func decodeQuickly(text string, target any) (ok bool) {
 	if (loose && !hasOnlyShortIntegers(text)) || (!loose && !decodesAlike(reflect.TypeOf(target))) {
 		return false
 	}
+	options := withStringMaps
+	if loose {
+		options = kubernetesRules // It has no such map, and any function would slow it.
+	}
 	// The decoder works on a copy of its input, so neither it nor an UnmarshalJSON method can change the text.
-	if json.Unmarshal(unsafe.Slice(unsafe.StringData(text), len(text)), target, kubernetesRules) != nil {
+	if json.Unmarshal(unsafe.Slice(unsafe.StringData(text), len(text)), target, options) != nil {
 		return false
 	}
 	if loose {
@@ -138,4 +144,6 @@ func isOrdinary(t reflect.Type, seen map[reflect.Type]bool) bool {
 	return true
 }
 
-func implements[I any](t reflect.Type) bool { return reflect.PointerTo(t).Implements(reflect.TypeFor[I]()) }
+func implements[I any](t reflect.Type) bool {
+	return reflect.PointerTo(t).Implements(reflect.TypeFor[I]())
+}
