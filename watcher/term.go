@@ -47,6 +47,8 @@ func (r *replica) lead(ctx context.Context, term *election.Term) error {
 		return err
 	}
 	defer stopServing()
+	stopShortcut := r.conn.ServeShortcut(term.Epoch, r.maySend, r.objects)
+	defer stopShortcut()
 	running.Go(func() { sendPulses(ctx, r.conn, r.publisher) })
 
 	if !first && !r.confirmCatalog(ctx, began, eventsFound) {

@@ -44,6 +44,7 @@ type Conn struct {
 	dropped  metric.Int64Counter
 
 	toWatcher, toDispatcher interrupter
+	shortcut                *shortcut
 
 	changed notify.Broadcast
 	// closed is closed when the client will not reconnect again.
@@ -87,6 +88,7 @@ func Connect(opts Options) (*Conn, error) {
 	if c.nats, err = nats.Connect(url, settings...); err != nil {
 		return nil, fmt.Errorf("connect to NATS: %w; check NATS_URL and the NATS_* credentials", err)
 	}
+	c.shortcut = shortcutOf(c.nats)
 	return c, nil
 }
 

@@ -26,6 +26,9 @@ func (w watcherClient) Catalog(ctx context.Context) (protocol.Catalog, error) {
 }
 
 func (w watcherClient) Read(ctx context.Context, read protocol.Read) (protocol.Answer, []string, error) {
+	if answer, bodies, ok := w.conn.shortcut.tryGet(read, w.addressee()); ok && ctx.Err() == nil {
+		return answer, bodies, nil
+	}
 	return requestBodies[protocol.Answer](ctx, w.conn, SubjectRead, addressedRead{read, w.addressee()}, watcherTimeout)
 }
 

@@ -25,6 +25,7 @@ import (
 
 	"github.com/crdbus/crdbus/dispatcher"
 	"github.com/crdbus/crdbus/internal/broker"
+	"github.com/crdbus/crdbus/internal/bus"
 	"github.com/crdbus/crdbus/internal/election"
 	"github.com/crdbus/crdbus/internal/health"
 	"github.com/crdbus/crdbus/internal/kube"
@@ -108,7 +109,7 @@ func New(options Options) (_ *Operator, err error) {
 }
 
 func (o *Operator) connect(options Options, worker workers.Options) (err error) {
-	worker.NATSURL, worker.NATSOptions, worker.HTTPListen = o.broker.URL(), o.broker.ClientOptions(), ""
+	worker.NATSURL, worker.NATSOptions, worker.HTTPListen = o.broker.URL(), append(o.broker.ClientOptions(), bus.WithShortcut()), ""
 	o.watcher, err = watcher.New(watcher.Options{
 		Config: o.config, NATSURL: worker.NATSURL, NATSOptions: worker.NATSOptions,
 		Namespace: options.Namespace, MaxKindBytes: options.MaxKindBytes, Logger: worker.Logger,
