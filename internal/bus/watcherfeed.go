@@ -12,18 +12,17 @@ import (
 
 // WatcherFeed publishes a watcher's events and pulses. It drops them while leading does not hold.
 func (c *Conn) WatcherFeed(leading func() bool) protocol.Feed {
-	return watcherFeed{conn: c, leading: leading}
+	return watcherFeed{&pacer{send: func(subject string, data []byte) {
+		if leading() {
+			c.publish(subject, "", data)
+		}
+	}}}
 }
 
-type watcherFeed struct {
-	conn    *Conn
-	leading func() bool
-}
+type watcherFeed struct{ pacer *pacer }
 
 func publishIfLeading[M any](f watcherFeed, subject string, message M) {
-	if f.leading() {
-		Publish(f.conn, subject, message)
-	}
+	f.pacer.sendNow(subject, protocol.Encode(message))
 }
 
 func (f watcherFeed) ObjectPublisher(kind protocol.KindID) func(protocol.Event) string {
@@ -35,7 +34,7 @@ func (f watcherFeed) ObjectPublisher(kind protocol.KindID) func(protocol.Event) 
 		subject := subjects[event.Type]
 		event.Trace = startTrace(subject,
 			attribute.String("k8s.namespace.name", event.Object.Namespace), attribute.String("crdbus.object.name", event.Object.Name))
-		publishIfLeading(f, subject, event)
+		f.pacer.sendSoon(subject, protocol.Encode(event))
 		return event.Trace
 	}
 }

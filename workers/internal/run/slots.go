@@ -13,8 +13,9 @@ import (
 const (
 	// quickReconcile is the typical length below which a controller prefetches.
 	quickReconcile = 50 * time.Millisecond
-	// prefetchWork is how much work it prefetches for each slot, but never fewer than two keys.
-	prefetchWork = 4 * time.Millisecond
+	// prefetchWork is how much work it prefetches for each slot, but never fewer than two keys. Half of it
+	// is reported at a time, and each report leads to seven messages, so less would cost more CPU.
+	prefetchWork = 24 * time.Millisecond
 	maxPrefetch  = 256
 	// prefetchPatience is how long a key may wait for a slot before it is given back, so that a
 	// reconcile that turns out slow does not hold up keys that another worker could run.
@@ -96,7 +97,9 @@ func (s *slots) next() *task {
 		return nil
 	}
 	t := s.waiting[i]
-	s.waiting = slices.Delete(s.waiting, i, i+1)
+	// The few tasks that were passed over move up, and not the many behind.
+	copy(s.waiting[1:], s.waiting[:i])
+	s.waiting[0], s.waiting = nil, s.waiting[1:]
 	s.running[t.Key] = t
 	return t
 }
@@ -106,6 +109,9 @@ func (s *slots) end(ended endedTask, began time.Time) (_ batchState, batchNumber
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.running, ended.task.Key)
+	if s.ended == nil {
+		s.ended = make([]endedTask, 0, len(s.waiting)/2+1) // A batch is due when it is as long as the line.
+	}
 	s.ended = append(s.ended, ended)
 	s.unreported++
 	s.lastEnd = time.Now()
