@@ -81,13 +81,13 @@ func (m *metrics) observeController(o metric.Observer, ctl core.Measure) {
 // recordWaits records how long each key was queued. Time spent held for a kind does not count.
 func (m *metrics) recordWaits(ctx context.Context, delivery *core.Delivery) {
 	var controller string
-	var labels metric.MeasurementOption
+	var labels []metric.RecordOption
 	now := time.Now()
 	for i, wait := range delivery.Waits {
 		if name := delivery.Grants.Tasks[i].Controller; name != controller {
-			controller, labels = name, queueLabels(name)
+			controller, labels = name, []metric.RecordOption{queueLabels(name)}
 		}
-		m.queueWait.Record(ctx, now.Sub(wait.Queued()).Seconds(), labels)
+		m.queueWait.Record(ctx, now.Sub(wait.Queued()).Seconds(), labels...)
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync"
 	"time"
 	"unsafe"
 
@@ -23,6 +24,9 @@ const (
 	chunkPatience = 10 * time.Second
 	maxChunk      = 512 << 10
 )
+
+// replyBuffers spares each reply a buffer of its own, which would be most of a watcher's garbage.
+var replyBuffers = sync.Pool{New: func() any { return new([]byte) }}
 
 // Request asks once, and gives up when ctx ends, a message takes longer than timeout, or it is
 // interrupted.
@@ -89,13 +93,16 @@ func Respond[Reply any](c *Conn, request *nats.Msg, reply Reply, bodies ...strin
 	if !c.mayAnswer(request) {
 		return
 	}
-	chunks := &chunker{pending: append(protocol.Encode(reply), '\n'), bodies: bodies, size: maxChunk}
+	buffer := replyBuffers.Get().(*[]byte)
+	chunks := &chunker{pending: append(append((*buffer)[:0], protocol.Encode(reply)...), '\n'), bodies: bodies, size: maxChunk}
 	if limit := int(c.nats.MaxPayload()); limit > 0 {
 		chunks.size = min(maxChunk, limit/2)
 	}
 	first, last := chunks.next()
 	if last {
-		_ = request.Respond(first)
+		_ = request.Respond(first) // It has copied or sent the bytes when it returns.
+		*buffer = first
+		replyBuffers.Put(buffer)
 		return
 	}
 	c.longReplies.start(func() { c.sendChunks(request, first, chunks) })

@@ -166,6 +166,7 @@ func (s *Store) Keys(after string) (page protocol.KeysPage) {
 	if !current {
 		return protocol.KeysPage{Refused: true}
 	}
+	page.Objects = make([]protocol.Object, 0, min(objects.len(), keysPerPage))
 	everything := func(document.Document) bool { return true }
 	page.Next = fillPage(objects.each(tag{}, "", after), everything, pageSize{objects: keysPerPage}, func(o *object) {
 		page.Objects = append(page.Objects, o.doc.Summary(paths...))

@@ -48,40 +48,43 @@ const (
 // controllerMetrics makes a controller's attributes once, since making them costs more than recording.
 type controllerMetrics struct {
 	metrics
-	controller metric.MeasurementOption
-	byResult   map[string]metric.MeasurementOption
+	// These are slices because a call with a single option would allocate one.
+	controller []metric.AddOption
+	timed      []metric.RecordOption
+	byResult   map[string][]metric.AddOption
 }
 
 // of starts a controller's series at zero, since a rate cannot see the step that creates a series.
 func (m metrics) of(controller string, concurrency int) controllerMetrics {
 	ctx, name := context.Background(), attribute.String("controller", controller)
-	c := controllerMetrics{m, metric.WithAttributes(name), map[string]metric.MeasurementOption{}}
+	named := metric.WithAttributes(name)
+	c := controllerMetrics{m, []metric.AddOption{named}, []metric.RecordOption{named}, map[string][]metric.AddOption{}}
 	for _, result := range []string{resultSuccess, resultError, resultRequeue, resultRequeueAfter, resultHeld} {
-		c.byResult[result] = metric.WithAttributes(name, attribute.String("result", result))
-		m.total.Add(ctx, 0, c.byResult[result])
+		c.byResult[result] = []metric.AddOption{metric.WithAttributes(name, attribute.String("result", result))}
+		m.total.Add(ctx, 0, c.byResult[result]...)
 	}
 	for _, counter := range []metric.Int64Counter{m.errors, m.terminal, m.panics, m.timeouts} {
-		counter.Add(ctx, 0, c.controller)
+		counter.Add(ctx, 0, c.controller...)
 	}
-	m.active.Add(ctx, 0, c.controller)
-	m.concurrency.Record(ctx, int64(concurrency), c.controller)
+	m.active.Add(ctx, 0, c.controller...)
+	m.concurrency.Record(ctx, int64(concurrency), named)
 	return c
 }
 
 func (m controllerMetrics) begin(ctx context.Context) time.Time {
-	m.active.Add(ctx, 1, m.controller)
+	m.active.Add(ctx, 1, m.controller...)
 	return time.Now()
 }
 
 // end records a reconcile that ran with ctx and returned err.
 func (m controllerMetrics) end(ctx context.Context, began time.Time, report protocol.Report, err error) {
-	m.active.Add(ctx, -1, m.controller)
-	m.duration.Record(ctx, time.Since(began).Seconds(), m.controller)
+	m.active.Add(ctx, -1, m.controller...)
+	m.duration.Record(ctx, time.Since(began).Seconds(), m.timed...)
 	result := resultOf(report)
-	m.total.Add(ctx, 1, m.byResult[result])
+	m.total.Add(ctx, 1, m.byResult[result]...)
 	count := func(counter metric.Int64Counter, happened bool) {
 		if happened {
-			counter.Add(ctx, 1, m.controller)
+			counter.Add(ctx, 1, m.controller...)
 		}
 	}
 	_, panicked := errors.AsType[*panics.Error](err)

@@ -7,7 +7,6 @@ import (
 	"log/slog"
 	"time"
 
-	"github.com/go-logr/logr"
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/codes"
 	"go.opentelemetry.io/otel/trace"
@@ -38,14 +37,13 @@ func (r *reconciler) run(t *task) (protocol.Report, *client.Journal) {
 	if journal == nil {
 		return returned, nil
 	}
-	log := r.opts.Log.With("namespace", t.Key.Namespace, "name", t.Key.Name)
 	var span trace.Span
 	if telemetry.Tracing() {
 		ctx, span = r.startSpan(ctx, t)
 		defer span.End()
-		log = telemetry.WithTraceIDs(log, ctx)
 	}
-	ctx = logr.NewContextWithSlogLogger(ctx, log)
+	logging := &logContext{Context: ctx, base: r.opts.Log, key: t.Key}
+	ctx = logging
 	if r.timeout > 0 {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeoutCause(ctx, r.timeout, fmt.Errorf("the reconcile took over %s: %w", r.timeout, context.DeadlineExceeded))
@@ -78,9 +76,9 @@ func (r *reconciler) run(t *task) (protocol.Report, *client.Journal) {
 		report.Error = journal.PublicText(err)
 	}
 	if report.Outcome == protocol.Blocked {
-		r.logParked(ctx, log, report.Missing)
+		r.logParked(ctx, logging.logger(), report.Missing)
 	} else {
-		log.ErrorContext(ctx, "reconcile failed", failureDetails(t, report, journal, err)...)
+		logging.logger().ErrorContext(ctx, "reconcile failed", failureDetails(t, report, journal, err)...)
 	}
 	if span != nil {
 		span.SetStatus(codes.Error, report.Error)
