@@ -13,9 +13,8 @@ import (
 const (
 	// quickReconcile is the typical length below which a controller prefetches.
 	quickReconcile = 50 * time.Millisecond
-	// prefetchWork is how much work it prefetches for each slot, but never fewer than two keys. Half of it
-	// is reported at a time, and each report leads to seven messages, so less would cost more CPU.
-	prefetchWork = 24 * time.Millisecond
+	// prefetchWork is how much work it prefetches for each slot, but never fewer than two keys.
+	prefetchWork = 4 * time.Millisecond
 	maxPrefetch  = 256
 	// prefetchPatience is how long a key may wait for a slot before it is given back, so that a
 	// reconcile that turns out slow does not hold up keys that another worker could run.
