@@ -13,6 +13,7 @@ func init() {
 	register(row{name: "cached", about: "CPU of reconciles that read Deployments, Pods and Secrets, among 1,000 Pods, with nothing changing", run: cached})
 	register(row{name: "cached-many", about: "CPU of a List of 20 Pods by label among 10,000, with nothing changing and with a tenth changing each second", run: cachedMany})
 	register(row{name: "cached-churn", about: "CPU of the same reads while a tenth of the objects change each second, on one replica and on three", run: cachedChurn})
+	register(row{name: "cached-operators", about: "CPU of two read patterns taken from real operators, among 1,000 Pods, with nothing changing", run: cachedOperators})
 	register(row{name: "cache-full", about: "a worker's memory when it reads far more than its cache may hold", run: cacheFull})
 	register(row{name: "cache-pass", about: "a worker's memory after one pass over 100,000 objects, with its cache and without", run: cachePass})
 }
@@ -84,15 +85,15 @@ func (b *bench) withinPeer(reading reading, side readerSide, times, plus float64
 	b.target(ours <= limit, "%s: %s takes %s µs, and may take %s, %s", m.Name, side.name, figure(ours), figure(limit), allowance)
 }
 
-func (b *bench) compareQuietReadings(readings ...reading) {
-	b.compareReadings(b.estate(b.size(fewApps, 5), roundKeys), readings, oneWorker, oneManager)
+func (b *bench) compareQuietReadings(e *estate, readings ...reading) {
+	b.compareReadings(e, readings, oneWorker, oneManager)
 	for _, reading := range readings {
 		b.withinPeer(reading, oneWorker, 1.2, 60)
 	}
 }
 
 func cached(b *bench) {
-	b.compareQuietReadings(
+	b.compareQuietReadings(b.estate(b.size(fewApps, 5), roundKeys),
 		reading{pattern: load.EightDeployments, keys: roundKeys, rounds: 6},
 		reading{pattern: load.PodsByLabel, keys: roundKeys, rounds: 3},
 		reading{pattern: load.AllPods, keys: 50, rounds: 4},
@@ -100,12 +101,19 @@ func cached(b *bench) {
 	)
 }
 
+func cachedOperators(b *bench) {
+	e := b.estate(b.size(fewApps, 5), roundKeys)
+	e.indexOwners = true
+	b.compareQuietReadings(e, reading{pattern: load.PodsByOwner, keys: roundKeys, rounds: 4}, reading{pattern: load.GatewayMix, keys: roundKeys, rounds: 4})
+}
+
 func cachedMany(b *bench) {
 	e := b.estate(b.size(manyApps, 20), roundKeys)
 	quiet, churning := reading{pattern: load.PodsByLabel, keys: 1000, rounds: 3}, reading{pattern: load.PodsByLabel, keys: 500, changing: &e.Pods}
-	b.compareReadings(e, []reading{quiet, churning}, oneWorker, oneManager)
+	b.compareReadings(e, []reading{quiet, churning}, oneWorker, threeWorkers, oneManager)
 	b.withinPeer(quiet, oneWorker, 0.5, 0)
 	b.withinPeer(churning, oneWorker, 1.5, 0)
+	b.withinPeer(churning, threeWorkers, 1.5, 0)
 }
 
 func cachedChurn(b *bench) {

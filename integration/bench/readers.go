@@ -24,6 +24,8 @@ type estate struct {
 	cluster       *testbed.Cluster
 	group         string
 	apps, widgets int
+	// indexOwners has every side index the Pods by their owners.
+	indexOwners bool
 }
 
 func (b *bench) estate(appCount, widgets int) *estate {
@@ -66,7 +68,7 @@ func (b *bench) readers(t testbed.T, e *estate, side readerSide) *readers {
 	executable := testbed.Build(t, "integration/bench/reader")
 	r := &readers{fleet: b.fleet(t, load.Spec{Engine: side.engine, Concurrency: sharedConcurrency, Group: e.group}), estate: e, due: e.widgets}
 	for range side.replicas {
-		spec := load.ReaderSpec{Spec: r.spec, Apps: e.apps, CacheBytes: side.cacheBytes}
+		spec := load.ReaderSpec{Spec: r.spec, Apps: e.apps, CacheBytes: side.cacheBytes, IndexOwners: e.indexOwners}
 		spec.Listen = testbed.FreeAddress(t)
 		argument, err := json.Marshal(spec)
 		testbed.Must(t, err)

@@ -11,6 +11,10 @@ const (
 	PodsByLabel      Pattern = "Lists its 20 Pods by label"
 	AllPods          Pattern = "Lists all Pods"
 	OneSecret        Pattern = "Gets one Secret"
+	// PodsByOwner is how the CronJob controller of the Kubebuilder book finds its children.
+	PodsByOwner Pattern = "Lists its 20 Pods by an index of owners"
+	// GatewayMix is like a Gateway controller's reads: references, of which some are missing, and its own proxies.
+	GatewayMix Pattern = "Gets, misses and Lists of five kinds"
 )
 
 // An app has these objects, and one Secret, in Namespace. Its Pods have AppLabel.
@@ -42,6 +46,8 @@ type ReaderSpec struct {
 	// Apps is how many there are. The Widgets are dealt out among them.
 	Apps       int
 	CacheBytes int64
+	// IndexOwners adds the index that PodsByOwner needs.
+	IndexOwners bool
 }
 
 // Heap is what the reader says of its memory, after a collection.

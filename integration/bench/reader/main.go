@@ -91,6 +91,11 @@ func (r *reconciler) runWorker(ctx context.Context, scheme *runtime.Scheme) erro
 		return err
 	}
 	r.client = w.Client()
+	if r.IndexOwners {
+		if err := w.IndexField(&corev1.Pod{}, ownerField, ownerName); err != nil {
+			return err
+		}
+	}
 	err = w.Controller("widgets").For(&load.Widget{}).Watches(&corev1.ConfigMap{}, handler.EnqueueRequestsFromMapFunc(round)).
 		Reads(&appsv1.Deployment{}).Reads(&corev1.Pod{}).Reads(&corev1.Secret{}).Concurrency(r.Concurrency).Complete(r)
 	if err != nil {
@@ -106,6 +111,11 @@ func (r *reconciler) runManager(ctx context.Context, scheme *runtime.Scheme) err
 		return err
 	}
 	r.client = mgr.GetClient()
+	if r.IndexOwners {
+		if err := mgr.GetFieldIndexer().IndexField(ctx, &corev1.Pod{}, ownerField, ownerName); err != nil {
+			return err
+		}
+	}
 	err = ctrl.NewControllerManagedBy(mgr).For(&load.Widget{}).Watches(&corev1.ConfigMap{}, handler.EnqueueRequestsFromMapFunc(round)).
 		WithOptions(controller.Options{MaxConcurrentReconciles: r.Concurrency}).Complete(r)
 	if err != nil {
