@@ -69,7 +69,7 @@ func (c *Core) singletonStays(build *sources.Build) bool {
 func (c *Core) moveSingleton(ctl *controller, to *replica) {
 	ctl.singleton = to.name()
 	if !to.worker.Serving {
-		ctl.queue.RetryNow(c.now) // A resync would pass over the keys that are in back-off.
+		ctl.queue.RetryAllButKillers(c.now) // A resync would pass over the keys that are in back-off.
 	}
 	c.resync(ctl, "")
 }

@@ -90,8 +90,8 @@ func (q *Queue) MarkAllUnsaved() {
 type restoring struct {
 	// ran has the keys whose runs have ended, which outdates most of their records.
 	ran map[protocol.Key]struct{}
-	// retry says that RetryNow has been called.
-	retry bool
+	// retry says which back-offs have been ended.
+	retry retryScope
 }
 
 func (r *restoring) noteRun(key protocol.Key) {
@@ -151,7 +151,7 @@ func (q *Queue) Restore(record *protocol.KeyRecord, now time.Time) (current bool
 	e.lastError, e.terminal = record.Error, record.State == protocol.KeyFailed
 	e.retryAt = earliest(e.retryAt, record.RetryAt)
 	arrived := q.park(e, record.Missing)
-	if arrived || record.State == protocol.KeyGated || record.State == protocol.KeyQueued || (early.retry && !e.retryAt.IsZero()) {
+	if arrived || record.State == protocol.KeyGated || record.State == protocol.KeyQueued || early.retry.includes(e) {
 		q.markDirty(e, routine, "", now)
 	}
 	e.since = record.Since

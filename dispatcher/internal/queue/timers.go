@@ -29,12 +29,30 @@ func (q *Queue) FireDue(now time.Time) (fired bool) {
 }
 
 // RetryNow ends every back-off, also in the records yet to be restored. The keys keep their counts of attempts.
-func (q *Queue) RetryNow(now time.Time) {
+func (q *Queue) RetryNow(now time.Time) { q.retry(retryAll, now) }
+
+// RetryAllButKillers is RetryNow for when the code is the same, so that a key which has killed workers would kill again.
+func (q *Queue) RetryAllButKillers(now time.Time) { q.retry(retryAllButKillers, now) }
+
+// retryScope says which back-offs to end. Each includes the ones before it.
+type retryScope uint8
+
+const (
+	retryNone retryScope = iota
+	retryAllButKillers
+	retryAll
+)
+
+func (s retryScope) includes(e *entry) bool {
+	return s != retryNone && !e.retryAt.IsZero() && (s == retryAll || !e.kills())
+}
+
+func (q *Queue) retry(scope retryScope, now time.Time) {
 	if q.restoring != nil {
-		q.restoring.retry = true
+		q.restoring.retry = max(q.restoring.retry, scope)
 	}
 	for _, e := range slices.Clone(q.timers) {
-		if !e.retryAt.IsZero() {
+		if scope.includes(e) {
 			q.markDirty(e, routine, "", now)
 			q.settle(e)
 		}
