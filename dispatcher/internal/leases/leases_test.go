@@ -94,6 +94,15 @@ func TestAGrantThatHeartbeatsLeaveOutWasLost(t *testing.T) {
 	}
 }
 
+func TestADeathCountsAlthoughTheLastHeartbeatCrossedTheGrant(t *testing.T) {
+	table, w := newWorker()
+	l := table.Grant(w, on("a"), length)
+	hear(table, w, at(0.5))
+	if expiredAt(table, w, 2, true) != 1 || !w.FellSilentWith(l) {
+		t.Error("the key may be what killed the worker, so its lease should expire and count")
+	}
+}
+
 func TestTheDispatchersOwnAbsenceDoesNotCount(t *testing.T) {
 	table, w := newWorker()
 	table.Grant(w, on("a"), length)

@@ -176,8 +176,9 @@ func (w *Worker) Expired(now time.Time) []*Lease {
 }
 
 // FellSilentWith reports whether the worker had a lease when it was last heard, or was given it afterwards.
-// Otherwise its later heartbeats left the lease out, so the grant was lost on its way.
-func (w *Worker) FellSilentWith(l *Lease) bool { return !w.heardAt.After(l.heardAt) }
+// Otherwise its later heartbeats left the lease out, so the grant was lost on its way. The first of them
+// shows nothing, since it may have crossed the grant.
+func (w *Worker) FellSilentWith(l *Lease) bool { return w.heardAt.Sub(l.heardAt) < overdueAfter }
 
 func (w *Worker) leasesWhere(match func(*Lease) bool) (found []*Lease) {
 	for _, l := range w.leases {
