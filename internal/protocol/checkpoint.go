@@ -1,6 +1,7 @@
 package protocol
 
 import (
+	"maps"
 	"slices"
 	"time"
 
@@ -13,6 +14,8 @@ type Checkpoint struct {
 	Controller string `json:"controller"`
 	// Builds has the digests of the controller's builds, oldest first.
 	Builds []string `json:"builds"`
+	// DeclaredAt has each build's earliest declaration, by digest. The worker that made it may have left.
+	DeclaredAt map[string]time.Time `json:"declaredAt,omitempty"`
 	// Sources leaves out those whose kinds have not been served. Followed has the kinds that keys follow.
 	Sources  []SourcePosition `json:"sources,omitempty"`
 	Followed []KindPosition   `json:"followed,omitempty"`
@@ -36,7 +39,8 @@ func (c *Checkpoint) Repeats(other *Checkpoint, anyVersion bool) bool {
 	sameSource := func(p, q SourcePosition) bool {
 		return sameKind(p.KindPosition, q.KindPosition) && p.SourceState == q.SourceState && slices.Equal(p.Missing, q.Missing)
 	}
-	return slices.Equal(c.Builds, other.Builds) && c.ResyncedAt.Equal(other.ResyncedAt) && c.Singleton == other.Singleton &&
+	return slices.Equal(c.Builds, other.Builds) && maps.EqualFunc(c.DeclaredAt, other.DeclaredAt, time.Time.Equal) &&
+		c.ResyncedAt.Equal(other.ResyncedAt) && c.Singleton == other.Singleton &&
 		slices.EqualFunc(c.Sources, other.Sources, sameSource) && slices.EqualFunc(c.Followed, other.Followed, sameKind)
 }
 

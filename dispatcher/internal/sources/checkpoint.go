@@ -2,16 +2,22 @@ package sources
 
 import (
 	"cmp"
+	"maps"
 	"slices"
+	"time"
 
 	"github.com/crdbus/crdbus/internal/protocol"
 )
 
 // Checkpoint gives the sources' part of the controller's checkpoint.
 func (s *Set) Checkpoint() protocol.Checkpoint {
-	checkpoint := protocol.Checkpoint{Controller: s.name, Builds: slices.Clone(s.awaited.Builds), Sources: s.positions()}
+	checkpoint := protocol.Checkpoint{
+		Controller: s.name, Builds: slices.Clone(s.awaited.Builds), DeclaredAt: map[string]time.Time{}, Sources: s.positions(),
+	}
+	maps.Copy(checkpoint.DeclaredAt, s.awaited.DeclaredAt)
 	for _, b := range s.builds {
 		checkpoint.Builds = append(checkpoint.Builds, b.Digest)
+		checkpoint.DeclaredAt[b.Digest] = b.DeclaredAt
 	}
 	for _, kind := range s.follows.kinds {
 		if kind.placed {
@@ -57,10 +63,13 @@ func (b *Build) claimPath(r *route) string {
 // were asked for only for want of that. The set must then be refreshed. The kinds that keys follow
 // wait for RestoreInterests and InterestsRestored.
 func (s *Set) Resume(checkpoint *protocol.Checkpoint) {
-	s.awaited = protocol.Checkpoint{Builds: slices.Clone(checkpoint.Builds), Sources: slices.Clone(checkpoint.Sources)}
+	s.awaited = protocol.Checkpoint{
+		Builds: slices.Clone(checkpoint.Builds), DeclaredAt: maps.Clone(checkpoint.DeclaredAt), Sources: slices.Clone(checkpoint.Sources),
+	}
 	for _, b := range s.builds {
 		s.place(b, checkpoint.Sources)
 	}
+	s.orderBuilds()
 	for _, position := range checkpoint.Followed {
 		kind := s.followed(position.Ref)
 		kind.leave(s.name)
@@ -75,9 +84,14 @@ func (s *Set) Checkpointed(digest string) bool { return slices.Contains(s.awaite
 func (s *Set) StopAwaitingBuilds() { s.awaited = protocol.Checkpoint{} }
 
 // place gives a build's routes their positions. A new build needs a resync, but that shows no deletion.
-// So it also starts from the oldest position that another build has in the same source.
+// So it also starts from the oldest position that another build has in the same source. A build that is
+// not new gets its age back, so the builds must then be put in order.
 func (s *Set) place(b *Build, positions []protocol.SourcePosition) {
 	b.isNew = !s.Checkpointed(b.Digest)
+	if declaredAt, known := s.awaited.DeclaredAt[b.Digest]; known && declaredAt.Before(b.DeclaredAt) {
+		b.DeclaredAt = declaredAt
+	}
+	delete(s.awaited.DeclaredAt, b.Digest)
 	for i, r := range b.routes {
 		s.detach(r)
 		r.link.cursor, r.scan = cursor{}, scan{}
