@@ -1,5 +1,7 @@
 package protocol
 
+import "fmt"
+
 // KeysRequest asks for the next page of a watch's objects, without bodies or labels.
 type KeysRequest struct {
 	Watch WatchID `json:"watch"`
@@ -49,6 +51,7 @@ type ChangesRequest struct {
 	// After is a sequence.
 	After        uint64 `json:"after"`
 	AfterVersion uint64 `json:"afterVersion,omitempty"`
+	Share        Share  `json:"share,omitzero"`
 }
 
 // Changes is the first part of the reply to a ChangesRequest. Two bodies follow it for each change,
@@ -64,8 +67,37 @@ type Changes struct {
 	Version         uint64 `json:"version,omitempty"`
 	// Outlines has the index of each change whose old body is an outline.
 	Outlines []int `json:"outlines,omitempty"`
-	// Through is the sequence up to which the reply has every change.
+	// Repeats has, for each body that Pack left out, its index and that of the earlier one that it equals.
+	Repeats [][2]int `json:"repeats,omitempty"`
+	// Through is the sequence up to which the reply has every change of the share.
 	Through uint64 `json:"through"`
 	// Traces has the trace context of each change.
 	Traces []string `json:"traceparents,omitempty"`
+}
+
+// Pack empties each old body that is an earlier change's new one, so that it is sent once.
+func (c *Changes) Pack(bodies []string) {
+	newBodies := map[string]int{}
+	for old := 0; old+1 < len(bodies); old += 2 {
+		if earlier, found := newBodies[bodies[old]]; found && bodies[old] != "" {
+			bodies[old] = ""
+			c.Repeats = append(c.Repeats, [2]int{old, earlier})
+		}
+		newBodies[bodies[old+1]] = old + 1
+	}
+}
+
+// Unpack undoes Pack, and checks that each change has its two bodies.
+func (c *Changes) Unpack(bodies []string) error {
+	if len(bodies) != 2*len(c.Traces) {
+		return fmt.Errorf("%w: changes and their bodies do not pair up", ErrMalformed)
+	}
+	for _, repeat := range c.Repeats {
+		old, earlier := repeat[0], repeat[1]
+		if earlier < 0 || earlier >= old || old >= len(bodies) {
+			return fmt.Errorf("%w: body %d cannot repeat body %d", ErrMalformed, old, earlier)
+		}
+		bodies[old] = bodies[earlier]
+	}
+	return nil
 }

@@ -19,6 +19,8 @@ type RoutingTask struct {
 	AfterKey      string `json:"afterKey,omitempty"`
 	AfterSequence uint64 `json:"afterSequence,omitempty"`
 	AfterVersion  uint64 `json:"afterVersion,omitempty"`
+	// Share narrows the changes to those of some objects.
+	Share Share `json:"share,omitzero"`
 	// Finalizers are those by which a claimant keeps an object that it no longer claims.
 	Finalizers []string `json:"finalizers,omitempty"`
 }

@@ -1,6 +1,7 @@
 package core
 
 import (
+	"slices"
 	"time"
 
 	"github.com/crdbus/crdbus/dispatcher/internal/leases"
@@ -163,12 +164,22 @@ func (q requester) AskForPage(request protocol.KeysRequest) uint64 {
 	return q.core.outbox.askForPage(q.ctl.name, request)
 }
 
+func (q requester) Routers(build *sources.Build) (count int) {
+	for _, r := range q.ctl.replicas {
+		if r.build == build && q.core.mayWork(r) {
+			count++
+		}
+	}
+	return count
+}
+
 // GrantRouting chooses the replica that has waited longest. A routing task takes none of its concurrency.
-func (q requester) GrantRouting(build *sources.Build, route protocol.RoutingTask, trace string) (_ protocol.Token, granted bool) {
+func (q requester) GrantRouting(build *sources.Build, route protocol.RoutingTask, trace string, beside []protocol.Token) (_ protocol.Token, granted bool) {
 	c := q.core
 	var chosen *replica
 	for _, r := range q.ctl.replicas {
-		if r.build == build && c.mayWork(r) && (chosen == nil || r.lastGrant.Compare(chosen.lastGrant) < 0) {
+		busy := slices.ContainsFunc(beside, func(token protocol.Token) bool { return r.worker.Lease(token) != nil })
+		if r.build == build && !busy && c.mayWork(r) && (chosen == nil || r.lastGrant.Compare(chosen.lastGrant) < 0) {
 			chosen = r
 		}
 	}

@@ -52,6 +52,7 @@ const (
 	fickleWorker          fault = "a worker takes grants from a deposed leader"
 	checkpointWithoutKeys fault = "a checkpoint lacks the queued keys"
 	noCheckpoints         fault = "HELD keeps no checkpoint"
+	lastShareIsEmpty      fault = "the watcher leaves the changes of one share out"
 	undeclaredClaim       fault = "the old build declares the new build's claim"
 )
 
@@ -104,7 +105,7 @@ func newTrial(seed uint64, planted fault) *trial {
 	newRed := maps.Clone(red)
 	newRed["claims"], newRed["routed"], newRed["watches"] = "red,green", "", "Theme"
 	blue := options{"for": "Site", "owns": "Page", "watches": "Theme", "claims": "blue", "slots": "2"}
-	for _, spec := range []protocol.Controller{specOf("red", red), specOf("red", red), specOf("red", newRed), specOf("blue", blue)} {
+	for _, spec := range []protocol.Controller{specOf("red", red), specOf("red", red), specOf("red", newRed), specOf("blue", blue), specOf("blue", blue)} {
 		t.live = append(t.live, t.addWorker(fmt.Sprint(spec.Name, len(t.workers)), spec))
 	}
 	return t
@@ -121,7 +122,7 @@ func (t *trial) run() error {
 	actions := []func(){
 		t.editSite, t.editSite, t.editOther, t.deleteSite, t.toggleRequiredKind, t.changeWatcher, t.changeLeader, t.saveHeld, t.answerScans,
 		t.deliverSome, t.deliverSome, t.deliverSome, t.finishSome, t.finishSome, t.disturbWorker, t.disturbWorker, t.passTime,
-		t.storeRoster, t.disturbLeaders,
+		t.storeRoster, t.disturbLeaders, t.storm,
 	}
 	for range actionsPerTrial {
 		pick(t, actions...)()

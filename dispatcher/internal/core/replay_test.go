@@ -69,6 +69,8 @@ var (
 	follower     = protocol.Key{Name: "f"}
 )
 
+var replayedRed = options{"for": "Site", "owns": "Page", "watches": "Theme", "requires": "Route", "claims": "red,green", "routed": "", "slots": "2"}
+
 func newReplayTrial(seed uint64, planted fault) *trial {
 	t := &trial{world: newWorld(), random: rand.New(rand.NewPCG(seed, 1)), everDeleted: map[string]bool{}}
 	t.planted = planted
@@ -87,15 +89,14 @@ func newReplayTrial(seed uint64, planted fault) *trial {
 	for i, name := range slices.Concat([]string{follower.Name}, restingSites, movingSites[:2]) {
 		t.change("Site", name, func(o *protocol.Object) { editObject(o, options{"provider": []string{"red", "blue"}[i%2]}) }, false)
 	}
-	red := options{"for": "Site", "owns": "Page", "watches": "Theme", "requires": "Route", "claims": "red,green", "routed": "", "slots": "2"}
 	blue := options{"for": "Site", "owns": "Page", "watches": "Theme", "claims": "blue", "slots": "2"}
-	for _, spec := range []protocol.Controller{specOf("red", red), specOf("red", red), specOf("blue", blue)} {
+	for _, spec := range []protocol.Controller{specOf("red", replayedRed), specOf("red", replayedRed), specOf("blue", blue)} {
 		t.live = append(t.live, t.addWorker(fmt.Sprint(spec.Name, len(t.workers)), spec))
 	}
 	return t
 }
 
-func (t *trial) runReplays() error {
+func (t *trial) runReplays(moreActions ...func()) error {
 	t.pass(lease, t.finishAll)
 	warmUp := len(t.runs)
 	t.lossy = true
@@ -109,6 +110,7 @@ func (t *trial) runReplays() error {
 		func() { t.edit("Theme", "for-"+follower.Name, nil) },
 		func() { t.changeWatcherTo(pick(t, warm, lagging)) },
 	}
+	actions = append(actions, moreActions...)
 	for range actionsPerTrial {
 		pick(t, actions...)()
 		t.settle()

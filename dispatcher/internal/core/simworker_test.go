@@ -285,9 +285,13 @@ func (w *world) route(worker *simWorker, task *protocol.RoutingTask) protocol.Re
 			present(routing.Change{Object: &page.Objects[i]}, protocol.Wake{Resync: true})
 		}
 	default:
+		w.shareOf(history, task.Share)
 		routed.Through, routed.Version = history.Sequence, history.Version
 		routed.Expired, routed.DeletionsMissed = history.Expired, history.DeletionsMissed
 		for _, event := range history.Events {
+			if w.onRoute != nil {
+				w.onRoute(worker, task, event)
+			}
 			present(routing.Change{Object: &event.Object, Old: event.Old, Gone: event.Type == protocol.Deleted}, protocol.Wake{})
 		}
 	}

@@ -50,6 +50,8 @@ type world struct {
 
 	// onGrant, if set, is shown each task at the moment that the core grants it.
 	onGrant func(*simWorker, protocol.Task)
+	// onRoute, if set, is shown each change that a worker routes.
+	onRoute func(*simWorker, *protocol.RoutingTask, protocol.Event)
 	// onFinish, if set, may change the report of each reconcile.
 	onFinish func(*run, *protocol.Report)
 	runs     []*run

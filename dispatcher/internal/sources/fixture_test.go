@@ -30,6 +30,7 @@ type fixture struct {
 	claims sources.Claims
 	kind   protocol.Kind
 
+	routers  int
 	sequence uint64
 	woken    []protocol.Wake
 	// pages, tasks and replays are the requests that have been made. A request's ID is its place there, from 1.
@@ -61,10 +62,12 @@ func (f *fixture) AskForHistory(request protocol.HistoryRequest) uint64 {
 	return uint64(len(f.replays))
 }
 
-func (f *fixture) GrantRouting(_ *sources.Build, task protocol.RoutingTask, _ string) (protocol.Token, bool) {
+func (f *fixture) GrantRouting(_ *sources.Build, task protocol.RoutingTask, _ string, _ []protocol.Token) (protocol.Token, bool) {
 	f.tasks = append(f.tasks, task)
 	return protocol.Token{Count: uint64(len(f.tasks))}, true
 }
+
+func (f *fixture) Routers(*sources.Build) int { return f.routers }
 
 // recorder is a queue that only notes the wake-ups.
 type recorder struct{ woken *[]protocol.Wake }

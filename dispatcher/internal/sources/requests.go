@@ -15,8 +15,11 @@ type Requester interface {
 	// AskForHistory asks the watcher for changes. The answer goes to Replayed, with the returned ID.
 	AskForHistory(request protocol.HistoryRequest) (id uint64)
 	// GrantRouting gives a routing task to a worker of the build, if one can take it. The report goes
-	// to Routed, with the returned token.
-	GrantRouting(build *Build, task protocol.RoutingTask, trace string) (_ protocol.Token, granted bool)
+	// to Routed, with the returned token. A worker that has one of the tasks in beside does not get it,
+	// since a source's Go code need not be safe for concurrent use.
+	GrantRouting(build *Build, task protocol.RoutingTask, trace string, beside []protocol.Token) (_ protocol.Token, granted bool)
+	// Routers counts the build's workers that can take a routing task.
+	Routers(build *Build) int
 }
 
 // pending is the one request that a route may have out.
@@ -24,6 +27,8 @@ type pending struct {
 	state pendingState
 	page  uint64
 	task  protocol.Token
+	// stretch stands in for task while the changes are divided between replicas.
+	stretch *stretch
 	// overtaken has the keys that have had an event since the page was asked for. What the page says of
 	// them may be older than that event.
 	overtaken map[protocol.Key]struct{}
@@ -40,6 +45,7 @@ const (
 	awaitingHistory
 	awaitingScanTask
 	awaitingChangesTask
+	awaitingShares
 )
 
 func (p *pending) noteEvent(key protocol.Key) {
@@ -59,8 +65,12 @@ func (p *pending) answered() pending {
 func (s *Set) Advance(requester Requester, now time.Time) {
 	for _, b := range s.builds {
 		for _, r := range b.routes {
-			if r.link.state() != detached && r.pending.state == awaitingNothing && !now.Before(r.trouble.retryAt) && !now.Before(r.trouble.sparedUntil) {
+			switch {
+			case r.link.state() == detached || now.Before(r.trouble.retryAt) || now.Before(r.trouble.sparedUntil):
+			case r.pending.state == awaitingNothing:
 				s.advance(b, r, requester, now)
+			case r.pending.state == awaitingShares:
+				r.grantShares(b, requester)
 			}
 		}
 	}
@@ -78,7 +88,7 @@ func (s *Set) advance(b *Build, r *route, requester Requester, now time.Time) {
 	changesFirst := r.behind() && (!mayScan || r.pending.scannedLast)
 	switch {
 	case changesFirst && r.RoutedByWorker:
-		s.grantRouting(b, r, awaitingChangesTask, requester)
+		s.routeChanges(b, r, requester)
 	case changesFirst:
 		r.pending = pending{state: awaitingHistory, page: requester.AskForHistory(r.link.askHistory(now))}
 	case mayRead && len(r.lookups) > 0 && (!mayScan || r.pending.scannedLast):
@@ -98,11 +108,28 @@ func (r *route) askForPage(state pendingState, request protocol.KeysRequest, req
 	r.pending = pending{state: state, page: requester.AskForPage(request), overtaken: map[protocol.Key]struct{}{}}
 }
 
-func (s *Set) grantRouting(b *Build, r *route, state pendingState, requester Requester) {
-	token, granted := requester.GrantRouting(b, protocol.RoutingTask{
+func (s *Set) routeChanges(b *Build, r *route, requester Requester) {
+	divided := r.divide(b, requester)
+	if divided == nil {
+		s.grantRouting(b, r, awaitingChangesTask, requester)
+		return
+	}
+	r.pending = pending{state: awaitingShares, stretch: divided}
+	r.grantShares(b, requester)
+}
+
+// task gives the routing task for all the changes that come next.
+func (r *route) task(b *Build) protocol.RoutingTask {
+	return protocol.RoutingTask{
 		Digest: b.Digest, Source: r.index, Kind: r.link.kind, Watch: r.link.feed.watch, Finalizers: b.rules.Finalizers,
-		Scan: state == awaitingScanTask, AfterKey: r.scan.after, AfterSequence: r.link.sequence, AfterVersion: r.link.floor,
-	}, r.scan.trace)
+		AfterKey: r.scan.after, AfterSequence: r.link.sequence, AfterVersion: r.link.floor,
+	}
+}
+
+func (s *Set) grantRouting(b *Build, r *route, state pendingState, requester Requester) {
+	task := r.task(b)
+	task.Scan = state == awaitingScanTask
+	token, granted := requester.GrantRouting(b, task, r.scan.trace, nil)
 	if !granted {
 		return
 	}
@@ -168,21 +195,20 @@ func (s *Set) Routed(report *protocol.Report, keys Keys, now time.Time) (resync 
 			s.wake(wake, keys, now)
 		}
 	}
-	_, r := s.awaiting(func(p *pending) bool { return p.task == report.Token })
+	_, r := s.awaiting(func(p *pending) bool { return p.task == report.Token || p.stretch.withTask(report.Token) != nil })
 	if r == nil {
 		return false // The route has changed feeds, and takes the same changes or page from the new one.
 	}
-	wasScan := r.pending.answered().state == awaitingScanTask
 	r.yields = r.yields || (report.Routed != nil && len(report.Routed.Wakes) > 0)
 	for _, ref := range report.Missing {
 		if !slices.Contains(r.trouble.missing, ref) {
 			r.trouble.missing = append(r.trouble.missing, ref)
 		}
 	}
-	if report.Outcome != protocol.Returned && r.trouble.mayMovePast(report) {
-		resync = r.movePast(report, wasScan, now)
+	if sh := r.pending.stretch.withTask(report.Token); sh != nil {
+		resync = r.shareRouted(sh, report, now)
 	} else {
-		r.tryAgain(report, wasScan, now)
+		resync = r.taskRouted(report, now)
 	}
 	// A route that lingered for the sake of this task may now be free to move.
 	moved := s.connect(r, r.link.next)
@@ -201,21 +227,25 @@ func (r *route) tryAgain(report *protocol.Report, wasScan bool, now time.Time) {
 	}
 }
 
-// movePast takes a route past the events or the page of a task.
-func (r *route) movePast(report *protocol.Report, wasScan bool, now time.Time) (resync bool) {
-	result := report.Routed
-	r.trouble.failures, r.trouble.deaths = 0, 0
-	if report.Outcome != protocol.Done {
-		r.trouble.skip(report.Error, now)
+// taskRouted takes a route past the events or the page of its one task, unless that must be repeated.
+func (r *route) taskRouted(report *protocol.Report, now time.Time) (resync bool) {
+	wasScan := r.pending.answered().state == awaitingScanTask
+	if !r.trouble.mayMovePast(report) {
+		r.tryAgain(report, wasScan, now)
+		return false
 	}
+	r.trouble.movedPast(report, now)
 	if !wasScan {
-		r.link.pass(result.Through, result.Version, result.Expired)
-		resync = r.makeUpFor(result.Expired, result.DeletionsMissed)
-	} else if r.scan.pageDone(result.NextKey) {
+		return r.passChanges(report.Routed)
+	}
+	completed := r.scan.pageDone(report.Routed.NextKey)
+	if completed {
 		r.trouble.scanCompleted()
 	}
-	if r.trouble.repairs == 0 {
-		r.trouble.message = ""
-	}
-	return resync
+	return false
+}
+
+func (r *route) passChanges(result *protocol.Routed) (resync bool) {
+	r.link.pass(result.Through, result.Version, result.Expired)
+	return r.makeUpFor(result.Expired, result.DeletionsMissed)
 }

@@ -2,7 +2,8 @@
 // controller's builds may have which key. It guarantees:
 //
 //   - Each change is presented, in order, to every source of its kind: from the feed, or else from the
-//     watcher's history. Only if that lacks it too is a resync asked for.
+//     watcher's history. Only if that lacks it too is a resync asked for. Replicas that route one
+//     source at once keep the order of each object's changes.
 //   - A Checkpoint says how far each source has come, so that another leader can Resume from there.
 //   - A scan presents every object that exists throughout it, and never an older state than an event has.
 //   - An object goes to the builds that claim it. Another gets it only to clean up, when none does.

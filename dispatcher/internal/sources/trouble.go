@@ -66,12 +66,23 @@ func (t *trouble) countDeath(now time.Time) {
 // saw every event, and it has been tried often enough or the code is already known to fail.
 func (t *trouble) mayMovePast(report *protocol.Report) bool {
 	switch {
-	case report.Routed == nil:
+	case report.Routed == nil || report.Outcome == protocol.Returned:
 		return false
 	case report.Outcome == protocol.Done:
 		return true
 	}
 	return report.Routed.Presented && (t.repairs > 0 || t.failures+1 >= routingTries)
+}
+
+// movedPast follows a task that will not be repeated.
+func (t *trouble) movedPast(report *protocol.Report, now time.Time) {
+	t.failures, t.deaths = 0, 0
+	if report.Outcome != protocol.Done {
+		t.skip(report.Error, now)
+	}
+	if t.repairs == 0 {
+		t.message = ""
+	}
 }
 
 // skip notes that a route moves past events that it failed on.
@@ -85,7 +96,7 @@ func (t *trouble) skip(message string, now time.Time) {
 
 func (t *trouble) scanCompleted() {
 	if t.repairAt.IsZero() {
-		t.repairs = 0
+		t.repairs, t.message = 0, ""
 	}
 }
 

@@ -18,9 +18,10 @@ func (m *Mirror) History(ctx context.Context, request protocol.HistoryRequest) p
 	return page
 }
 
-// Changes gives a page of past changes with their bodies. It may ask the API server.
+// Changes gives a page of past changes with their bodies, packed. It may ask the API server.
 func (m *Mirror) Changes(ctx context.Context, request protocol.ChangesRequest) (protocol.Changes, []string) {
-	page, bodies := m.store.Changes(request.After, request.AfterVersion)
+	page, bodies := m.store.Changes(request.After, request.AfterVersion, request.Share)
+	page.Pack(bodies)
 	page.DeletionsMissed = page.DeletionsMissed && !m.bridges(ctx, request.After, request.AfterVersion)
 	return page, bodies
 }

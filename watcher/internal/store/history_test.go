@@ -155,20 +155,51 @@ func TestChangesComeInOrderWithBothBodies(t *testing.T) {
 	f.Put(first)
 	f.Put(second)
 	f.Delete(second)
-	changes, bodies := f.Changes(0, 0)
+	changes, bodies := f.Changes(0, 0, protocol.Share{})
 	want := []string{"", string(first), string(first), string(second), string(second), ""}
 	if !slices.Equal(bodies, want) || changes.Through != 3 || !slices.Equal(changes.Traces, []string{"trace 1", "trace 2", "trace 3"}) {
 		t.Errorf("got %+v with %q", changes, bodies)
 	}
-	if _, bodies := f.Changes(0, 11); !slices.Equal(bodies, want[2:]) {
+	if _, bodies := f.Changes(0, 11, protocol.Share{}); !slices.Equal(bodies, want[2:]) {
 		t.Errorf("after a version, got %q", bodies)
 	}
 
 	for range changesPerReply {
 		f.Put(first)
 	}
-	if changes, bodies := f.Changes(1, 0); changes.Through != 1+changesPerReply || len(bodies) != 2*changesPerReply {
+	if changes, bodies := f.Changes(1, 0, protocol.Share{}); changes.Through != 1+changesPerReply || len(bodies) != 2*changesPerReply {
 		t.Errorf("a full reply reaches %d with %d bodies", changes.Through, len(bodies))
+	}
+}
+
+func TestSharesHaveEachChangeOfAStretchOnceAndInOrder(t *testing.T) {
+	const objects, until = 10, 25
+	f := serve(Options{})
+	for i := range 3 * objects {
+		f.Put(thing{key: fmt.Sprint(i % objects), version: 11 + i}.doc())
+	}
+	_, whole := f.Changes(0, 0, protocol.Share{})
+	for index := range uint32(3) {
+		share := protocol.Share{Index: index, Of: 3, Until: until}
+		var want []string
+		for i := range until {
+			if share.Has(document.Document(whole[2*i+1]).Summary().Key) {
+				want = append(want, whole[2*i], whole[2*i+1])
+			}
+		}
+		changes, bodies := f.Changes(0, 0, share)
+		if changes.Through != until || changes.Version != 10+until {
+			t.Errorf("share %d reaches sequence %d and version %d", index, changes.Through, changes.Version)
+		}
+		changes.Pack(bodies)
+		for old := 0; old < len(bodies); old += 2 {
+			if bodies[old] != "" {
+				t.Errorf("share %d sends body %d twice", index, old)
+			}
+		}
+		if err := changes.Unpack(bodies); err != nil || len(want) == 0 || !slices.Equal(bodies, want) {
+			t.Errorf("share %d has %q, want %q: %v", index, bodies, want, err)
+		}
 	}
 }
 
@@ -181,7 +212,7 @@ func TestChangesThatHaveLostTheirBodiesAreGivenFromWhatIsLeft(t *testing.T) {
 		f.Put(moved)
 		f.Delete(gone)
 		f.age(bodyLifetime)
-		changes, bodies := f.Changes(0, 0)
+		changes, bodies := f.Changes(0, 0, protocol.Share{})
 		if !slices.Equal(changes.Outlines, []int{1}) || changes.Through != 4 || document.Document(bodies[2]).Summary().Owner.Name != "old" {
 			t.Fatalf("got %+v with %q", changes, bodies)
 		}
@@ -196,7 +227,7 @@ func TestADeletionBeyondTheBoundOnBodiesIsGivenAsAnOutline(t *testing.T) {
 	for i := range 3 {
 		f.Delete(thing{key: fmt.Sprint(i), version: 11 + i, owner: "o", spec: strings.Repeat("x", maxBodyBytes/3)}.doc())
 	}
-	changes, bodies := f.Changes(0, 0)
+	changes, bodies := f.Changes(0, 0, protocol.Share{})
 	if !slices.Equal(changes.Outlines, []int{0}) || changes.Through != 2 {
 		t.Fatalf("got %+v", changes)
 	}

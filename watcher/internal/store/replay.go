@@ -32,19 +32,22 @@ func (s *Store) History(afterSequence, afterVersion uint64) protocol.History {
 	return page
 }
 
-// Changes returns the same changes as History, each as an old and a new body.
-func (s *Store) Changes(afterSequence, afterVersion uint64) (protocol.Changes, []string) {
+// Changes returns the same changes as History, or a share of them, each as an old and a new body.
+func (s *Store) Changes(afterSequence, afterVersion uint64, share protocol.Share) (protocol.Changes, []string) {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	reply := changesReply{current: map[*object]bool{}}
 	page := s.walk(cursor{afterSequence, afterVersion}, func(sequence uint64, c *change) bool {
+		if !share.Whole() && !share.Has(c.outline.Value().Summary().Key) {
+			return !share.EndsBy(sequence)
+		}
 		if kept, ok := s.bodiesOf(sequence); ok {
 			reply.add(kept)
 		} else {
 			reply.addWithoutBodies(c, &s.objects)
 		}
 		reply.changes++
-		return reply.changes < changesPerReply && reply.bytes < bytesPerReply
+		return reply.changes < changesPerReply && reply.bytes < bytesPerReply && !share.EndsBy(sequence)
 	})
 	return protocol.Changes{
 		Expired: page.Expired, DeletionsMissed: page.DeletionsMissed, Through: page.Sequence, Version: page.Version,

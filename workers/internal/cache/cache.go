@@ -2,7 +2,8 @@
 //
 //   - An answer from the cache is one that the watcher would have given at some time that the reader accepts.
 //   - A cached object is never handed out, only copies of it.
-//   - It holds no more than its bound, and nothing but Secrets that has been read only once.
+//   - It holds no more than its bound, and nothing that has been read only once, but for Secrets and
+//     the objects whose updates it routes.
 //   - Bringing it up to date costs one request for a kind, whose size is bounded. An object that has
 //     not changed is neither sent nor decoded again.
 //
@@ -41,6 +42,7 @@ type Cache struct {
 }
 
 // entryKey names an answer by its query, an object by its serial, or a Secret's body by its key alone.
+// A routed object has a serial but no view.
 type entryKey struct {
 	view   *view
 	goType reflect.Type
@@ -59,6 +61,9 @@ type entry struct {
 	// An object has these.
 	key    string
 	object runtime.Object
+
+	// A routed object has an object, and the hash of its JSON.
+	digest uint64
 
 	// A Secret's body has this.
 	secret *Secret

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 
-	ctrlclient "sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/event"
 	"sigs.k8s.io/controller-runtime/pkg/predicate"
 
@@ -12,7 +11,6 @@ import (
 	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/internal/routing"
 	"github.com/crdbus/crdbus/workers/internal/client"
-	"github.com/crdbus/crdbus/workers/internal/objects"
 	"github.com/crdbus/crdbus/workers/internal/panics"
 	"github.com/crdbus/crdbus/workers/internal/scope"
 )
@@ -21,6 +19,7 @@ import (
 // through the source's predicates and handler, and collects the keys.
 type presenter struct {
 	client     *client.Client
+	decoder    client.ChangeDecoder
 	source     Source
 	kind       protocol.Kind
 	predicate  predicate.Predicate
@@ -151,8 +150,8 @@ func (p *presenter) wakesByRole(c *change) []protocol.Wake {
 func (p *presenter) wakeByRole(c *change) { p.keys.collect(p.wakesByRole(c)) }
 
 func (p *presenter) callUserCode(ctx context.Context, c *change) {
-	old, oldErr := p.decode(c.before)
-	current, currentErr := p.decode(c.after)
+	old, oldErr := p.decoder.Old(c.summary.Object.Key, c.before)
+	current, currentErr := p.decoder.New(c.summary.Object.Key, c.after, c.before != "")
 	handler := p.source.Handler
 	undecodable := currentErr != nil || (oldErr != nil && c.after == "")
 	switch {
@@ -191,16 +190,4 @@ func (p *presenter) callUserCode(ctx context.Context, c *change) {
 			handler.Delete(ctx, deletion, &p.keys)
 		}
 	}
-}
-
-// decode gives nil for no document, and for one that does not decode.
-func (p *presenter) decode(doc document.Document) (ctrlclient.Object, error) {
-	if doc == "" {
-		return nil, nil
-	}
-	object, err := objects.DecodeLike(doc, p.kind, p.source.Prototype)
-	if err != nil {
-		return nil, err
-	}
-	return object, nil
 }

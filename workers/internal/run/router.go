@@ -3,7 +3,6 @@ package run
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 
 	"github.com/go-logr/logr"
@@ -70,7 +69,8 @@ func (r *router) findKeys(ctx context.Context, t *task, journal *client.Journal)
 	forKind, _ := r.opts.Catalog.Lookup(r.spec.Sources[0].Ref)
 	p := &presenter{
 		client: r.opts.Client, source: source, kind: route.Kind, predicate: predicate.And(source.Predicates...),
-		rules: routing.Rules{Kind: forKind, Namespaces: r.spec.Namespaces, Claim: r.spec.Claim, Finalizers: route.Finalizers},
+		decoder: r.opts.Client.NewChangeDecoder(route.Kind, source.Prototype),
+		rules:   routing.Rules{Kind: forKind, Namespaces: r.spec.Namespaces, Claim: r.spec.Claim, Finalizers: route.Finalizers},
 		logSkipped: func(err error) {
 			if r.opts.ShouldLog("skip " + r.spec.Name) {
 				r.opts.Log.Error("an event was skipped", "kind", source.Ref.String(), "error", journal.Scrub(err.Error()))
@@ -115,12 +115,14 @@ func (r *router) presentPage(ctx context.Context, p *presenter, route *protocol.
 
 // presentChanges presents the changes that follow those already routed, in order.
 func (r *router) presentChanges(ctx context.Context, p *presenter, route *protocol.RoutingTask) (protocol.Routed, error) {
-	changes, bodies, err := r.opts.Watcher.Changes(ctx, protocol.ChangesRequest{Watch: route.Watch, After: route.AfterSequence, AfterVersion: route.AfterVersion})
+	changes, bodies, err := r.opts.Watcher.Changes(ctx, protocol.ChangesRequest{
+		Watch: route.Watch, After: route.AfterSequence, AfterVersion: route.AfterVersion, Share: route.Share,
+	})
 	if err != nil {
 		return protocol.Routed{}, err
 	}
-	if len(bodies) != 2*len(changes.Traces) {
-		return protocol.Routed{}, fmt.Errorf("%w: changes and their bodies do not pair up", protocol.ErrMalformed)
+	if err := changes.Unpack(bodies); err != nil {
+		return protocol.Routed{}, err
 	}
 	batch := make([]change, len(changes.Traces))
 	for i, trace := range changes.Traces {
