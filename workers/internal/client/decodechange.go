@@ -21,7 +21,7 @@ type ChangeDecoder struct {
 
 // NewChangeDecoder returns a decoder whose objects have the Go type of prototype.
 func (c *Client) NewChangeDecoder(kind protocol.Kind, prototype ctrlclient.Object) ChangeDecoder {
-	return ChangeDecoder{cache: c.opts.Cache, kind: kind, prototype: prototype}
+	return ChangeDecoder{cache: c.watcher.cache, kind: kind, prototype: prototype}
 }
 
 // Old needs no decoding if this worker was given the object's last update too.
