@@ -13,13 +13,13 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/handler"
 )
 
-// A handler that is held up lets changes pile up. Each replica's handler then waits until all three are in theirs.
+// A handler that is held up lets changes pile up. Each replica's handler then waits until several are in theirs.
 func TestReplicasRouteOneSourceAtOnceAndKeepEachObjectsOrder(t *testing.T) {
 	r := newRig(t)
 	const replicas, objects = 3, 12
 	var events, inside, keys journal
 	var overlapped atomic.Bool
-	piledUp, allInside := make(chan struct{}), make(chan struct{})
+	piledUp, severalInside := make(chan struct{}), make(chan struct{})
 	wait := func(until <-chan struct{}) {
 		select {
 		case <-until:
@@ -43,7 +43,7 @@ func TestReplicasRouteOneSourceAtOnceAndKeepEachObjectsOrder(t *testing.T) {
 				}
 				defer calls.Add(-1)
 				inside.note("replica %d", replica)
-				wait(allInside)
+				wait(severalInside)
 				name, state := e.ObjectNew.GetName(), field(e.ObjectNew, "spec.state")
 				events.note("%s: %s to %s", name, field(e.ObjectOld, "spec.state"), state)
 				q.Add(requestFor(r.namespace, name+"-"+state)[0])
@@ -77,8 +77,14 @@ func TestReplicasRouteOneSourceAtOnceAndKeepEachObjectsOrder(t *testing.T) {
 	r.put(r.gadgets, "last")
 	r.await(&heard, "last")
 	close(piledUp)
-	r.await(&inside, "replica 0", "replica 1", "replica 2")
-	close(allInside)
+	// Two are enough, since a replica whose heartbeat is late gets no share.
+	r.eventually(func() error {
+		if waiting := slices.DeleteFunc(inside.distinct(), func(note string) bool { return note == "held up" }); len(waiting) < 2 {
+			return fmt.Errorf("only %q are in their handlers", waiting)
+		}
+		return nil
+	})
+	close(severalInside)
 
 	for _, name := range names {
 		r.await(&keys, name+"-b", name+"-c", name+"-d")
