@@ -80,6 +80,6 @@ func (q *Queue) Unmet(scan uint64) (wakes []protocol.Wake) {
 			wakes = append(wakes, protocol.Wake{Key: key, UID: e.uid, Generation: e.generation, Gone: e.uid != "", Resync: e.uid == ""})
 		}
 	}
-	slices.SortFunc(wakes, func(a, b protocol.Wake) int { return a.Key.Compare(b.Key) })
+	slices.SortFunc(wakes, func(a, b protocol.Wake) int { return a.Compare(b.Key) })
 	return wakes
 }

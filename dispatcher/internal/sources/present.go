@@ -114,7 +114,7 @@ func (s *Set) sweep(b *Build, scan uint64, purpose purpose, keys Keys, now time.
 			wakes = append(wakes, protocol.Wake{Key: key, Claimed: b.claimedAs(member.value)})
 		}
 	}
-	slices.SortFunc(wakes, func(a, b protocol.Wake) int { return a.Key.Compare(b.Key) })
+	slices.SortFunc(wakes, func(a, b protocol.Wake) int { return a.Compare(b.Key) })
 	if b.Kind().GroupResource() == s.Newest().Kind().GroupResource() {
 		wakes = append(wakes, keys.Unmet(scan)...)
 	}
