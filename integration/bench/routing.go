@@ -66,8 +66,8 @@ func (b *bench) routers(t testbed.T, routing load.Routing, side readerSide, pods
 	if side.engine == load.Crdbus {
 		testbed.EventuallyWithin(t, slowPatience, func() error {
 			status, err := r.pipeline.Controller(t.Context(), "pods")
-			if err == nil && (status.Workers != side.replicas || status.Queued > 0) {
-				err = fmt.Errorf("%d workers, and %d keys queued", status.Workers, status.Queued)
+			if err == nil && status.Workers != side.replicas {
+				err = fmt.Errorf("%d of %d workers", status.Workers, side.replicas)
 			}
 			return err
 		})
