@@ -122,7 +122,8 @@ func (b *Builder) Finalizers(names ...string) *Builder {
 	return b.check(!slices.Contains(names, ""), "Finalizers: a name is empty")
 }
 
-// Concurrency sets how many keys each replica reconciles at once. The default is 1.
+// Concurrency sets how many keys each replica reconciles at once. The default is 1. A reconcile stops
+// counting once it has ignored the end of its context for over a second.
 func (b *Builder) Concurrency(n int) *Builder {
 	b.spec.Concurrency = n
 	return b.check(n >= 1, "Concurrency: %d is below 1", n)

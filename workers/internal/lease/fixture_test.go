@@ -211,6 +211,8 @@ func (w *world) Prefetch() map[string]int {
 	return w.prefetch
 }
 
+func (w *world) Hung(protocol.Lease) {}
+
 func (w *world) Resynced(_ context.Context, controller string, at time.Time) {
 	w.mu.Lock()
 	defer w.mu.Unlock()

@@ -39,7 +39,13 @@ func (h *Holder) sendHeartbeats(ctx context.Context, inbox Inbox, work Work) {
 			timer.Reset(every)
 			heartbeat := h.declare(state)
 			heartbeat.Offers, heartbeat.Problems, heartbeat.Prefetch = offers.current, problems, work.Prefetch()
+			h.leases.update(func(rules *leaseholder.Table) { rules.Send(&heartbeat, time.Now()) })
 			reply := h.exchange(ctx, heartbeat, timeout)
+			for _, listed := range heartbeat.Leases {
+				if listed.Hung {
+					work.Hung(listed.Lease)
+				}
+			}
 			if len(reply.Pending) > 0 {
 				timer.Reset(pendingPace)
 			}
@@ -91,7 +97,6 @@ func (h *Holder) declare(state State) protocol.Heartbeat {
 
 // exchange sends a heartbeat, and applies its outcome to the leases. The reply is empty if none came.
 func (h *Holder) exchange(ctx context.Context, heartbeat protocol.Heartbeat, timeout time.Duration) protocol.HeartbeatReply {
-	h.leases.update(func(rules *leaseholder.Table) { rules.Send(&heartbeat, time.Now()) })
 	reply, err := h.opts.Dispatcher.Heartbeat(ctx, heartbeat, timeout)
 	if err != nil {
 		if ctx.Err() == nil {

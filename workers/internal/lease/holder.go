@@ -48,6 +48,9 @@ type Work interface {
 	State() State
 	// Prefetch says, by controller, how many more leases than its concurrency it can take.
 	Prefetch() map[string]int
+	// Hung is told, with each heartbeat, of each task that goes on well after its context has ended.
+	// It must not block.
+	Hung(protocol.Lease)
 	// Resynced is told, after each heartbeat, when a singleton controller that this worker serves
 	// was last resynced. It must not block.
 	Resynced(_ context.Context, controller string, at time.Time)

@@ -2,8 +2,8 @@
 // through a source's predicates and handler. It guarantees:
 //
 //   - Every grant ends in exactly one report, and its Go code starts only under a lease in force.
-//   - A controller reconciles at most its concurrency of keys at once, and never one key twice at
-//     once, even while a reconcile that has lost its lease has yet to return.
+//   - A controller reconciles at most its concurrency of keys at once, besides a few that are hung.
+//   - It never runs one key twice at once, even while a reconcile that has lost its lease has yet to return.
 //   - A reconcile is reported only once the watcher has seen its writes, or else with a request for
 //     a fence. Its slot is free meanwhile, and a key that waits for a fence has none yet.
 //   - A panic in the user's code ends nothing but its own reconcile or event.
@@ -234,6 +234,14 @@ func (r *Runner) Prefetch() (prefetch map[string]int) {
 		}
 	}
 	return prefetch
+}
+
+// Hung implements lease.Work.
+func (r *Runner) Hung(hung protocol.Lease) {
+	if c := r.controller(hung.Controller); c != nil && c.slots.vacate(hung) {
+		c.opts.Log.Warn("a reconcile goes on although its context has ended; other keys get its slot", "namespace", hung.Key.Namespace, "name", hung.Key.Name)
+		r.opts.Leases.ReportPrefetch()
+	}
 }
 
 // Resynced implements lease.Work.

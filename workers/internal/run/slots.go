@@ -14,7 +14,7 @@ const (
 	// quickReconcile is the typical length below which a controller prefetches.
 	quickReconcile = 50 * time.Millisecond
 	// prefetchWork is how much work it prefetches for each slot, but never fewer than two keys.
-	prefetchWork = 4 * time.Millisecond
+	prefetchWork = 24 * time.Millisecond
 	maxPrefetch  = 256
 	// prefetchPatience is how long a key may wait for a slot before it is given back, so that a
 	// reconcile that turns out slow does not hold up keys that another worker could run.
@@ -23,6 +23,10 @@ const (
 	// Under load, that makes one flush, one report, one grant and one read serve many keys.
 	reportLinger = 25 * time.Millisecond
 )
+
+// maxHung bounds the hung reconciles that give up their slots. If many hang, the cause is not in their
+// keys, and more reconciles would only pile up.
+const maxHung = 16
 
 // slots decides when each of a controller's keys runs and when it is reported. A task is waiting,
 // then running, then ended, and then in a batch that is being flushed. It holds its lease all the
@@ -34,8 +38,10 @@ type slots struct {
 
 	mu      sync.Mutex
 	waiting []*task // They are in order of arrival.
-	// running may have a key whose lease is lost. It keeps its slot, and its key, until it returns.
+	// running may have a key whose lease is lost. It keeps its key until it returns.
 	running map[protocol.Key]*task
+	// hung has those of the running keys that have given up their slots.
+	hung []protocol.Key
 	// ended is the open batch, and batchNumber counts the batches that were taken before it.
 	ended       []endedTask
 	batchNumber uint64
@@ -80,18 +86,34 @@ func (s *slots) add(tasks []*task) (loops int, mustWatch bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.waiting = append(s.waiting, tasks...)
-	loops, mustWatch = min(len(tasks), s.concurrency-s.loops), !s.watched
+	loops, mustWatch = min(len(tasks), max(0, s.freeLoops())), !s.watched
 	s.loops += loops
 	s.watched = true
 	return loops, mustWatch
 }
 
-// next starts the oldest waiting task whose key is not running. If there is none, the loop ends.
+// freeLoops is how many more loops may run. It is negative just after a hung reconcile has returned,
+// if another has its slot. It needs the lock.
+func (s *slots) freeLoops() int { return s.concurrency + len(s.hung) - s.loops }
+
+// vacate takes the slot from a hung reconcile, and reports whether it had one.
+func (s *slots) vacate(lease protocol.Lease) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	t := s.running[lease.Key]
+	if t == nil || t.Token != lease.Token || len(s.hung) == maxHung || slices.Contains(s.hung, lease.Key) {
+		return false
+	}
+	s.hung = append(s.hung, lease.Key)
+	return true
+}
+
+// next starts the oldest waiting task whose key is not running. If there is none, or no slot, the loop ends.
 func (s *slots) next() *task {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	i := slices.IndexFunc(s.waiting, func(t *task) bool { return s.running[t.Key] == nil })
-	if i < 0 {
+	if i < 0 || s.freeLoops() < 0 {
 		s.loops--
 		return nil
 	}
@@ -108,6 +130,7 @@ func (s *slots) end(ended endedTask, began time.Time) (_ batchState, batchNumber
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.running, ended.task.Key)
+	s.hung = slices.DeleteFunc(s.hung, func(key protocol.Key) bool { return key == ended.task.Key })
 	if s.ended == nil {
 		s.ended = make([]endedTask, 0, len(s.waiting)/2+1) // A batch is due when it is as long as the line.
 	}
@@ -175,14 +198,14 @@ func (s *slots) takeOverdue() (overdue []*task, anyWaits bool) {
 func (s *slots) prefetch() int {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	count := s.unreported + min(s.fenced, maxPrefetch) // These hold a lease and no slot.
+	count := s.unreported + len(s.hung) + min(s.fenced, maxPrefetch) // These hold a lease and no slot.
 	for _, t := range s.running {
 		if t.ctx.Err() != nil {
-			count-- // This holds a slot, but the dispatcher counts no cancelled lease.
+			count-- // The dispatcher counts no cancelled lease.
 		}
 	}
 	// How quick reconciles were before a pause says little of the next ones.
-	busy := len(s.running) > 0 || time.Since(s.lastEnd) < reportLinger
+	busy := len(s.running) > len(s.hung) || time.Since(s.lastEnd) < reportLinger
 	if s.mayPrefetch && busy && s.typical < quickReconcile {
 		perSlot := max(2, int(prefetchWork/max(s.typical, time.Microsecond)))
 		count += min(maxPrefetch, s.concurrency*perSlot)

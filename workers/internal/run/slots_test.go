@@ -20,7 +20,11 @@ import (
 // addSleeper declares a controller whose keys say what to do. A key's name starts with how long its
 // reconcile takes, as in "5ms/a". With "write" in it, it writes first, and with "deaf" it ignores its context.
 func (w *world) addSleeper(spec protocol.Controller) {
-	w.add(run.Definition{Spec: spec, Reconciler: reconcile.Func(func(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
+	w.add(run.Definition{Spec: spec, Reconciler: w.sleeper()})
+}
+
+func (w *world) sleeper() reconcile.Func {
+	return func(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
 		text, _, _ := strings.Cut(request.Name, "/")
 		length, err := time.ParseDuration(text)
 		if strings.Contains(request.Name, "write") {
@@ -34,7 +38,7 @@ func (w *world) addSleeper(spec protocol.Controller) {
 		case <-ctx.Done():
 		}
 		return reconcile.Result{}, err
-	})})
+	}
 }
 
 func numbered(prefix string, count int) (names []string) {
@@ -90,7 +94,7 @@ func TestOnlyQuickAndBusyControllersPrefetch(t *testing.T) {
 	}{
 		"slow":        {protocol.Controller{}, 60 * time.Millisecond, 0, 0},
 		"quick":       {protocol.Controller{Concurrency: 3}, 10 * time.Millisecond, 6, 6},
-		"very quick":  {protocol.Controller{}, 100 * time.Microsecond, 39, 40},
+		"very quick":  {protocol.Controller{}, 600 * time.Microsecond, 39, 40},
 		"instant":     {protocol.Controller{}, 0, 256, 256},
 		"has a limit": {protocol.Controller{Limit: 5}, 0, 0, 0},
 	} {
@@ -128,6 +132,43 @@ func TestReconcileThatLostItsLeaseKeepsItsSlotAndItsKey(t *testing.T) {
 		w.equal("just before the second run, which began after it, ends", []string{}, w.takeOutcomes())
 		time.Sleep(time.Millisecond)
 		w.equal("and then", []string{key}, w.takeOutcomes())
+	})
+}
+
+func TestHungReconcileGivesUpItsSlotUntilItReturns(t *testing.T) {
+	for name, test := range map[string]struct {
+		timeout  time.Duration
+		prefetch int // The dispatcher counts a lease that has timed out, but not one that it has refused.
+		outcome  string
+	}{"it timed out": {time.Second, 1, ""}, "it lost its lease": {0, 0, " failed"}} {
+		t.Run(name, func(t *testing.T) {
+			inWorld(t, scope.Scope{}, func(w *world) {
+				w.add(run.Definition{Timeout: test.timeout, Reconciler: w.sleeper()})
+				const key = "5s/deaf"
+				if tokens := w.grant(key); test.timeout == 0 {
+					w.with(func(s *script) { s.reply.Refused = tokens })
+				}
+				time.Sleep(3 * time.Second)
+				w.equal("the prefetch", test.prefetch, w.prefetchNow())
+				w.grant("0s/other", key)
+				time.Sleep(1950 * time.Millisecond)
+				w.equal("the reports while it hangs", []string{"0s/other", key + " returned"}, w.takeOutcomes())
+
+				w.grant("900ms/first", "0s/second")
+				time.Sleep(400 * time.Millisecond)
+				w.equal("once it has returned, there is still one slot", []string{"0s/second returned", key + test.outcome}, w.takeOutcomes())
+			})
+		})
+	}
+}
+
+func TestOnlySoManyHungReconcilesGiveUpTheirSlots(t *testing.T) {
+	inWorld(t, scope.Scope{}, func(w *world) {
+		w.add(run.Definition{Spec: protocol.Controller{Concurrency: 20}, Timeout: time.Second, Reconciler: w.sleeper()})
+		w.grant(numbered("5s/deaf", 20)...)
+		time.Sleep(4 * time.Second)
+		w.equal("the prefetch", 16, w.prefetchNow())
+		time.Sleep(time.Second)
 	})
 }
 
