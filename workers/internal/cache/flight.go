@@ -28,9 +28,10 @@ func (r *Reading) Join(need Need) <-chan struct{} {
 	v, q := r.view, r.query
 	v.mu.Lock()
 	defer v.mu.Unlock()
+	r.confirms = r.complete && v.untouched(q, r.earlier.answered)
 	if f := v.flight; f != nil && f.underWay() && f.meets.covers(need) {
 		sameQuery := f.goType == q.Type && f.query == q.name()
-		if sameQuery || (r.complete && v.untouched(q, r.earlier.answered)) {
+		if sameQuery || r.confirms {
 			return f.done
 		}
 	}
@@ -40,6 +41,9 @@ func (r *Reading) Join(need Need) <-chan struct{} {
 	v.flight = r.flight
 	return nil
 }
+
+// Confirms reports whether Join found nothing wrong with the cached answer but its age.
+func (r *Reading) Confirms() bool { return r.confirms }
 
 // Abandon lets go the readings that wait for this one.
 func (r *Reading) Abandon() {

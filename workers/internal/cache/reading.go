@@ -80,7 +80,8 @@ type Reading struct {
 	// uncounted is set for a miss until it leads to a request.
 	uncounted bool
 	// flight is nil unless others may be waiting for this reading.
-	flight *flight
+	flight   *flight
+	confirms bool
 
 	met    Need
 	answer protocol.Answer

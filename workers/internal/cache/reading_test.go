@@ -68,8 +68,11 @@ func TestReadsOfOneBatchShareARequest(t *testing.T) {
 	if answered == nil {
 		t.Fatal("both ask the watcher")
 	}
-	fenced := cache.Need{Since: need.Since, Floor: 7}
-	if third, _, _, _ := c.Lookup(b, fenced); third.Join(fenced) != nil {
+	if !first.Confirms() {
+		t.Error("the request is taken for more than a confirmation")
+	}
+	higher := cache.Need{Since: need.Since, Floor: 7}
+	if third, _, _, _ := c.Lookup(b, higher); third.Join(higher) != nil {
 		t.Error("a read waits for a request that does not carry its floor")
 	}
 	answer(t, &first, 2, []uint64{1}, "")

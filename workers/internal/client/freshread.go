@@ -42,8 +42,10 @@ func (f *freshRead) lookUp(query *cache.Query) (items []cache.Item, version uint
 		if answered == nil {
 			break
 		}
+		began := time.Now()
 		select {
 		case <-answered:
+			f.who.noteBatchWait(began)
 		case <-time.After(maxCacheAge): // That request is held up by something that this read may not need.
 			return nil, 0, false
 		}
@@ -79,6 +81,14 @@ func (c caller) noteServerUse() {
 	}
 }
 
+// noteBatchWait ends a wait for a request that serves a whole batch of grants. A long one is no mere
+// round trip, and should slow the worker's intake.
+func (c caller) noteBatchWait(began time.Time) {
+	if waited := time.Since(began); c.task != nil && waited < maxCacheAge {
+		c.task.batchWait.Add(int64(waited))
+	}
+}
+
 // ask asks the watcher once. If ok is false, the answer's Delay says whether another try may succeed.
 func (f *freshRead) ask(ctx context.Context) (_ protocol.Answer, _ []cache.Item, ok bool) {
 	defer func() {
@@ -95,6 +105,9 @@ func (f *freshRead) ask(ctx context.Context) (_ protocol.Answer, _ []cache.Item,
 	}
 	if !f.reading.Begun() {
 		f.reading = w.cache.Begin(f.kind)
+	}
+	if f.reading.Confirms() {
+		defer f.who.noteBatchWait(time.Now())
 	}
 	return w.readItems(ctx, f.kind, f.read, &f.reading, f.needsJSON)
 }

@@ -58,8 +58,8 @@ type Journal struct {
 	backgroundSecrets *secrets.Handled
 
 	// requests counts the task's reads, and all that it sends to the API server.
-	requests      atomic.Int64
-	readAheadWait atomic.Int64
+	requests  atomic.Int64
+	batchWait atomic.Int64
 	// lastRequest is how long after began the task last used the API server, or zero.
 	lastRequest atomic.Int64
 	writes      writes.Log

@@ -93,7 +93,7 @@ func (j *Journal) takeReadAhead(ctx context.Context, query *cache.Query) (cache.
 	began := time.Now()
 	select {
 	case <-ahead.done:
-		j.readAheadWait.Store(int64(time.Since(began)))
+		j.batchWait.Add(int64(time.Since(began)))
 	case <-ctx.Done():
 		return cache.Item{}, false
 	}
@@ -105,5 +105,8 @@ func (j *Journal) takeReadAhead(ctx context.Context, query *cache.Query) (cache.
 	return reading.KeepOne(item), true
 }
 
-// ReadAheadWait is how long the task waited for its object to be fetched with the others.
-func (j *Journal) ReadAheadWait() time.Duration { return time.Duration(j.readAheadWait.Load()) }
+// ReadAheadWait is how long the task waited for requests that served its whole batch: the one for the
+// keys' objects, and those that confirmed the cache.
+func (j *Journal) ReadAheadWait() time.Duration {
+	return min(time.Duration(j.batchWait.Load()), time.Since(j.began)) // Waits on several goroutines may overlap.
+}
