@@ -50,8 +50,10 @@ func (b *bench) compareReadings(e *estate, readings []reading, sides ...readerSi
 		runs = append(runs, func(t testbed.T) {
 			r := b.readers(t, e, side)
 			for _, reading := range readings {
+				m := reading.measure()
+				reading.keys = b.size(reading.keys, reading.keys/20)
 				r.warmUp(reading.pattern, reading.keys)
-				b.record(reading.measure(), side.name, r.cost(func() { b.runReading(r, reading) }))
+				b.record(m, side.name, r.cost(func() { b.runReading(r, reading) }))
 			}
 		})
 	}
@@ -93,7 +95,7 @@ func (b *bench) compareQuietReadings(e *estate, readings ...reading) {
 }
 
 func cached(b *bench) {
-	b.compareQuietReadings(b.estate(b.size(fewApps, 5), roundKeys),
+	b.compareQuietReadings(b.estate(b.size(fewApps, 5), b.size(roundKeys, roundKeys/20)),
 		reading{pattern: load.EightDeployments, keys: roundKeys, rounds: 6},
 		reading{pattern: load.PodsByLabel, keys: roundKeys, rounds: 3},
 		reading{pattern: load.AllPods, keys: 50, rounds: 4},
@@ -102,13 +104,13 @@ func cached(b *bench) {
 }
 
 func cachedOperators(b *bench) {
-	e := b.estate(b.size(fewApps, 5), roundKeys)
+	e := b.estate(b.size(fewApps, 5), b.size(roundKeys, roundKeys/20))
 	e.indexOwners = true
 	b.compareQuietReadings(e, reading{pattern: load.PodsByOwner, keys: roundKeys, rounds: 4}, reading{pattern: load.GatewayMix, keys: roundKeys, rounds: 4})
 }
 
 func cachedMany(b *bench) {
-	e := b.estate(b.size(manyApps, 20), roundKeys)
+	e := b.estate(b.size(manyApps, 20), b.size(roundKeys, roundKeys/20))
 	quiet, churning := reading{pattern: load.PodsByLabel, keys: 1000, rounds: 3}, reading{pattern: load.PodsByLabel, keys: 500, changing: &e.Pods}
 	b.compareReadings(e, []reading{quiet, churning}, oneWorker, threeWorkers, oneManager)
 	b.withinPeer(quiet, oneWorker, 0.5, 0)
@@ -117,7 +119,7 @@ func cachedMany(b *bench) {
 }
 
 func cachedChurn(b *bench) {
-	e := b.estate(b.size(fewApps, 5), roundKeys)
+	e := b.estate(b.size(fewApps, 5), b.size(roundKeys, roundKeys/20))
 	readings := []reading{
 		{pattern: load.EightDeployments, keys: roundKeys, changing: &e.Deployments},
 		{pattern: load.PodsByLabel, keys: 1000, changing: &e.Pods},
