@@ -2,6 +2,7 @@ package sdk
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 	"testing"
@@ -41,6 +42,8 @@ func (r *rig) putSecret(name, value string) *corev1.Secret {
 
 func valueOf(secret client.Object) string { return string(secret.(*corev1.Secret).Data["k"]) }
 
+func byLength(secret client.Object) []string { return []string{fmt.Sprint(len(valueOf(secret)))} }
+
 // readSecrets reads the Secret a in every way, and gives the values that each way showed.
 func (r *rig) readSecrets(ctx context.Context, c client.Client) string {
 	var shown []string
@@ -75,7 +78,7 @@ func TestAnUnchangedSecretCostsNoRequest(t *testing.T) {
 	r.putSecret("a", "one")
 	r.cluster.Apply(t, &corev1.Secret{ObjectMeta: r.meta("b"), Type: "example.com/other", Data: map[string][]byte{"k": []byte("other")}})
 	w, proxy := r.proxiedWorker(r.cluster.Access)
-	r.must(w.IndexField(&corev1.Secret{}, "length", func(secret client.Object) []string { return []string{fmt.Sprint(len(valueOf(secret)))} }))
+	r.must(w.IndexField(&corev1.Secret{}, "length", byLength))
 	r.must(w.Controller("c").For(r.widgets.Empty()).Reads(&corev1.Secret{}).Complete(&journal{}))
 	r.run(w, "i/c")
 	c, ctx := w.Client(), t.Context()
@@ -107,6 +110,47 @@ func TestAnUnchangedSecretCostsNoRequest(t *testing.T) {
 
 	r.must(c.Delete(ctx, secret))
 	r.must(same(true, apierrors.IsNotFound(c.Get(ctx, r.key("a"), secret))))
+}
+
+func TestAPagedListOfSecretsFetchesEachOnce(t *testing.T) {
+	r := newRig(t)
+	var want, got []string
+	for i := range 30 {
+		want = append(want, valueOf(r.putSecret(fmt.Sprint("s", 10+i), fmt.Sprint(i))))
+	}
+	w, proxy := r.proxiedWorker(r.cluster.Access)
+	r.must(w.Controller("c").For(r.widgets.Empty()).Reads(&corev1.Secret{}).Complete(&journal{}))
+	r.run(w, "i/c")
+	var list corev1.SecretList
+	for more := true; more; more = list.Continue != "" {
+		r.must(w.Client().List(t.Context(), &list, client.Limit(12), client.Continue(list.Continue)))
+		for i := range list.Items {
+			got = append(got, valueOf(&list.Items[i]))
+		}
+	}
+	r.must(same(want, got))
+	r.must(same(1, len(proxy.Requests("/secrets"))))
+}
+
+func TestAnUnchangedSecretCostsNoRequestThoughItsKindIsUndeclared(t *testing.T) {
+	r := newRig(t)
+	r.putSecret("a", "one")
+	w, proxy := r.proxiedWorker(r.cluster.Access)
+	r.must(w.IndexField(&corev1.Secret{}, "length", byLength))
+	var seen journal
+	r.must(w.Controller("c").For(r.widgets.Empty()).ResyncEvery(time.Second).Complete(act(func(ctx context.Context, _ client.ObjectKey) error {
+		before := len(proxy.Requests("/secrets"))
+		var secret corev1.Secret
+		var list corev1.SecretList
+		err := errors.Join(w.Client().Get(ctx, r.key("a"), &secret), w.Client().List(ctx, &list, client.MatchingFields{"length": "3"}))
+		seen.note("%s, %d listed, %d requests", valueOf(&secret), len(list.Items), len(proxy.Requests("/secrets"))-before)
+		return err
+	})))
+	r.run(w, "i/c")
+	r.put(r.widgets, "w")
+	r.await(&seen, "one, 1 listed, 0 requests")
+	r.putSecret("a", "second")
+	r.await(&seen, "second, 0 listed, 0 requests")
 }
 
 func TestASecretFromMemoryIsKeptOutOfErrors(t *testing.T) {

@@ -152,6 +152,9 @@ func (r *reader) bodiesOf(ctx context.Context, q *listQuery, outlines []cache.It
 			bodies[i], missing[i] = nil, outline.Identity()
 		}
 	}
+	if paged := q.raw.Limit > 0 || q.after != ""; paged && mayList && len(missing) > maxSecretGets {
+		r.pageBodies(ctx, q, missing, bodies)
+	}
 	if len(missing) == 0 {
 		return bodies, nil
 	}
@@ -159,14 +162,36 @@ func (r *reader) bodiesOf(ctx context.Context, q *listQuery, outlines []cache.It
 	if err != nil {
 		return nil, err
 	}
-	// The API server cannot select by owner, so its list may be far longer than the answer.
-	few := len(missing) <= maxSecretGets && (len(missing) < len(outlines) || q.filter.Owner != nil)
+	// The API server cannot select by owner or by our pages, so its list may be far longer than the answer.
+	few := len(missing) <= maxSecretGets && (len(missing) < len(outlines) || q.filter.Owner != nil || q.raw.Limit > 0)
 	if mayList && few {
 		if err := r.getBodies(ctx, q.kind, matcher, missing, bodies); !apierrors.IsForbidden(err) {
 			return bodies, err
 		}
 	}
 	return bodies, r.listBodies(ctx, q, namespaces, matcher, missing, bodies)
+}
+
+// pageBodies fills in what it can of one page's missing bodies, and removes those from missing. Unlike
+// listBodies it goes on from the last page, so that a paged List of a large kind reads each Secret once.
+func (r *reader) pageBodies(ctx context.Context, q *listQuery, missing map[int]cache.Identity, bodies []*cache.Secret) {
+	var inOrder []cache.Identity
+	for i := range bodies {
+		if id, ok := missing[i]; ok {
+			inOrder = append(inOrder, id)
+		}
+	}
+	found := map[protocol.Key]document.Document{}
+	r.secrets.listPage(ctx, q.kind, q.filter, inOrder, found)
+	for i, id := range missing {
+		doc, ok := found[id.Key]
+		if ok {
+			delete(missing, i)
+		}
+		if doc != "" {
+			bodies[i] = r.secrets.cache.KeepSecret(doc)
+		}
+	}
 }
 
 // getBodies fills in the missing bodies with a request for each.
