@@ -21,7 +21,6 @@ import (
 	"fmt"
 	"log/slog"
 	"net/http"
-	"sync"
 
 	"k8s.io/apimachinery/pkg/api/meta"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -35,7 +34,6 @@ import (
 	"github.com/crdbus/crdbus/workers/internal/catalog"
 	"github.com/crdbus/crdbus/workers/internal/mapper"
 	"github.com/crdbus/crdbus/workers/internal/objects"
-	"github.com/crdbus/crdbus/workers/internal/rights"
 	"github.com/crdbus/crdbus/workers/internal/scope"
 	"github.com/crdbus/crdbus/workers/internal/writes"
 )
@@ -93,18 +91,18 @@ func New(opts Options) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
-	bodies, err := newSecretBodies(opts, api)
+	// Rights are reviewed without the write guard, which would take each review for a write.
+	unguarded := rest.CopyConfig(opts.Config)
+	unguarded.QPS, unguarded.UserAgent = config.QPS, config.UserAgent
+	reviews, err := authorizationclient.NewForConfig(unguarded)
 	if err != nil {
 		return nil, err
 	}
-	// A review changes nothing, so it bypasses the write guard.
-	authorizer, err := authorizationclient.NewForConfig(opts.Config)
-	if err != nil {
-		return nil, err
-	}
+	source := newWatcherSource(opts, reviews)
+	bodies := newSecretBodies(opts, api, source.undeclared.rightsTo(secretsResource))
 	c := &Client{
 		config: config, scheme: opts.Scheme, catalog: opts.Catalog, callers: callers,
-		watcher: newWatcherSource(opts, rights.New(authorizer.SelfSubjectAccessReviews())),
+		watcher: source,
 		indexes: &indexes{build: opts.Build, instance: opts.Instance, log: opts.Log, shouldLog: opts.ShouldLog},
 		direct:  &reader{scheme: opts.Scheme, callers: callers, api: api, indexes: &indexes{}},
 	}
@@ -138,12 +136,9 @@ func guard(config *rest.Config, callers *callers) (*rest.Config, *http.Client, e
 	return config, httpClient, err
 }
 
-// Run flushes the writes that are made outside any task, and reviews the worker's rights, until ctx ends.
+// Run flushes the writes that are made outside any task, until ctx ends.
 func (c *Client) Run(ctx context.Context) {
 	defer c.watcher.stopped.Store(true)
-	var reviewing sync.WaitGroup
-	defer reviewing.Wait()
-	reviewing.Go(func() { c.watcher.undeclared.rights.Run(ctx) })
 	c.callers.backgroundWrites.Run(ctx, func(ctx context.Context, marks []protocol.Mark) protocol.Floors { return c.Flush(ctx, marks, "") })
 }
 

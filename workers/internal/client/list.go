@@ -59,7 +59,7 @@ func (r *reader) list(ctx context.Context, q *listQuery) (page, error) {
 	if q.selectsNothing {
 		return page{}, nil
 	}
-	if q.serverOnly || (!q.viaWatcher && (q.unsupportedField != "" || !r.admitUndeclared(q.reading, "list", q.filter.Namespaces...))) {
+	if q.serverOnly || (!q.viaWatcher && !r.admitUndeclaredList(ctx, q)) {
 		return r.listFromServer(ctx, q)
 	}
 	if q.kind.IsSecret() {

@@ -17,6 +17,7 @@ import (
 	"github.com/crdbus/crdbus/internal/topics"
 	"github.com/crdbus/crdbus/workers/internal/cache"
 	"github.com/crdbus/crdbus/workers/internal/objects"
+	"github.com/crdbus/crdbus/workers/internal/rights"
 	"github.com/crdbus/crdbus/workers/internal/scope"
 )
 
@@ -139,7 +140,7 @@ func (r *reader) getItem(ctx context.Context, read reading, key protocol.Key, op
 
 // getServed gives an object if the watcher can tell which version the caller must see.
 func (r *reader) getServed(ctx context.Context, read reading, key protocol.Key, filter protocol.Filter) (_ cache.Item, answered bool, _ error) {
-	read.viaWatcher = read.viaWatcher || r.admitUndeclared(read, "get", key.Namespace)
+	read.viaWatcher = read.viaWatcher || r.admitUndeclared(ctx, read, rightTo(rights.Get, key))
 	if read.viaWatcher && read.kind.IsSecret() {
 		return r.getSecret(ctx, read, key, filter)
 	}

@@ -9,13 +9,11 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
-	authorizationclient "k8s.io/client-go/kubernetes/typed/authorization/v1"
-	"k8s.io/client-go/rest"
 
 	"github.com/crdbus/crdbus/internal/document"
 	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers/internal/cache"
-	"github.com/crdbus/crdbus/workers/internal/secrets"
+	"github.com/crdbus/crdbus/workers/internal/rights"
 )
 
 // secretBodies supplies what the watcher lacks of a Secret. The watcher's outline says which version a
@@ -24,32 +22,25 @@ import (
 type secretBodies struct {
 	api    *apiServer
 	cache  *cache.Cache
-	rights *secrets.Rights
+	rights *rights.Rights
 
 	mu sync.Mutex
 	// cursors has where each list that a resync has left unfinished goes on.
 	cursors map[listRequest]listCursor
 }
 
-// newSecretBodies reviews rights without the write guard, which would take each review for a write.
-func newSecretBodies(opts Options, api *apiServer) (*secretBodies, error) {
-	config := rest.CopyConfig(opts.Config)
-	config.QPS, config.UserAgent = api.config.QPS, api.config.UserAgent
-	reviews, err := authorizationclient.NewForConfig(config)
-	if err != nil {
-		return nil, err
-	}
-	return &secretBodies{api: api, cache: opts.Cache, rights: secrets.NewRights(reviews), cursors: map[listRequest]listCursor{}}, nil
+func newSecretBodies(opts Options, api *apiServer, secretRights *rights.Rights) *secretBodies {
+	return &secretBodies{api: api, cache: opts.Cache, rights: secretRights, cursors: map[listRequest]listCursor{}}
 }
 
-func rightTo(verb secrets.Verb, key protocol.Key) secrets.Right {
-	return secrets.Right{Verb: verb, Namespace: key.Namespace, Name: key.Name}
+func rightTo(verb rights.Verb, key protocol.Key) rights.Right {
+	return rights.Right{Verb: verb, Namespace: key.Namespace, Name: key.Name}
 }
 
 // rightToList gives the right that a list needs. The API server lets a rule with resourceNames allow a
 // list that selects one name.
-func rightToList(namespace, fieldSelector string) secrets.Right {
-	right := secrets.Right{Verb: secrets.List, Namespace: namespace}
+func rightToList(namespace, fieldSelector string) rights.Right {
+	right := rights.Right{Verb: rights.List, Namespace: namespace}
 	if fieldSelector == "" {
 		return right
 	}
@@ -69,7 +60,7 @@ func (b *secretBodies) known(id cache.Identity, fieldSelector string) *cache.Sec
 
 // get gives the version that an outline names, or a later one.
 func (b *secretBodies) get(ctx context.Context, kind protocol.Kind, id cache.Identity) (*cache.Secret, error) {
-	if secret := b.known(id, ""); secret != nil && b.rights.Has(ctx, rightTo(secrets.Get, id.Key)) {
+	if secret := b.known(id, ""); secret != nil && b.rights.Has(ctx, rightTo(rights.Get, id.Key)) {
 		return secret, nil
 	}
 	return b.fetch(ctx, kind, id.Key)
@@ -85,7 +76,7 @@ func (b *secretBodies) fetch(ctx context.Context, kind protocol.Kind, key protoc
 	if err != nil {
 		return nil, err
 	}
-	b.rights.Prove(rightTo(secrets.Get, key), began)
+	b.rights.Prove(rightTo(rights.Get, key), began)
 	return b.cache.KeepSecret(doc), nil
 }
 

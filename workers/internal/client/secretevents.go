@@ -13,7 +13,7 @@ import (
 	"github.com/crdbus/crdbus/internal/document"
 	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers/internal/cache"
-	"github.com/crdbus/crdbus/workers/internal/secrets"
+	"github.com/crdbus/crdbus/workers/internal/rights"
 )
 
 // This file finds the bodies that predicates and handlers see. An event's outlines name exact versions, and
@@ -90,7 +90,7 @@ func (c *Client) ForgetSecret(outline document.Document) {
 
 // mayRead accepts either right, since an event's body may be fetched with either.
 func (b *secretBodies) mayRead(ctx context.Context, key protocol.Key) bool {
-	return b.rights.Has(ctx, rightTo(secrets.List, key), rightTo(secrets.Get, key))
+	return b.rights.Has(ctx, rightTo(rights.List, key), rightTo(rights.Get, key))
 }
 
 // fetchAt gives a Secret as it was at a resourceVersion or, given zero, as it is. It gives "" if there was none.

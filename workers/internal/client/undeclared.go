@@ -2,11 +2,13 @@ package client
 
 import (
 	"cmp"
+	"context"
 	"slices"
 	"sync"
 	"time"
 
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	authorizationclient "k8s.io/client-go/kubernetes/typed/authorization/v1"
 
 	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers/internal/rights"
@@ -22,22 +24,24 @@ const (
 // undeclaredKinds has the kinds that tasks read although no controller names them. Heartbeats ask for
 // a watch of each. It is safe for concurrent use.
 type undeclaredKinds struct {
-	rights *rights.Reviews
+	reviews authorizationclient.AuthorizationV1Interface
 
-	mu sync.Mutex
+	mu     sync.Mutex
+	rights map[schema.GroupResource]*rights.Rights
 	// readAt says when each controller last read each kind.
 	readAt map[string]map[protocol.Ref]time.Time
 }
 
 // admitUndeclared reports whether the watcher may answer a read of a kind that it is not asked for
-// otherwise, and has heartbeats ask for the kind. With no namespaces, the read concerns all.
-func (r *reader) admitUndeclared(read reading, verb string, namespaces ...string) bool {
+// otherwise, and has heartbeats ask for the kind. needed are the rights that the API server would ask for.
+func (r *reader) admitUndeclared(ctx context.Context, read reading, needed ...rights.Right) bool {
 	task := read.who.task
 	if r.watcher == nil || task == nil {
 		return false // Only a task says how fresh its reads must be.
 	}
 	u, resource := &r.watcher.undeclared, read.kind.GroupResource()
-	if !u.permitted(verb, resource, namespaces) {
+	held := u.rightsTo(resource)
+	if slices.ContainsFunc(needed, func(right rights.Right) bool { return !held.Has(ctx, right) }) {
 		return false
 	}
 	u.note(task.task.Controller, protocol.RefOf(read.kind.GroupVersionKind()))
@@ -46,17 +50,26 @@ func (r *reader) admitUndeclared(read reading, verb string, namespaces ...string
 	return read.kind.Watch != 0 && len(mark.Gone) == 0
 }
 
-// permitted reports whether the API server is known to allow this worker the same read.
-func (u *undeclaredKinds) permitted(verb string, resource schema.GroupResource, namespaces []string) bool {
+// admitUndeclaredList leaves it to the API server to say what is wrong with a selector.
+func (r *reader) admitUndeclaredList(ctx context.Context, q *listQuery) bool {
+	namespaces := q.filter.Namespaces
 	if len(namespaces) == 0 {
-		return u.rights.Allow(verb, resource, "")
+		namespaces = []string{""}
 	}
-	allowed := true
-	for _, namespace := range namespaces {
-		// Every namespace is asked about, so that one round of reviews settles them all.
-		allowed = u.rights.Allow(verb, resource, namespace) && allowed
+	needed := make([]rights.Right, len(namespaces))
+	for i, namespace := range namespaces {
+		needed[i] = rightToList(namespace, q.filter.Fields)
 	}
-	return allowed
+	return q.unsupportedField == "" && r.admitUndeclared(ctx, q.reading, needed...)
+}
+
+func (u *undeclaredKinds) rightsTo(resource schema.GroupResource) *rights.Rights {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if u.rights[resource] == nil {
+		u.rights[resource] = rights.New(u.reviews, resource)
+	}
+	return u.rights[resource]
 }
 
 func (u *undeclaredKinds) note(controller string, ref protocol.Ref) {

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	authorizationclient "k8s.io/client-go/kubernetes/typed/authorization/v1"
 
 	"github.com/crdbus/crdbus/internal/document"
 	"github.com/crdbus/crdbus/internal/protocol"
@@ -36,12 +37,14 @@ type watcherSource struct {
 	declared map[protocol.Ref]bool
 }
 
-func newWatcherSource(opts Options, reviews *rights.Reviews) *watcherSource {
+func newWatcherSource(opts Options, reviews authorizationclient.AuthorizationV1Interface) *watcherSource {
 	return &watcherSource{
 		watcher: opts.Watcher, catalog: opts.Catalog, cache: opts.Cache, traceOf: opts.TraceOf,
-		fences:     fenceHints{passed: map[schema.GroupResource]protocol.Fence{}, listed: map[string][]schema.GroupResource{}},
-		undeclared: undeclaredKinds{rights: reviews, readAt: map[string]map[protocol.Ref]time.Time{}},
-		waiters:    waiters{changed: opts.WaitsChanged, groups: map[waiter]waiterGroup{}},
+		fences: fenceHints{passed: map[schema.GroupResource]protocol.Fence{}, listed: map[string][]schema.GroupResource{}},
+		undeclared: undeclaredKinds{
+			reviews: reviews, rights: map[schema.GroupResource]*rights.Rights{}, readAt: map[string]map[protocol.Ref]time.Time{},
+		},
+		waiters: waiters{changed: opts.WaitsChanged, groups: map[waiter]waiterGroup{}},
 	}
 }
 

@@ -1,119 +1,192 @@
-// Package rights finds out what a worker may read, so that a read from memory is one that the API
-// server would have allowed. It guarantees:
-//
-//   - A right that was revoked stops counting within a minute.
-//   - Nobody waits for a review. Until one has allowed a read, the read counts as forbidden.
-//   - Only rights that are asked about are reviewed, one at a time, and each at most twice a minute.
+// Package rights finds out what a worker may read, so that a read from memory is one that the API server
+// would have allowed. It confirms no right that the API server has not confirmed within the last 40 s.
 package rights
 
 import (
 	"context"
-	"maps"
+	"slices"
 	"sync"
 	"time"
 
 	authorizationv1 "k8s.io/api/authorization/v1"
+	rbacv1 "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
-	authorization "k8s.io/client-go/kubernetes/typed/authorization/v1"
+	authorizationclient "k8s.io/client-go/kubernetes/typed/authorization/v1"
 )
 
 const (
-	// A review counts for lifetime from when it was sent. A use after renewAfter has it repeated.
-	lifetime, renewAfter = 50 * time.Second, 30 * time.Second
-	reviewTimeout        = 10 * time.Second
-	// maxWaiting bounds the reviews that wait their turn. Any other is asked for again by a later read.
-	maxWaiting = 256
+	// rightLifetime is how long the API server's word on a right is believed. The rest of a minute is for
+	// the API server's own caches.
+	rightLifetime = 40 * time.Second
+	// failureLifetime is how long a review that failed is not repeated.
+	failureLifetime = 5 * time.Second
 )
 
-// right is a verb on every object of a resource in a namespace, or in all if that is empty.
-type right struct {
-	verb      string
-	resource  schema.GroupResource
-	namespace string
+// Verb is a way to read objects.
+type Verb string
+
+// These are the verbs that a worker reads with.
+const (
+	Get  Verb = "get"
+	List Verb = "list"
+)
+
+// Right is the right to read the objects of a resource. An empty Namespace or Name stands for all.
+type Right struct {
+	Verb            Verb
+	Namespace, Name string
 }
 
-type verdict struct {
-	allowed bool
-	// sentAt is zero until the first review has ended. pending says that another has been asked for.
-	sentAt  time.Time
-	pending bool
+// Rights knows whether the worker may read the objects of one resource. In each rightLifetime
+// it asks at most once for the cluster and twice for a namespace, for each verb. It is safe for concurrent use.
+type Rights struct {
+	reviews  authorizationclient.AuthorizationV1Interface
+	resource schema.GroupResource
+
+	mu sync.RWMutex
+	// provenUntil has the rights that the API server has shown the worker to have.
+	provenUntil map[Right]time.Time
+	// asked has the reviews, whether under way or answered.
+	asked   map[question]*review
+	sweptAt time.Time
 }
 
-// Reviews keeps the answers to SelfSubjectAccessReviews. It is safe for concurrent use.
-type Reviews struct {
-	server  authorization.SelfSubjectAccessReviewInterface
-	waiting chan right
-
-	mu       sync.Mutex
-	verdicts map[right]verdict
-	sweptAt  time.Time
+// question asks whether the worker has a right or, with byName, to which names in the namespace it has it.
+type question struct {
+	Right
+	byName bool
 }
 
-// New sends nothing until Run.
-func New(server authorization.SelfSubjectAccessReviewInterface) *Reviews {
-	return &Reviews{server: server, waiting: make(chan right, maxWaiting), verdicts: map[right]verdict{}}
+type review struct {
+	done chan struct{}
+	// until is when the question may be asked again. The mu of Rights guards it.
+	until time.Time
 }
 
-// Allow reports whether the worker is known to have a verb on every object of a resource in a
-// namespace. The empty namespace stands for all, and for a resource that has none.
-func (r *Reviews) Allow(verb string, resource schema.GroupResource, namespace string) bool {
+// New sends no request.
+func New(reviews authorizationclient.AuthorizationV1Interface, resource schema.GroupResource) *Rights {
+	return &Rights{reviews: reviews, resource: resource, provenUntil: map[Right]time.Time{}, asked: map[question]*review{}}
+}
+
+// Prove notes that the API server allowed a request, which was sent no earlier than at.
+func (r *Rights) Prove(right Right, at time.Time) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	// One review for the whole cluster spares most workers one for each namespace.
-	allowed, known := r.lookUp(right{verb, resource, ""})
-	if known && !allowed && namespace != "" {
-		allowed, _ = r.lookUp(right{verb, resource, namespace})
+	r.provenUntil[right] = at.Add(rightLifetime)
+	if at.Sub(r.sweptAt) < rightLifetime {
+		return
 	}
-	return allowed
-}
-
-// lookUp asks for a review if one is due. It needs the lock.
-func (r *Reviews) lookUp(asked right) (allowed, known bool) {
-	last := r.verdicts[asked]
-	age := time.Since(last.sentAt)
-	if age > renewAfter && !last.pending {
-		select {
-		case r.waiting <- asked:
-			last.pending = true
-			r.verdicts[asked] = last
-		default:
+	r.sweptAt = at
+	for right, until := range r.provenUntil {
+		if until.Before(at) {
+			delete(r.provenUntil, right)
 		}
 	}
-	return last.allowed && age < lifetime, age < lifetime
+	for question, review := range r.asked {
+		if review.until.Before(at) {
+			delete(r.asked, question)
+		}
+	}
 }
 
-// Run makes the reviews until ctx ends.
-func (r *Reviews) Run(ctx context.Context) {
-	for {
+// Has reports whether the worker has one of some rights. If not, or if nobody can tell, the read must go
+// to the API server, which has the last word.
+func (r *Rights) Has(ctx context.Context, anyOf ...Right) bool {
+	if slices.ContainsFunc(anyOf, r.proven) {
+		return true
+	}
+	for _, right := range anyOf {
+		inNamespace := Right{Verb: right.Verb, Namespace: right.Namespace}
+		questions := []question{{Right: Right{Verb: right.Verb}}, {Right: inNamespace}}
+		if right.Namespace != "" && right.Name != "" {
+			questions = append(questions, question{Right: inNamespace, byName: true})
+		}
+		for _, q := range questions {
+			if r.ask(ctx, q); r.proven(right) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+func (r *Rights) proven(right Right) bool {
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	now := time.Now()
+	return now.Before(r.provenUntil[Right{Verb: right.Verb}]) ||
+		now.Before(r.provenUntil[Right{Verb: right.Verb, Namespace: right.Namespace}]) || now.Before(r.provenUntil[right])
+}
+
+// ask returns once a question has a recent answer. Callers who ask at once share one request.
+func (r *Rights) ask(ctx context.Context, q question) {
+	now := time.Now()
+	r.mu.Lock()
+	latest := r.asked[q]
+	if latest != nil && now.Before(latest.until) {
+		r.mu.Unlock()
 		select {
-		case asked := <-r.waiting:
-			r.record(asked, r.review(ctx, asked))
+		case <-latest.done:
 		case <-ctx.Done():
-			return
+		}
+		return
+	}
+	latest = &review{done: make(chan struct{}), until: now.Add(rightLifetime)}
+	r.asked[q] = latest
+	r.mu.Unlock()
+	defer close(latest.done)
+
+	granted, err := r.review(ctx, q)
+	for _, right := range granted {
+		r.Prove(right, now)
+	}
+	if err != nil {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		latest.until = now
+		if ctx.Err() == nil { // The end of this caller's time says nothing of the API server.
+			latest.until = time.Now().Add(failureLifetime)
 		}
 	}
 }
 
-// review takes a failure for a denial, which only sends reads to the API server.
-func (r *Reviews) review(ctx context.Context, asked right) verdict {
-	ctx, cancel := context.WithTimeout(ctx, reviewTimeout)
-	defer cancel()
-	sentAt := time.Now()
-	review, err := r.server.Create(ctx, &authorizationv1.SelfSubjectAccessReview{
+func (r *Rights) review(ctx context.Context, q question) (granted []Right, _ error) {
+	if q.byName {
+		return r.reviewNames(ctx, q.Right)
+	}
+	answer, err := r.reviews.SelfSubjectAccessReviews().Create(ctx, &authorizationv1.SelfSubjectAccessReview{
 		Spec: authorizationv1.SelfSubjectAccessReviewSpec{ResourceAttributes: &authorizationv1.ResourceAttributes{
-			Verb: asked.verb, Group: asked.resource.Group, Resource: asked.resource.Resource, Namespace: asked.namespace,
+			Verb: string(q.Verb), Group: r.resource.Group, Resource: r.resource.Resource, Namespace: q.Namespace,
 		}},
 	}, metav1.CreateOptions{})
-	return verdict{allowed: err == nil && review.Status.Allowed, sentAt: sentAt}
+	if err != nil || !answer.Status.Allowed {
+		return nil, err
+	}
+	return []Right{q.Right}, nil
 }
 
-func (r *Reviews) record(asked right, answer verdict) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.verdicts[asked] = answer
-	if time.Since(r.sweptAt) > lifetime {
-		r.sweptAt = time.Now()
-		maps.DeleteFunc(r.verdicts, func(_ right, v verdict) bool { return !v.pending && time.Since(v.sentAt) > lifetime })
+// reviewNames finds the rights that rules give by resourceNames. It believes no incomplete answer,
+// since an authorizer that cannot list its rules may deny what another's rules allow.
+func (r *Rights) reviewNames(ctx context.Context, right Right) (granted []Right, _ error) {
+	answer, err := r.reviews.SelfSubjectRulesReviews().Create(ctx, &authorizationv1.SelfSubjectRulesReview{
+		Spec: authorizationv1.SelfSubjectRulesReviewSpec{Namespace: right.Namespace},
+	}, metav1.CreateOptions{})
+	if err != nil || answer.Status.Incomplete {
+		return nil, err
 	}
+	covers := func(values []string, wanted string) bool {
+		return slices.Contains(values, wanted) || slices.Contains(values, rbacv1.ResourceAll)
+	}
+	for _, rule := range answer.Status.ResourceRules {
+		if !covers(rule.Verbs, string(right.Verb)) || !covers(rule.APIGroups, r.resource.Group) || !covers(rule.Resources, r.resource.Resource) {
+			continue
+		}
+		for _, name := range rule.ResourceNames {
+			if name != "" {
+				granted = append(granted, Right{right.Verb, right.Namespace, name})
+			}
+		}
+	}
+	return granted, nil
 }

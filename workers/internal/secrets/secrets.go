@@ -1,8 +1,5 @@
-// Package secrets guards the Secrets in a worker's memory. It guarantees:
-//
-//   - Handled remembers which Secrets some code has touched, so that their data can be kept out of what
-//     is logged or published about that code.
-//   - Rights confirms no right that the API server has not confirmed within the last 40 s.
+// Package secrets remembers which Secrets some code has handled, so that their data can be kept
+// out of what is logged or published about that code.
 package secrets
 
 import (

@@ -1,4 +1,4 @@
-package secrets_test
+package rights
 
 import (
 	"errors"
@@ -9,10 +9,9 @@ import (
 
 	authorizationv1 "k8s.io/api/authorization/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/client-go/kubernetes/typed/authorization/v1/fake"
 	clienttesting "k8s.io/client-go/testing"
-
-	"github.com/crdbus/crdbus/workers/internal/secrets"
 )
 
 // authorizer allows the namespace "open", and in any other gives its rules.
@@ -22,7 +21,7 @@ type authorizer struct {
 	err   error
 }
 
-func newAuthorizer() (*authorizer, *secrets.Rights) {
+func newAuthorizer() (*authorizer, *Rights) {
 	a := &authorizer{}
 	a.AddReactor("create", "*", func(action clienttesting.Action) (bool, runtime.Object, error) {
 		object := action.(clienttesting.CreateAction).GetObject()
@@ -34,14 +33,14 @@ func newAuthorizer() (*authorizer, *secrets.Rights) {
 		}
 		return true, object, a.err
 	})
-	return a, secrets.NewRights(&fake.FakeAuthorizationV1{Fake: &a.Fake})
+	return a, New(&fake.FakeAuthorizationV1{Fake: &a.Fake}, schema.GroupResource{Resource: "secrets"})
 }
 
 func TestANamespaceIsReviewedOnceForAllItsSecrets(t *testing.T) {
 	a, rights := newAuthorizer()
 	for i := range 50 {
 		for namespace, want := range map[string]bool{"open": true, "closed": false} {
-			if got := rights.Has(t.Context(), secrets.Right{Verb: secrets.Get, Namespace: namespace, Name: fmt.Sprint(i)}); got != want {
+			if got := rights.Has(t.Context(), Right{Verb: Get, Namespace: namespace, Name: fmt.Sprint(i)}); got != want {
 				t.Fatalf("in %s, Has gave %t", namespace, got)
 			}
 		}
@@ -69,7 +68,7 @@ func TestOnlyCompleteRulesThatNameASecretGiveTheRightToIt(t *testing.T) {
 		a.rules = authorizationv1.SubjectRulesReviewStatus{Incomplete: test.incomplete, ResourceRules: []authorizationv1.ResourceRule{
 			{Verbs: []string{test.verb}, APIGroups: []string{test.group}, Resources: []string{test.resource}, ResourceNames: []string{test.name}},
 		}}
-		if got := rights.Has(t.Context(), secrets.Right{Verb: secrets.Get, Namespace: "ns", Name: "a"}); got != test.want {
+		if got := rights.Has(t.Context(), Right{Verb: Get, Namespace: "ns", Name: "a"}); got != test.want {
 			t.Errorf("%+v: Has gave %t", test, got)
 		}
 	}
@@ -78,7 +77,7 @@ func TestOnlyCompleteRulesThatNameASecretGiveTheRightToIt(t *testing.T) {
 func TestARightLapsesWhileReviewsFailAndReturnsSoonAfter(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		a, rights := newAuthorizer()
-		right := secrets.Right{Verb: secrets.List, Namespace: "open"}
+		right := Right{Verb: List, Namespace: "open"}
 		expect := func(after time.Duration, want bool) {
 			t.Helper()
 			time.Sleep(after)
