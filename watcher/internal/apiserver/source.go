@@ -82,8 +82,11 @@ func (s *source) Watch(ctx context.Context, after string, length time.Duration) 
 		cancel()
 		return nil, cannot("watch", err)
 	}
-	return &stream{body: body, lines: bufio.NewReader(body), cancel: cancel, keep: s.keep}, nil
+	return &stream{body: body, lines: bufio.NewReaderSize(body, lineBuffer), cancel: cancel, keep: s.keep}, nil
 }
+
+// lineBuffer holds most events whole, so that they are copied only once.
+const lineBuffer = 32 << 10
 
 // stream reads a watch, which has one event on each line.
 type stream struct {
@@ -99,8 +102,7 @@ func (s *stream) Next() (watch.EventType, document.Document, error) {
 		// A broken connection is not yet a failure. The next request shows whether the server is gone.
 		return "", "", io.EOF
 	}
-	eventType := watch.EventType(gjson.Get(line, "type").Str)
-	object := strings.Clone(gjson.Get(line, "object").Raw)
+	eventType, object := splitEvent(line)
 	switch eventType {
 	case watch.Error:
 		return "", "", cannot("watch", statusError(object))
@@ -109,6 +111,18 @@ func (s *stream) Next() (watch.EventType, document.Document, error) {
 	default:
 		return eventType, s.keep(object), nil
 	}
+}
+
+// splitEvent shares the line's memory. It spares a pass over the object if the line is laid out as the
+// API server's encoder does it, with nothing after the object.
+func splitEvent(line string) (_ watch.EventType, object string) {
+	eventType := gjson.Get(line, "type").Str
+	if rest, ok := strings.CutPrefix(line, `{"type":"`+eventType+`","object":`); ok {
+		if object, ok := strings.CutSuffix(rest, "}\n"); ok && strings.HasSuffix(object, "}") {
+			return watch.EventType(eventType), object
+		}
+	}
+	return watch.EventType(eventType), gjson.Get(line, "object").Raw
 }
 
 func (s *stream) Close() {

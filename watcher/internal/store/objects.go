@@ -43,8 +43,8 @@ func (s *objectSet) len() int { return s.byKey.len() }
 func (s *objectSet) get(key string) *object { return s.byKey.get(key) }
 
 // add stores an object whose key is not in the set.
-func (s *objectSet) add(key string, doc document.Document) {
-	tags := tagsOf(doc)
+func (s *objectSet) add(added parsed) {
+	key, doc, tags := added.String(), added.doc, added.tags()
 	s.touch(key, tags)
 	o := &object{key: key, doc: doc, serial: s.lastSerial}
 	s.bytes += int64(len(doc))
@@ -57,8 +57,8 @@ func (s *objectSet) add(key string, doc document.Document) {
 	}
 }
 
-func (s *objectSet) remove(o *object) {
-	tags := tagsOf(o.doc)
+// remove takes an object out, with the tags that it was added under.
+func (s *objectSet) remove(o *object, tags []tag) {
 	s.touch(o.key, tags)
 	s.bytes -= int64(len(o.doc))
 	s.byKey.remove(tag{}, o)
@@ -99,11 +99,28 @@ func (s *objectSet) news(cached protocol.Cached) protocol.CacheNews {
 // ownerTag never equals a label's tag, because no label has an empty name.
 func ownerTag(uid types.UID) tag { return tag{value: string(uid)} }
 
-// tagsOf gives the tag of the owner, and then those of the labels.
-func tagsOf(doc document.Document) []tag {
-	tags := []tag{ownerTag(doc.Summary().Owner.UID)}
-	for name, value := range doc.Labels() {
+// parsed is a document with its summary and labels, which one change needs several times. Reading them
+// takes a pass over the metadata, and managedFields make that half of a typical object.
+type parsed struct {
+	doc document.Document
+	protocol.Object
+}
+
+func parse(doc document.Document) parsed { return parsed{doc, describe(doc, nil)} }
+
+// tags gives the tag of the owner, and then those of the labels.
+func (p parsed) tags() []tag {
+	tags := append(make([]tag, 0, 1+len(p.Labels)), ownerTag(p.Owner.UID))
+	for name, value := range p.Labels {
 		tags = append(tags, tag{name, value})
 	}
 	return tags
+}
+
+// withFields describes the object, with the values at paths.
+func (p parsed) withFields(paths []string) protocol.Object {
+	if len(paths) == 0 {
+		return p.Object
+	}
+	return describe(p.doc, paths)
 }

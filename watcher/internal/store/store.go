@@ -297,29 +297,32 @@ func (s *Store) giveUpOrder() {
 
 // put stores doc in place of old, which is nil if the key is new.
 func (s *Store) put(old *object, summary protocol.Object, doc document.Document, from origin) {
-	var before document.Document
-	switch {
-	case old == nil:
-	case old.doc.Summary().UID != summary.UID:
-		// Another object has taken the name, so the old one was deleted.
-		s.remove(old, old.doc, origin{version: from.version, quiet: from.quiet})
-	default:
-		before = old.doc
-		s.objects.remove(old)
+	summary.Labels = doc.Labels()
+	before, after := parsed{}, parsed{doc, summary}
+	if old != nil {
+		before = parse(old.doc)
+		if before.UID == after.UID {
+			s.objects.remove(old, before.tags())
+		} else {
+			// Another object has taken the name, so the old one was deleted.
+			s.remove(old, old.doc, origin{version: from.version, quiet: from.quiet})
+			before = parsed{}
+		}
 	}
-	s.objects.add(summary.String(), doc)
-	s.record(before, doc, from)
+	s.objects.add(after)
+	s.record(before, after, from)
 }
 
-func (s *Store) remove(o *object, last document.Document, from origin) {
-	s.objects.remove(o)
-	s.deletions.add(last.Summary().UID)
-	s.record(last, "", from)
+func (s *Store) remove(o *object, lastDoc document.Document, from origin) {
+	s.objects.remove(o, parse(o.doc).tags())
+	last := parse(lastDoc)
+	s.deletions.add(last.UID)
+	s.record(last, parsed{}, from)
 }
 
 // record numbers a change, announces it and adds it to the history. The side of the change on
 // which the object does not exist is empty.
-func (s *Store) record(before, after document.Document, from origin) {
+func (s *Store) record(before, after parsed, from origin) {
 	if from.quiet {
 		return
 	}
@@ -329,27 +332,27 @@ func (s *Store) record(before, after document.Document, from origin) {
 	}
 	last := after
 	switch {
-	case before == "":
+	case before.doc == "":
 		event.Type = protocol.Added
-	case after == "":
+	case after.doc == "":
 		event.Type = protocol.Deleted
 		last = before
 	default:
 		event.Type = protocol.Modified
 	}
-	event.Object = describe(last, s.outliner.Paths())
+	event.Object = last.withFields(s.outliner.Paths())
 	entry := change{
 		eventType: event.Type, at: time.Now(), version: from.version, watched: from.watched,
 		resourceVersion: strings.Clone(event.Object.ResourceVersion), generation: event.Object.Generation,
-		outliner: s.outliner, outline: unique.Make(s.outliner.Outline(last)),
+		outliner: s.outliner, outline: unique.Make(s.outliner.Outline(last.doc)),
 	}
 	if event.Type == protocol.Modified {
-		if old := describe(before, s.outliner.Paths()); !routedAlike(old, event.Object) {
+		if old := before.withFields(s.outliner.Paths()); !routedAlike(old, event.Object) {
 			event.Old = &old
-			entry.oldOutline = unique.Make(s.outliner.Outline(before))
+			entry.oldOutline = unique.Make(s.outliner.Outline(before.doc))
 		}
 	}
-	kept := bodies{sequence: event.Sequence, at: entry.at, before: before, after: after, trace: s.announce(event, last)}
+	kept := bodies{sequence: event.Sequence, at: entry.at, before: before.doc, after: after.doc, trace: s.announce(event, last.doc)}
 	s.history.add(entry)
 	s.recentBodies.add(kept)
 	if event.Type == protocol.Deleted {
