@@ -53,8 +53,11 @@ func (c *Core) sweepWorkers() {
 	c.sweepTakeover()
 	c.refused.sweep(c.now)
 	for _, w := range c.leases.Workers() {
-		for _, l := range w.Expired(c.now) {
-			c.expire(w, l)
+		if expired := w.Expired(c.now); len(expired) > 0 {
+			soleTask := len(w.Leases()) == 1
+			for _, l := range expired {
+				c.expire(w, l, soleTask)
+			}
 		}
 		awaited := c.takeover.awaited[w.ID] != nil
 		if !awaited && w.Gone(c.now) {
@@ -70,11 +73,14 @@ func (c *Core) sweepWorkers() {
 	}
 }
 
-// expire ends a lease that has run out.
-func (c *Core) expire(w *leases.Worker, l *leases.Lease) {
+// expire ends a lease that has run out. A routing task is blamed for a death only if it was the worker's
+// sole task, since holding it back holds up every change of its source.
+func (c *Core) expire(w *leases.Worker, l *leases.Lease, soleTask bool) {
 	switch {
 	case !w.FellSilentWith(l):
 		c.takeBack(l)
+	case l.Routing() && soleTask && w.Disconnected():
+		c.lose(l, &protocol.Report{Outcome: protocol.Died, Error: leaseExpired})
 	case l.Routing():
 		c.lose(l, &protocol.Report{Outcome: protocol.Failed, Error: leaseExpired})
 	default:
