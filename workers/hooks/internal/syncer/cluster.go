@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"strings"
 	"time"
 
@@ -197,7 +198,16 @@ func (c *Cluster) remove(ctx context.Context, object *unstructured.Unstructured)
 	return ignoreRace(err)
 }
 
-// rewrite writes an edited copy of object, unless edit returns false. After a conflict it edits
+// editable gives a copy whose own fields, and those of its metadata, may be set. It shares their values.
+func editable(object *unstructured.Unstructured) *unstructured.Unstructured {
+	fields := maps.Clone(object.Object)
+	if metadata, ok := fields["metadata"].(map[string]any); ok {
+		fields["metadata"] = maps.Clone(metadata)
+	}
+	return &unstructured.Unstructured{Object: fields}
+}
+
+// rewrite writes an [editable] copy of object, unless edit returns false. After a conflict it edits
 // the live object instead. It returns the object as it then is.
 func (c *Cluster) rewrite(ctx context.Context, object *unstructured.Unstructured, write writer, edit func(*unstructured.Unstructured) bool) (*unstructured.Unstructured, error) {
 	conflicted := false
@@ -208,7 +218,7 @@ func (c *Cluster) rewrite(ctx context.Context, object *unstructured.Unstructured
 				return nil, backoff.Permanent(err)
 			}
 		}
-		edited := object.DeepCopy()
+		edited := editable(object)
 		if !edit(edited) {
 			return object, nil
 		}

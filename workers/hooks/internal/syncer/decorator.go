@@ -54,7 +54,7 @@ func (p *pass) decorate(ctx context.Context) (time.Duration, error) {
 // writeTarget leaves p.parent as the hook saw it, so that a pass which removes the finalizer still
 // reconciles the attachments.
 func (p *pass) writeTarget(ctx context.Context, reply *wire.DecoratorReply) (err error) {
-	object := p.parent.DeepCopy()
+	object := editable(p.parent)
 	withStatus := reply.Status != nil && p.setStatus(object, reply.Status)
 	if withStatus && p.parentKind.HasStatus {
 		if object, err = p.updateStatus(ctx, object); err != nil {
