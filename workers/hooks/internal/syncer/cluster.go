@@ -14,7 +14,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/tools/record"
 	"k8s.io/client-go/util/flowcontrol"
@@ -22,12 +21,9 @@ import (
 
 	"github.com/crdbus/crdbus/internal/retry"
 	"github.com/crdbus/crdbus/workers"
-	"github.com/crdbus/crdbus/workers/hooks/internal/memo"
-	"github.com/crdbus/crdbus/workers/hooks/internal/merge"
 )
 
 const (
-	secretBudget    = 16 << 20 // of JSON
 	longestMessage  = 1024
 	conflictRetries = 4
 )
@@ -56,8 +52,6 @@ type Settings struct {
 type Cluster struct {
 	Settings
 	client client.Client
-	// The watcher holds only the metadata of Secrets, so their bodies are kept here.
-	secrets *memo.Cache[types.UID, *unstructured.Unstructured]
 }
 
 // NewCluster returns what the controllers of a process share.
@@ -65,7 +59,6 @@ func NewCluster(settings Settings) *Cluster {
 	return &Cluster{
 		Settings: settings,
 		client:   client.WithFieldOwner(settings.Worker.Client(), settings.UpdateManager),
-		secrets:  memo.New[types.UID, *unstructured.Unstructured](secretBudget),
 	}
 }
 
@@ -144,12 +137,12 @@ func (c *Cluster) listSecrets(ctx context.Context, keep wanted, options ...clien
 
 // secret returns nil if the Secret has gone since its metadata was read.
 func (c *Cluster) secret(ctx context.Context, metadata metav1.Object) (*unstructured.Unstructured, error) {
-	if known, ok := c.secrets.Get(metadata.GetUID()); ok && known.GetResourceVersion() == metadata.GetResourceVersion() {
-		return known, nil
+	secret := blank(secretKind)
+	err := c.client.Get(ctx, client.ObjectKey{Namespace: metadata.GetNamespace(), Name: metadata.GetName()}, secret)
+	if err != nil || secret.GetUID() != metadata.GetUID() {
+		return nil, client.IgnoreNotFound(err)
 	}
-	secret, err := c.reread(ctx, secretKind, metadata)
-	c.retain(secret)
-	return secret, client.IgnoreNotFound(err)
+	return secret, nil
 }
 
 // reread asks the API server for an object. A namesake with another UID is NotFound.
@@ -171,13 +164,6 @@ func (c *Cluster) send(ctx context.Context, object *unstructured.Unstructured, r
 		return nil, err
 	}
 	return object, nil
-}
-
-// retain saves the next read of a Secret that the server has just returned. Not for dry runs.
-func (c *Cluster) retain(object *unstructured.Unstructured) {
-	if object != nil && object.GroupVersionKind() == secretKind {
-		c.secrets.Put(object.GetUID(), object, len(merge.Encode(object.Object)))
-	}
 }
 
 type writer func(context.Context, *unstructured.Unstructured) (*unstructured.Unstructured, error)
