@@ -1,6 +1,7 @@
 package bus
 
 import (
+	"context"
 	"sync/atomic"
 
 	"github.com/nats-io/nats.go"
@@ -8,7 +9,7 @@ import (
 	"github.com/crdbus/crdbus/internal/protocol"
 )
 
-// WithShortcut lets the connections that share the returned option get objects straight from a watcher
+// WithShortcut lets the connections that share the returned option read and flush straight at a watcher
 // that serves on one of them. It must follow the option that connects them to a server in this process.
 func WithShortcut() nats.Option {
 	shared := &shortcut{}
@@ -25,7 +26,14 @@ type serverWithShortcut struct {
 }
 
 // shortcut leads to the watcher that serves in this process, if there is one.
-type shortcut struct{ watcher atomic.Pointer[watcherServer] }
+type shortcut struct{ watcher atomic.Pointer[nearWatcher] }
+
+// nearWatcher is one term of that watcher.
+type nearWatcher struct {
+	watcherServer
+	// term ends when the watcher stops serving, which interrupts the requests that wait.
+	term context.Context
+}
 
 // shortcutOf gives nil for a connection that was made without WithShortcut.
 func shortcutOf(conn *nats.Conn) *shortcut {
@@ -41,23 +49,62 @@ func (c *Conn) ServeShortcut(epoch uint64, leading func() bool, objects protocol
 	if c.shortcut == nil {
 		return func() {}
 	}
-	watcher := &watcherServer{conn: c, epoch: epoch, leading: leading, objects: objects}
+	term, end := context.WithCancel(context.Background())
+	watcher := &nearWatcher{watcherServer{conn: c, epoch: epoch, leading: leading, objects: objects}, term}
 	c.shortcut.watcher.Store(watcher)
-	return watcher.requests.closeAndWait
+	return func() {
+		end()
+		watcher.requests.closeAndWait()
+	}
 }
 
-// tryGet answers a Get that needs no wait, under the same conditions as the watcher's subscription
-// would. The bodies are the store's own. Every other read must go over the bus.
-func (s *shortcut) tryGet(read protocol.Read, to addressee) (answer protocol.Answer, bodies []string, ok bool) {
+// serve calls request on the caller's goroutine, under the same conditions as the watcher's subscriptions
+// would. If it reports false, the result does not count, and the request must go over the bus.
+func (s *shortcut) serve(ctx context.Context, to addressee, request func(*nearWatcher) bool) (ok bool) {
 	if s == nil {
-		return answer, nil, false
+		return false
 	}
-	if watcher := s.watcher.Load(); watcher != nil && read.IsGet() && watcher.takes(to) {
-		watcher.requests.run(func() {
-			request := read // The watcher may change its request.
-			answer, bodies = watcher.objects.TryGet(&request)
-			ok = !answer.Refused && watcher.leading()
-		})
+	if watcher := s.watcher.Load(); watcher != nil && watcher.takes(to) {
+		watcher.requests.run(func() { ok = request(watcher) && watcher.leading() && watcher.term.Err() == nil })
 	}
+	return ok && ctx.Err() == nil
+}
+
+// withinTerm gives a context that also ends with the term.
+func (w *nearWatcher) withinTerm(ctx context.Context) (_ context.Context, release func()) {
+	ctx, cancel := context.WithCancel(ctx)
+	unlink := context.AfterFunc(w.term, cancel)
+	return ctx, func() {
+		unlink()
+		cancel()
+	}
+}
+
+// read gives the store's own bodies.
+func (s *shortcut) read(ctx context.Context, read protocol.Read, to addressee) (answer protocol.Answer, bodies []string, ok bool) {
+	ok = s.serve(ctx, to, func(watcher *nearWatcher) bool {
+		request := read // The watcher may change its request.
+		// Most reads are Gets that need no wait, and so no context.
+		if read.IsGet() {
+			if answer, bodies = watcher.objects.TryGet(&request); !answer.Refused {
+				return true
+			}
+		}
+		ctx, release := watcher.withinTerm(ctx)
+		defer release()
+		var malformed error
+		answer, bodies, malformed = watcher.objects.Read(ctx, &request)
+		return malformed == nil
+	})
 	return answer, bodies, ok
+}
+
+func (s *shortcut) flush(ctx context.Context, flush protocol.Flush, to addressee) (flushed protocol.Flushed, ok bool) {
+	ok = s.serve(ctx, to, func(watcher *nearWatcher) bool {
+		ctx, release := watcher.withinTerm(ctx)
+		defer release()
+		flushed = watcher.objects.Flush(ctx, flush)
+		return true
+	})
+	return flushed, ok
 }

@@ -26,7 +26,7 @@ func (w watcherClient) Catalog(ctx context.Context) (protocol.Catalog, error) {
 }
 
 func (w watcherClient) Read(ctx context.Context, read protocol.Read) (protocol.Answer, []string, error) {
-	if answer, bodies, ok := w.conn.shortcut.tryGet(read, w.addressee()); ok && ctx.Err() == nil {
+	if answer, bodies, ok := w.conn.shortcut.read(ctx, read, w.addressee()); ok {
 		return answer, bodies, nil
 	}
 	return requestBodies[protocol.Answer](ctx, w.conn, SubjectRead, addressedRead{read, w.addressee()}, watcherTimeout)
@@ -45,6 +45,9 @@ func (w watcherClient) Changes(ctx context.Context, request protocol.ChangesRequ
 }
 
 func (w watcherClient) Flush(ctx context.Context, flush protocol.Flush) (protocol.Flushed, error) {
+	if flushed, ok := w.conn.shortcut.flush(ctx, flush, w.addressee()); ok {
+		return flushed, nil
+	}
 	return Request[protocol.Flushed](ctx, w.conn, SubjectFlush, addressedFlush{flush, w.addressee()}, watcherTimeout)
 }
 
