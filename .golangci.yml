@@ -149,6 +149,7 @@ linters:
             - github.com/crdbus/crdbus/workers/internal/mapper$
             - github.com/crdbus/crdbus/workers/internal/objects$
             - github.com/crdbus/crdbus/workers/internal/panics$
+            - github.com/crdbus/crdbus/workers/internal/rights$
             - github.com/crdbus/crdbus/workers/internal/scope$
             - github.com/crdbus/crdbus/workers/internal/secrets$
             - github.com/crdbus/crdbus/workers/internal/writes$
