@@ -92,7 +92,8 @@ var (
 		}),
 	}
 
-	themes = []theme{delays, restarts, busTrouble, storm}
+	// The bus's turn follows a round that stops few workers, so that it meets reconciles of some age.
+	themes = []theme{restarts, delays, busTrouble, storm}
 )
 
 func merge(urns ...urn) urn {
@@ -140,7 +141,8 @@ func (p planner) tour() (rounds []Round) {
 		return steps
 	}
 	keepsHeld := func(name history.Fault) bool { return !check.LosesHeld(name) }
-	for _, theme := range themes {
+	// The rollouts go to the delays, where no worker's death excuses a step back.
+	for _, theme := range []theme{delays, restarts, busTrouble, storm} {
 		rounds = append(rounds, p.round(theme, once(theme.main, keepsHeld), once(merge(theme.rollouts, theme.brief), keepsHeld)))
 	}
 	return append(rounds, p.round(storm, once(storm.main, check.LosesHeld), nil))
