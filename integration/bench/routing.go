@@ -36,9 +36,9 @@ func routing(b *bench) {
 		}
 	}
 	b.trials(
-		storm(load.ForWithPredicate, 5, oneWorker), storm(load.ForWithPredicate, 5, oneManager),
-		storm(load.WatchesWithMap, 5, oneWorker), storm(load.WatchesWithMap, 5, oneManager),
-		storm(load.WatchesSlowly, 2, oneWorker), storm(load.WatchesSlowly, 2, threeWorkers), storm(load.WatchesSlowly, 2, oneManager),
+		storm(load.ForWithPredicate, 3, oneWorker), storm(load.ForWithPredicate, 3, oneManager),
+		storm(load.WatchesWithMap, 3, oneWorker), storm(load.WatchesWithMap, 3, oneManager),
+		storm(load.WatchesSlowly, 1, oneWorker), storm(load.WatchesSlowly, 1, threeWorkers), storm(load.WatchesSlowly, 1, oneManager),
 	)
 	ratio := func(routing load.Routing, side, other readerSide) float64 {
 		return b.summary(routedRate(routing), side.name).Median / b.summary(routedRate(routing), other.name).Median

@@ -9,11 +9,11 @@ type Routing string
 const (
 	ForWithPredicate Routing = "For with a predicate"
 	WatchesWithMap   Routing = "Watches with a map function"
-	WatchesSlowly    Routing = "Watches with a map function that waits 1 ms"
+	WatchesSlowly    Routing = "Watches with a map function that waits 3 ms"
 )
 
 // SlowMapTakes is the time of one call under WatchesSlowly. An update makes two.
-const SlowMapTakes = time.Millisecond
+const SlowMapTakes = 3 * time.Millisecond
 
 // EditAnnotation has the number of a storm's edit.
 const EditAnnotation = "example.com/edit"
