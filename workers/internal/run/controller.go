@@ -67,7 +67,7 @@ func (c *controller) finish(reports ...protocol.Report) {
 	}
 }
 
-// startRouting needs no slot, since the dispatcher grants one routing task of a source at a time.
+// startRouting needs no slot, since the dispatcher grants a worker one routing task of a source at a time.
 func (c *controller) startRouting(t *task) {
 	c.takeOn(1)
 	c.activity.userCode.start(func() { c.finish(t.end(c.router.run(t))) })
