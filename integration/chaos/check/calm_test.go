@@ -71,6 +71,11 @@ func (l *timeline) fault(effects history.Effects, worker string, from, to float6
 	l.add(to, history.Event{Type: history.FaultEnded, Effects: effects, Worker: worker, Since: seconds(from)})
 }
 
+// restoreEtcd may be given a time before the round.
+func (l *timeline) restoreEtcd(at float64) {
+	l.add(at, history.Event{Type: history.FaultEnded, Fault: history.EtcdRestored, Effects: history.Forgets, Since: seconds(at - 1)})
+}
+
 func (l *timeline) stop(host history.Host, at float64) {
 	l.add(at, history.Event{Type: history.Stopping, Run: history.Run{Host: host}})
 }
@@ -181,6 +186,10 @@ var uncalmHistories = []calmCase{
 		l.fault(dispatcherKill, "", 50, 51)
 		l.deleteOld(history.Tickets)
 	}},
+	{lostDeletion, "a restore of etcd is long past", func(l *timeline) {
+		l.restoreEtcd(-70)
+		l.deleteOld()
+	}},
 	{lostDeletion, "a ticket comes and goes in one round", func(l *timeline) {
 		l.add(20, history.Event{Type: history.Read, Objects: []history.Object{{Kind: history.KindTicket, Name: "new"}}})
 	}},
@@ -259,6 +268,11 @@ func TestWhatCalmAllowsPasses(t *testing.T) {
 		"a dispatcher takes over while nothing can be read": func(l *timeline) {
 			l.fault(busOutage, "", 50, 52)
 			l.fault(dispatcherKill, "", 51, 52)
+			l.run(worker1, untouched, 55, 55.1)
+			l.deleteOld()
+		},
+		"etcd was restored just before the round": func(l *timeline) {
+			l.restoreEtcd(5)
 			l.run(worker1, untouched, 55, 55.1)
 			l.deleteOld()
 		},

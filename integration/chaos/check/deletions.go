@@ -60,7 +60,7 @@ func (r round) mayLoseDeletions() bool {
 			restarted[host.Replica] = true
 		}
 	}
-	return r.faults.mayForget() || (len(restarted) >= history.Watchers && r.faults.have(history.ExpiresWatches))
+	return r.mayForget() || (len(restarted) >= history.Watchers && r.faults.have(history.ExpiresWatches))
 }
 
 // countDeletions has a case for each deleted ticket.

@@ -16,6 +16,9 @@ const (
 	matureAge = 15 * time.Second
 )
 
+// restoreDoubt is how long after a restore of etcd a change of leader costs a resync.
+const restoreDoubt = time.Minute
+
 const (
 	// overhead is what the rig may add to a fault of the longest length, as by starting NATS.
 	overhead = time.Second
@@ -85,10 +88,11 @@ func (f faults) tooLong() (found faults) {
 }
 
 // mayForget reports whether the dispatchers may have lost their place in the events: what was stored
-// is gone, or one of them may have taken over while it could not be read.
-func (f faults) mayForget() bool {
+// is gone or not trusted, or one of them may have taken over while it could not be read.
+func (r round) mayForget() bool {
+	f := r.faults
 	mayDepose := f.have(history.Deposes) || len(f.touching("").tooLong()) > 0
-	return f.have(history.Forgets) || (mayDepose && f.have(history.StopsStorage))
+	return r.followsRestore || f.have(history.Forgets) || (mayDepose && f.have(history.StopsStorage))
 }
 
 // stops has the time at which each process was told to end.

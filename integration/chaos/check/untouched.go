@@ -41,11 +41,11 @@ func noNeedlessReconcile(r record) error {
 
 // mayResync reports whether, at time t of a round, the dispatcher may be making up for having lost its place.
 func (r record) mayResync(round int, t history.Time) bool {
-	if round < len(r.rounds) && r.rounds[round].faults.mayForget() {
+	if round < len(r.rounds) && r.rounds[round].mayForget() {
 		return true
 	}
-	earlier := r.rounds[round-1].faults
-	return earlier.mayForget() && len(earlier.felt(t, t)) > 0
+	earlier := r.rounds[round-1]
+	return earlier.mayForget() && len(earlier.faults.felt(t, t)) > 0
 }
 
 // untouchedAtRest keeps a round open until its reconciles of untouched keys are over, so that none is
@@ -73,7 +73,7 @@ func countReconciles(r record) (cases Cases) {
 		keys[run.key()] = true
 	}
 	for i := 1; i < len(r.rounds); i++ {
-		cases.add(len(keys), r.rounds[i].faults.mayForget())
+		cases.add(len(keys), r.rounds[i].mayForget())
 	}
 	return cases
 }
