@@ -113,7 +113,7 @@ func (a *apiServer) writer(kind protocol.Kind) (ctrlclient.Client, error) {
 	}
 	options := a.writerOptions
 	options.Mapper = mapper.Of(kind)
-	c, err := newUnstructuredWriter(kind, a.config, options)
+	c, err := ctrlclient.New(a.config, options)
 	if err != nil {
 		return nil, err
 	}
