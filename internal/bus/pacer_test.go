@@ -21,6 +21,8 @@ func TestEventsLingerOnlyInAStormAndStayInOrder(t *testing.T) {
 		expectLingering := func(when string, count int) {
 			t.Helper()
 			synctest.Wait()
+			p.mu.Lock() // The alarm sends under this lock.
+			defer p.mu.Unlock()
 			if !slices.Equal(sent, given[:len(given)-count]) {
 				t.Fatalf("%s: sent %v, and want all but %d of %d", when, sent, count, len(given))
 			}
