@@ -110,6 +110,18 @@ func grown(grow func(*history.Process)) change {
 	}
 }
 
+// grownOverEdits lets a replica's heap goal grow by some bytes over 1,000 edits.
+func grownOverEdits(replica string, bytes int) change {
+	return func(s *story, at *history.Checkpoint) {
+		grown(func(p *history.Process) { p.HeapGoal += bytes })(s, at)
+		at.Processes[0].Name = replica
+		for i := range minSamples {
+			s.events[i].Checkpoint.Processes[0].Name = replica
+		}
+		s.events = slices.Insert(s.events, 2, slices.Repeat(history.History{{Type: history.Edited}}, 1000)...)
+	}
+}
+
 var badHistories = []struct {
 	promise, name string
 	change        change
@@ -170,6 +182,8 @@ var badHistories = []struct {
 	{"P9", "a parked key shows as idle", func(_ *story, at *history.Checkpoint) { at.Waits["widgets/one"] = history.Wait{State: "Idle"} }},
 	{"P9", "a controller names no kind", func(_ *story, at *history.Checkpoint) { at.Waits[history.Gated] = history.Wait{State: "Waiting"} }},
 	{"goroutines", "goroutines grow", grown(func(p *history.Process) { p.Goroutines += 20 })},
+	{"goroutines", "a watcher's heap outgrows its history", grownOverEdits("watcher-1", 12<<20)},
+	{"goroutines", "a dispatcher's heap grows with the edits", grownOverEdits("dispatcher-1", 10<<20)},
 	{"goroutines", "the heap grows", grown(func(p *history.Process) { p.HeapGoal *= 2 })},
 }
 
@@ -218,7 +232,8 @@ func TestWhatThePromisesAllowPasses(t *testing.T) {
 			s.fault(history.NATSWiped)
 			at.Waits[failing] = history.Wait{State: "Retrying", Reason: "it failed", Attempts: 2}
 		},
-		"one sample is high": func(_ *story, at *history.Checkpoint) { at.Processes[0].Goroutines *= 2 },
+		"a watcher's history grows": grownOverEdits("watcher-1", 10<<20),
+		"one sample is high":        func(_ *story, at *history.Checkpoint) { at.Processes[0].Goroutines *= 2 },
 	} {
 		if _, err := judge(change); err != nil {
 			t.Errorf("%s: %v", name, err)

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 
 	"github.com/crdbus/crdbus/integration/chaos/history"
 )
@@ -56,7 +55,7 @@ func (r record) deletedTickets(round int) []string {
 func (r round) mayLoseDeletions() bool {
 	restarted := map[string]bool{}
 	for host := range stopsOf(r.events) {
-		if strings.HasPrefix(host.Replica, "watcher") {
+		if isWatcher(host.Replica) {
 			restarted[host.Replica] = true
 		}
 	}
