@@ -32,6 +32,7 @@ var (
 	build       = flag.String("build", "", "name of this build")
 	rollout     = flag.Int("rollout", 0, "number of the rollout that brought this build")
 	replica     = flag.String("replica", "", "name of this replica")
+	cacheBytes  = flag.Int64("cache-bytes", 0, "bound of the cache, or 0 for the default")
 	workload    = flag.String("workload", "all", "all or observer")
 )
 
@@ -58,7 +59,7 @@ func serve(ctx context.Context) error {
 	}}
 
 	config.Wrap(func(next http.RoundTripper) http.RoundTripper { return wire{next} })
-	w, err := workers.New(workers.Options{Config: config, HTTPListen: *listen, Build: *build, DrainTimeout: time.Second})
+	w, err := workers.New(workers.Options{Config: config, HTTPListen: *listen, Build: *build, CacheBytes: *cacheBytes, DrainTimeout: time.Second})
 	if err != nil {
 		return err
 	}

@@ -106,10 +106,14 @@ func (p *replica) command(release history.Release) (dir string, args []string) {
 	case p.builtin:
 		return "cmd/crdbus", []string{"worker", "--cache-flush-interval=24h"} // No periodic resync falls within a run.
 	case p.isOperator():
-		return "integration/chaos/operator", []string{
+		args = []string{
 			"--history", HistoryPath(options.Dir), "--workload", string(options.Workload),
 			"--replica", p.name, "--build", release.Build, "--rollout", strconv.Itoa(release.Rollout),
 		}
+		if p.first && options.Workload == All {
+			args = append(args, "--cache-bytes=16384") // This holds a few objects, so it evicts all the time.
+		}
+		return "integration/chaos/operator", args
 	}
 	return "cmd/crdbus", []string{string(p.role), "--stream-replicas=3"}
 }
