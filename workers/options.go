@@ -50,7 +50,7 @@ type Options struct {
 	// Build names the code. A change resyncs every controller. The default follows the executable.
 	Build string
 	// CacheBytes bounds the decoded objects that the worker keeps of what it reads again and again. The
-	// default is a quarter of the container's memory limit, or 256 MiB if it has none.
+	// default is an eighth of the container's memory limit, or 256 MiB if it has none.
 	CacheBytes int64
 	// DrainTimeout is how long reconciles may go on after Run's context ends. The default is 15 s.
 	DrainTimeout time.Duration
@@ -78,13 +78,13 @@ func withDefaults(opts Options) (_ Options, err error) {
 	return opts, err
 }
 
-// defaultCacheBytes leaves room for the garbage collector, which lets the heap grow to twice what is in use.
+// defaultCacheBytes leaves room for the garbage collector, with which a full cache takes up to three times its size.
 func defaultCacheBytes() int64 {
 	limit, err := memlimit.FromCgroup()
 	if err != nil {
 		return 256 << 20
 	}
-	return int64(limit / 4)
+	return int64(limit / 8)
 }
 
 // executableBuild names this executable by its build information, size and time of modification,

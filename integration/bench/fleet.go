@@ -137,6 +137,9 @@ type subject struct {
 
 func (f *fleet) operator() *subject {
 	spec, executable := f.spec, testbed.Build(f.t, "integration/bench/subject")
+	if spec.Engine == load.Standalone {
+		executable = testbed.Build(f.t, "integration/bench/embedded")
+	}
 	spec.Listen = testbed.FreeAddress(f.t)
 	argument, err := json.Marshal(spec)
 	testbed.Must(f.t, err)
