@@ -120,7 +120,7 @@ func (c *Cache) SecretItem(secret *Secret, kind protocol.Kind, goType reflect.Ty
 	if objects.Decode(secret.Doc, kind, object) != nil {
 		return item // Into reports the error.
 	}
-	item.cached = &entry{key: secret.Key.String(), object: object}
+	item.cached = &entry{key: secret.String(), object: object}
 	c.enrich(secret, func(s *Secret) {
 		s.decoded, s.bytes = with(s.decoded, goType, item.cached), s.bytes+entryOverhead+heapSize(value)
 	})

@@ -161,7 +161,7 @@ type listCursor struct{ after, token string }
 // listRange pages through a list as far as the last of some Secrets, and adds those to found. Where it can,
 // it goes on from where the last call stopped, so that a whole resync reads the list once.
 func (b *secretBodies) listRange(ctx context.Context, kind protocol.Kind, request listRequest, wanted []cache.Identity, found map[protocol.Key]document.Document) error {
-	first, last := wanted[0].Key.String(), wanted[len(wanted)-1].Key.String()
+	first, last := wanted[0].String(), wanted[len(wanted)-1].String()
 	cursor := b.takeCursor(request, first)
 	listed := map[protocol.Key]*cache.Secret{}
 	var version string
