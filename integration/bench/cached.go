@@ -67,10 +67,10 @@ func (b *bench) runReading(r *readers, reading reading) {
 		}
 		return
 	}
-	seconds, began := time.Duration(b.size(3, 1)), time.Now()
-	wait := reading.changing.Churn(r.t, seconds*time.Second)
-	for second := range seconds {
-		time.Sleep(time.Until(began.Add(second*time.Second + time.Second/2)))
+	length, began := time.Duration(b.size(3, 1))*time.Second, time.Now()
+	wait := reading.changing.Churn(r.t, length)
+	for at := time.Second / 2; at < length; at += time.Second {
+		time.Sleep(time.Until(began.Add(at)))
 		r.round(reading.keys)
 	}
 	wait()
