@@ -117,6 +117,10 @@ func (l *lifecycle) confirm() {
 	l.opts.publisher.confirm()
 	custom := slices.DeleteFunc(l.catalog.Records(), func(kind protocol.Kind) bool { return kind.UID == "" })
 	l.repeat(custom, protocol.Feed.RepeatKind)
+	// A kind that was wanted before the CRDs had been listed has had no event, and so no line in the log.
+	for _, kind := range l.catalog.Missing() {
+		l.log(l.catalog.Event(kind))
+	}
 }
 
 // storeAll stores the record of every kind that exists or is wanted.
