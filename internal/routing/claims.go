@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 
+	"k8s.io/apimachinery/pkg/util/sets"
+
 	"github.com/crdbus/crdbus/internal/protocol"
 )
 
@@ -55,8 +57,9 @@ func Overlap(a, b *protocol.Controller, kind string) string {
 		return fmt.Sprintf("controller %s claims %s by %s, but controller %s claims it by %s, so one object could match both",
 			a.Name, kind, a.Claim.Path, b.Name, b.Claim.Path)
 	}
+	taken := sets.New(b.Claim.Values...)
 	for _, value := range a.Claim.Values {
-		if slices.Contains(b.Claim.Values, value) {
+		if taken.Has(value) {
 			return fmt.Sprintf("controllers %s and %s both claim %s with %s=%q", a.Name, b.Name, kind, a.Claim.Path, value)
 		}
 	}
@@ -64,5 +67,5 @@ func Overlap(a, b *protocol.Controller, kind string) string {
 }
 
 func shareNamespace(a, b []string) bool {
-	return len(a) == 0 || len(b) == 0 || slices.ContainsFunc(a, func(namespace string) bool { return slices.Contains(b, namespace) })
+	return len(a) == 0 || len(b) == 0 || sets.New(a...).HasAny(b...)
 }
