@@ -80,7 +80,7 @@ func (l *lifecycle) change(ctx context.Context, input func(c *catalog.Catalog, n
 func (l *lifecycle) startWatch(ctx context.Context, start catalog.Start) {
 	kind := start.Kind.KindID
 	l.opts.watches.Start(ctx, watches.Spec{
-		Number: start.Watch, Kind: kind, UID: start.Kind.UID, Paths: start.Paths, AnnounceFirstList: start.JustInstalled, Since: start.Since,
+		Number: start.Watch, Kind: start.Kind, Paths: start.Paths, AnnounceFirstList: start.JustInstalled, Since: start.Since,
 		Report: func(condition protocol.Condition) {
 			if condition.Reason == protocol.ReasonNotEstablished {
 				// The API server answers 404. If the kind has no CRD, only discovery can show that it is gone.

@@ -96,7 +96,7 @@ func (p *publisher) publishPulse() {
 func (p *publisher) Catalog() protocol.Catalog {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return protocol.Catalog{Pulse: p.pulse(), Kinds: p.records.All(), Provisional: !p.confirmed}
+	return protocol.Catalog{Pulse: p.pulse(), Kinds: p.records.All(), Removed: p.watches.Removed(), Provisional: !p.confirmed}
 }
 
 // The functions below need the lock.

@@ -25,6 +25,9 @@ func (r Ref) String() string {
 	return schema.GroupVersion{Group: r.Group, Version: r.Version}.String() + " " + r.Kind + r.Resource
 }
 
+// CRDs is the kind of the CustomResourceDefinitions themselves.
+var CRDs = KindID{Group: "apiextensions.k8s.io", Version: "v1", Resource: "customresourcedefinitions"}
+
 // KindID is one version of a resource.
 type KindID struct {
 	Group    string `json:"group"`
@@ -36,6 +39,9 @@ type KindID struct {
 func (k KindID) GroupResource() schema.GroupResource {
 	return schema.GroupResource{Group: k.Group, Resource: k.Resource}
 }
+
+// Ref names the kind by its plural.
+func (k KindID) Ref() Ref { return Ref{Group: k.Group, Version: k.Version, Resource: k.Resource} }
 
 // IsSecret reports whether the kind's bodies must stay off the bus.
 func (k KindID) IsSecret() bool { return k.Group == "" && k.Resource == "secrets" }
@@ -170,6 +176,9 @@ const (
 type Catalog struct {
 	Pulse
 	Kinds []Kind `json:"kinds"`
+	// Removed has the last records of the watched kinds whose CRDs were deleted lately. The histories
+	// of their watches still tell of the objects that went with them.
+	Removed []Kind `json:"removed,omitempty"`
 	// Provisional says that the watcher is a new leader, and may lag behind the last. Until it has
 	// checked with the API server it sends no KindEvent, so each change makes a copy fetch the catalog.
 	Provisional bool `json:"provisional,omitempty"`

@@ -95,7 +95,7 @@ func (w *world) command(t *testing.T, verb string, args []string) {
 	}
 	switch verb {
 	case "kind":
-		w.setKind(args[0], protocol.State(args[1]))
+		w.changeKind(args[0], protocol.State(args[1]), opts.has("lost"))
 	case "worker":
 		w.addWorker(args[0], specOf(args[1], opts))
 	case "edit":

@@ -17,6 +17,8 @@ type simWatcher struct {
 	kinds                    map[string]*simKind
 	// stopped has the watches of this epoch that have been replaced. Their history can still be read.
 	stopped []simKind
+	// removed has the kinds whose CRDs were deleted. A watcher that is warm has their history too.
+	removed []*simKind
 	lastUID int
 	// version is the cluster's resourceVersion, less one.
 	version uint64
@@ -64,12 +66,16 @@ func (s *simWatcher) catalog() protocol.Catalog {
 		catalog.Sequences[kind.record.Watch], catalog.Versions[kind.record.Watch] = uint64(len(kind.history)), s.reached(kind)
 		catalog.Kinds = append(catalog.Kinds, kind.record)
 	}
+	for _, kind := range s.removed {
+		catalog.Sequences[kind.record.Watch] = uint64(len(kind.history))
+		catalog.Removed = append(catalog.Removed, kind.record)
+	}
 	return catalog
 }
 
 // watched is nil if the watch has ended.
 func (s *simWatcher) watched(watch protocol.WatchID) *simKind {
-	for _, kind := range s.kinds {
+	for _, kind := range slices.AppendSeq(slices.Clone(s.removed), maps.Values(s.kinds)) {
 		if watch == (protocol.WatchID{Epoch: s.epoch, Count: kind.record.Watch}) {
 			return kind
 		}
@@ -175,6 +181,12 @@ func (s *simWatcher) replace(how watchStart) {
 	for _, name := range slices.Sorted(maps.Keys(s.kinds)) {
 		s.watchAgain(s.kinds[name], how)
 	}
+	if how != warm {
+		s.removed = nil
+	}
+	for _, kind := range s.removed {
+		s.watchAgain(kind, how)
+	}
 	s.stopped = nil
 }
 
@@ -200,13 +212,19 @@ func (w *world) pulse() {
 	}
 }
 
-func (w *world) setKind(name string, state protocol.State) {
+func (w *world) setKind(name string, state protocol.State) { w.changeKind(name, state, false) }
+
+// changeKind gives a kind a state. With lost set, the dispatcher hears nothing of that.
+func (w *world) changeKind(name string, state protocol.State, lost bool) {
 	kind := w.watcher.kinds[name]
 	if kind == nil {
 		kind = &simKind{objects: map[string]protocol.Object{}, record: protocol.Kind{
 			KindID: protocol.KindID{Group: "example.com", Version: "v1", Resource: strings.ToLower(name) + "s"},
-			Kind:   name, Paths: []string{claimPath},
+			Kind:   name, Paths: []string{claimPath}, UID: types.UID(fmt.Sprint(name, w.watcher.version, w.watcher.revision)),
 		}}
+		if name == crdKind {
+			kind.record.KindID = protocol.CRDs
+		}
 		w.watcher.kinds[name] = kind
 		w.watcher.watchAgain(kind, warm)
 	}
@@ -214,12 +232,15 @@ func (w *world) setKind(name string, state protocol.State) {
 	if state == protocol.Absent {
 		w.catchUp()
 		for _, key := range slices.Sorted(maps.Keys(kind.objects)) {
-			w.change(name, key, nil, false)
+			w.change(name, key, nil, lost)
 		}
 		delete(w.watcher.kinds, name)
+		w.watcher.removed = append(w.watcher.removed, kind)
 	}
 	w.watcher.revision++
-	w.core.KindChanged(protocol.KindEvent{Kind: kind.record, Epoch: w.watcher.epoch, Revision: w.watcher.revision, Removed: state == protocol.Absent})
+	if !lost {
+		w.core.KindChanged(protocol.KindEvent{Kind: kind.record, Epoch: w.watcher.epoch, Revision: w.watcher.revision, Removed: state == protocol.Absent})
+	}
 }
 
 // change edits or creates an object, or deletes it if edit is nil.

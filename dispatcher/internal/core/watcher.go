@@ -10,13 +10,17 @@ func (c *Core) NeedsCatalog() bool { return c.catalog.Behind() }
 
 // Catalog takes every kind record.
 func (c *Core) Catalog(catalog protocol.Catalog) {
+	before := c.catalog.All()
 	newer := c.catalog.Replace(catalog)
 	if !newer {
 		return
 	}
-	c.feeds.Start(catalog.Pulse)
+	c.feeds.Start(&catalog)
 	c.watcherHeardAt = c.now
 	c.refreshAll("")
+	for _, kind := range before {
+		c.noteIfGone(kind)
+	}
 }
 
 // KindChanged takes one kind record.
@@ -25,6 +29,18 @@ func (c *Core) KindChanged(event protocol.KindEvent) {
 	if applied {
 		c.feeds.KindChanged(event.Kind)
 		c.refreshAll(event.Trace)
+		c.noteIfGone(event.Kind)
+	}
+}
+
+// noteIfGone tells the keys that follow a kind's CRD if the catalog no longer has the kind.
+func (c *Core) noteIfGone(kind protocol.Kind) {
+	if kind.Resource == "" || c.catalog.Lookup(kind.Ref()).State != protocol.Absent {
+		return
+	}
+	c.feeds.CRDGone()
+	for _, ctl := range c.controllers.ordered {
+		ctl.sources.CRDGone(kind.GroupResource().String(), ctl.queue, c.now)
 	}
 }
 

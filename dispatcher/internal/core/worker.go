@@ -99,7 +99,8 @@ func (c *Core) tellReplica(ctl *controller, r *replica, reply *protocol.Heartbea
 		}
 		reply.Resynced[ctl.name] = ctl.resyncedAt
 	}
-	if _, offered := r.worker.Offers[ctl.name]; offered && r.build.KindGone() && ctl.queue.Drained() {
+	// What an earlier leader stored may yet show that deletions are owed.
+	if _, offered := r.worker.Offers[ctl.name]; offered && c.loading.done && r.build.KindGone() && ctl.queue.Drained() {
 		reply.Drained = append(reply.Drained, ctl.name)
 	}
 }

@@ -21,6 +21,7 @@ const (
 	heartbeatEvery = lease / 4
 	step           = 50 * time.Millisecond
 	claimPath      = "spec.provider"
+	crdKind        = "CRD"
 )
 
 var start = time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC)
@@ -69,6 +70,9 @@ func newWorld() *world {
 }
 
 func refTo(kind string) protocol.Ref {
+	if kind == crdKind {
+		return protocol.CRDs.Ref()
+	}
 	return protocol.Ref{Group: "example.com", Version: "v1", Kind: kind}
 }
 

@@ -126,6 +126,11 @@ func (s *Set) refreshBuild(b *Build) (resync bool) {
 	missing, aboutToBeServed := false, false
 	for _, r := range b.routes {
 		r.kind = s.Kind(r.Ref)
+		// A write can land as its kind goes, and no watch need ever tell of that object or its end.
+		if r.link.placed && r.kind.Missing() && r.wakes() && r.Role != protocol.For {
+			resync = true
+		}
+		s.followToEnd(r)
 		if r.kind.Missing() || b.claim.refusal != "" {
 			r.link.placed = false
 		}

@@ -4,6 +4,8 @@ import (
 	"maps"
 	"slices"
 
+	"k8s.io/apimachinery/pkg/types"
+
 	"github.com/crdbus/crdbus/internal/protocol"
 )
 
@@ -18,6 +20,8 @@ type Catalog interface {
 type Feeds struct {
 	catalog Catalog
 	byWatch map[protocol.WatchID]*feed
+	// removed is that of the last whole catalog.
+	removed []protocol.Kind
 	// eventsSeen counts the events of all watches, and each gap and each new watch as one more.
 	eventsSeen uint64
 	// lastScan numbers the scans of all controllers.
@@ -62,16 +66,40 @@ func (f *Feeds) Listeners(watch protocol.WatchID) []string {
 
 // Start notes where the new watches of a whole catalog stand. Their earlier events are not missed,
 // because a source that begins to follow a watch replays its history or scans its kind.
-func (f *Feeds) Start(pulse protocol.Pulse) {
-	for number, sequence := range pulse.Sequences {
-		if watch := (protocol.WatchID{Epoch: pulse.Catalog.Epoch, Count: number}); f.byWatch[watch] == nil {
-			f.feedAt(watch, sequence).version = pulse.Versions[number]
+func (f *Feeds) Start(catalog *protocol.Catalog) {
+	for number, sequence := range catalog.Sequences {
+		if watch := (protocol.WatchID{Epoch: catalog.Catalog.Epoch, Count: number}); f.byWatch[watch] == nil {
+			f.feedAt(watch, sequence).version = catalog.Versions[number]
 		}
 	}
+	f.removed = catalog.Removed
+	for _, kind := range f.removed {
+		// No later event would show that the last deletions were lost.
+		ended := f.feedAt(protocol.WatchID{Epoch: catalog.Catalog.Epoch, Count: kind.Watch}, 0)
+		ended.sequence = max(ended.sequence, catalog.Sequences[kind.Watch])
+	}
+}
+
+// lastFeedOf gives the feed that ended with the deletion of a CRD, and the kind's last record. The feed
+// is nil if the watcher has none.
+func (f *Feeds) lastFeedOf(uid types.UID, version string) (*feed, protocol.Kind) {
+	for _, kind := range f.removed {
+		if kind.UID == uid && kind.Version == version {
+			return f.byWatch[protocol.WatchID{Epoch: f.catalog.Position().Epoch, Count: kind.Watch}], kind
+		}
+	}
+	return nil, protocol.Kind{}
 }
 
 // KindChanged notes when a watch begins to be served, since nothing is known of what changed before.
 func (f *Feeds) KindChanged(kind protocol.Kind) { f.feedOf(kind) }
+
+// CRDGone counts as a change to the CRDs, for the sake of a run under way that is about to follow one.
+func (f *Feeds) CRDGone() {
+	if crds := f.feedOf(f.catalog.Lookup(protocol.CRDs.Ref())); crds != nil {
+		crds.lastEvent = f.countEvent()
+	}
+}
 
 // Event takes an event's place in its watch, and reports whether the event is new.
 func (f *Feeds) Event(event *protocol.Event) (isNew bool) {

@@ -200,9 +200,8 @@ func (s *Set) RefreshInterests(trace string, keys Keys, now time.Time) {
 		}
 		kind := s.Kind(followed.ref)
 		next := s.feeds.feedOf(kind)
-		missed := false
-		if kind.Missing() && followed.placed {
-			missed = followed.feed == nil || followed.behind() // Its last deletions were not heard.
+		missed := kind.Missing() && followed.placed // Its last deletions may never be heard.
+		if missed {
 			followed.placed = false
 		}
 		if next != followed.feed {
@@ -213,6 +212,16 @@ func (s *Set) RefreshInterests(trace string, keys Keys, now time.Time) {
 		}
 		if missed {
 			followed.resyncKeys(trace, keys, now)
+		}
+	}
+}
+
+// CRDGone wakes the keys that follow a CRD, once the catalog has lost its kind. The CRD's own event may
+// have come sooner, and the run that it woke have found the kind still served.
+func (s *Set) CRDGone(name string, keys Keys, now time.Time) {
+	for _, followed := range s.follows.kinds {
+		if s.Kind(followed.ref).KindID == protocol.CRDs {
+			followed.wakeMatching(&protocol.Object{Key: protocol.Key{Name: name}}, "", keys, now)
 		}
 	}
 }

@@ -102,8 +102,23 @@ func (s *Set) connect(r *route, next *feed) (resync bool) {
 	return resync || !known || (r.wakes() && !resumes)
 }
 
+// followToEnd is for a route whose CRD was deleted while the watcher or the dispatcher was being
+// replaced. It joins the watch that saw the objects go, and then lingers until it has replayed that.
+func (s *Set) followToEnd(r *route) {
+	if !r.link.placed || !r.wakes() || r.link.uid == r.kind.UID {
+		return
+	}
+	last, kind := s.feeds.lastFeedOf(r.link.uid, r.Ref.Version)
+	if last == nil || last == r.link.feed {
+		return
+	}
+	s.detach(r)
+	r.link.join(last, kind, s.name)
+	r.link.kind, r.link.placed = kind, false
+}
+
 // mustLinger reports whether a route's feed still has something to say, such as the last deletions of
-// a kind that has gone. Only the watcher that made a feed can deliver them.
+// a kind that has gone. A former watcher's feed delivers nothing.
 func (s *Set) mustLinger(r *route) bool {
 	return r.link.feed != nil && r.link.feed.watch.Epoch == s.feeds.catalog.Position().Epoch && (r.behind() || r.interrupted())
 }

@@ -29,7 +29,6 @@ const (
 	metadataEvents = whole + ";as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
 )
 
-var crdKind = protocol.KindID{Group: "apiextensions.k8s.io", Version: "v1", Resource: "customresourcedefinitions"}
 
 // crdFields is a gjson path that picks all of a CRD that the catalog reads.
 const crdFields = `{"metadata":metadata.{name,uid,resourceVersion,generation,deletionTimestamp},` +
@@ -47,7 +46,7 @@ func (c *Client) Source(kind protocol.KindID) mirror.Source {
 // CRDSource lists and watches the CRDs without their schemas, which are nearly all of their size.
 func (c *Client) CRDSource() mirror.Source {
 	keep := func(raw string) document.Document { return document.Document(gjson.Get(raw, crdFields).Raw) }
-	return &source{client: c, kind: crdKind, listAs: whole, watchAs: whole, keep: keep}
+	return &source{client: c, kind: protocol.CRDs, listAs: whole, watchAs: whole, keep: keep}
 }
 
 type source struct {

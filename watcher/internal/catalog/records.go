@@ -104,7 +104,7 @@ func whyRemoved(id protocol.KindID, group groupRecords) protocol.Condition {
 	if failure, failed := others.get(protocol.KindID{Group: id.Group, Version: id.Version}); failed {
 		return failure.Condition
 	}
-	missing, _ := kinds.Find(others, protocol.Ref{Group: id.Group, Version: id.Version, Resource: id.Resource})
+	missing, _ := kinds.Find(others, id.Ref())
 	return missing.Condition
 }
 

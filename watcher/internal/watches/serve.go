@@ -133,7 +133,7 @@ func (s *Set) PostIndex(values protocol.IndexValues) {
 // runningFor returns nil if no watch of that very CRD is running.
 func (s *Set) runningFor(kind protocol.KindID, uid types.UID) *watch {
 	for _, w := range s.versionsOf(kind.GroupResource()) {
-		if w.kind == kind && w.uid == uid {
+		if w.kind.KindID == kind && w.kind.UID == uid {
 			return w
 		}
 	}

@@ -15,7 +15,6 @@ import (
 	"sync/atomic"
 
 	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/crdbus/crdbus/internal/document"
 	"github.com/crdbus/crdbus/internal/protocol"
@@ -41,20 +40,21 @@ type Set struct {
 	// epoch is the first part of every WatchID. While it is zero, no event is published.
 	epoch atomic.Uint64
 
-	// mu guards only the two maps. Nothing waits for a store while holding it.
+	// mu guards only the maps. Nothing waits for a store while holding it.
 	mu sync.RWMutex
 	// running holds, for each resource, the watches of its versions. A slice is never changed in
 	// place, so it can be read after mu is released.
 	running map[schema.GroupResource][]*watch
 	// byNumber also holds the stopped watches whose history has not yet expired.
 	byNumber map[uint64]*watch
+	// removed has those of the stopped watches whose kinds are gone.
+	removed map[uint64]*watch
 }
 
 // watch is one run of a mirror with its store. Its fields never change.
 type watch struct {
 	number uint64
-	kind   protocol.KindID
-	uid    types.UID
+	kind   protocol.Kind
 	store  *store.Store
 	mirror *mirror.Mirror
 	cancel context.CancelFunc
@@ -62,7 +62,7 @@ type watch struct {
 
 // New makes an empty Set.
 func New(opts Options) *Set {
-	return &Set{opts: opts, running: map[schema.GroupResource][]*watch{}, byNumber: map[uint64]*watch{}}
+	return &Set{opts: opts, running: map[schema.GroupResource][]*watch{}, byNumber: map[uint64]*watch{}, removed: map[uint64]*watch{}}
 }
 
 // SetEpoch publishes events and answers requests under an epoch from now on. With zero, which is how a
@@ -72,9 +72,7 @@ func (s *Set) SetEpoch(epoch uint64) { s.epoch.Store(epoch) }
 // Spec describes a watch.
 type Spec struct {
 	Number uint64
-	Kind   protocol.KindID
-	// UID is that of the kind's CRD, and empty if it has none.
-	UID types.UID
+	Kind   protocol.Kind
 	// These two are passed to the store.
 	Paths             []string
 	AnnounceFirstList bool
@@ -86,10 +84,10 @@ type Spec struct {
 // Start runs a watch until it is stopped or ctx ends. The kind must have no other running watch.
 func (s *Set) Start(ctx context.Context, spec Spec) {
 	ctx, cancel := context.WithCancel(ctx)
-	w := &watch{number: spec.Number, kind: spec.Kind, uid: spec.UID, cancel: cancel}
-	publish := s.opts.Publisher(spec.Kind)
+	w := &watch{number: spec.Number, kind: spec.Kind, cancel: cancel}
+	publish := s.opts.Publisher(spec.Kind.KindID)
 	w.store = store.New(store.Options{
-		Kind: spec.Kind, Custom: spec.UID != "", AnnounceFirstList: spec.AnnounceFirstList, Paths: spec.Paths,
+		Kind: spec.Kind.KindID, Custom: spec.Kind.UID != "", AnnounceFirstList: spec.AnnounceFirstList, Paths: spec.Paths,
 		Announce: func(event protocol.Event, _ document.Document) string {
 			event.Epoch = s.epoch.Load()
 			if event.Epoch == 0 {
@@ -100,7 +98,7 @@ func (s *Set) Start(ctx context.Context, spec Spec) {
 		},
 	})
 	w.mirror = mirror.New(mirror.Options{
-		Source: s.opts.Source(spec.Kind), Store: w.store, Fence: &s.fence, Since: spec.Since, MaxBytes: s.opts.MaxKindBytes, Report: spec.Report,
+		Source: s.opts.Source(spec.Kind.KindID), Store: w.store, Fence: &s.fence, Since: spec.Since, MaxBytes: s.opts.MaxKindBytes, Report: spec.Report,
 	})
 
 	// Flush does not wait for a watch that it cannot find, so the watch is entered before it lists.
@@ -125,6 +123,22 @@ func (s *Set) Stop(number uint64, kindGone bool) {
 	if len(s.running[resource]) == 0 {
 		delete(s.running, resource)
 	}
+	if kindGone {
+		s.removed[number] = w
+	}
+}
+
+// Removed describes the kinds that are gone, and whose last deletions can still be fetched.
+func (s *Set) Removed() []protocol.Kind {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	var kinds []protocol.Kind
+	for number, w := range s.removed {
+		kind := w.kind
+		kind.Watch = number
+		kinds = append(kinds, kind)
+	}
+	return kinds
 }
 
 // SetPaths changes the fields that a running watch's events carry.
@@ -148,6 +162,7 @@ func (s *Set) Tidy() {
 		if w.store.Tidy() {
 			s.mu.Lock()
 			delete(s.byNumber, w.number)
+			delete(s.removed, w.number)
 			s.mu.Unlock()
 		}
 	}
@@ -179,7 +194,7 @@ func (s *Set) Sizes() []Size {
 	var sizes []Size
 	for _, versions := range s.running {
 		for _, w := range versions {
-			sizes = append(sizes, Size{Kind: w.kind, Objects: w.store.Len(), Bytes: w.store.Bytes()})
+			sizes = append(sizes, Size{Kind: w.kind.KindID, Objects: w.store.Len(), Bytes: w.store.Bytes()})
 		}
 	}
 	return sizes

@@ -49,7 +49,7 @@ func inBubble(t *testing.T, test func(*testing.T, *fixture)) {
 		f.SetEpoch(epoch)
 		for i, kind := range []protocol.KindID{thingsV1, thingsV2} {
 			f.servers[kind].Put("a", kind.Version)
-			f.Start(t.Context(), Spec{Number: uint64(i + 1), Kind: kind, UID: "crd", Report: func(protocol.Condition) {}})
+			f.Start(t.Context(), Spec{Number: uint64(i + 1), Kind: protocol.Kind{KindID: kind, UID: "crd"}, Report: func(protocol.Condition) {}})
 		}
 		synctest.Wait()
 		test(t, f)

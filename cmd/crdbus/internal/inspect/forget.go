@@ -181,7 +181,6 @@ func (c *Cluster) carriers(ctx context.Context, kind protocol.KindID) (map[strin
 
 // kindIsGone tells a deleted CRD, which leaves no objects, from a version that is no longer served.
 func (c *Cluster) kindIsGone(ctx context.Context, kind protocol.KindID) bool {
-	crds := protocol.KindID{Group: "apiextensions.k8s.io", Version: "v1", Resource: "customresourcedefinitions"}
-	_, err := c.metadata(ctx, crds, protocol.Key{Name: kind.GroupResource().String()})
+	_, err := c.metadata(ctx, protocol.CRDs, protocol.Key{Name: kind.GroupResource().String()})
 	return apierrors.IsNotFound(err)
 }
