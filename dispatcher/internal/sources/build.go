@@ -125,9 +125,11 @@ func (s *Set) refreshBuild(b *Build) (resync bool) {
 	b.waitsFor = nil
 	missing, aboutToBeServed := false, false
 	for _, r := range b.routes {
+		// Workers use a kind while the watcher is still listing it.
+		existed := r.link.placed || (r.kind.UID != "" && !r.kind.Missing())
 		r.kind = s.Kind(r.Ref)
 		// A write can land as its kind goes, and no watch need ever tell of that object or its end.
-		if r.link.placed && r.kind.Missing() && r.wakes() && r.Role != protocol.For {
+		if existed && r.kind.Missing() && r.wakes() && r.Role != protocol.For {
 			resync = true
 		}
 		s.followToEnd(r)
