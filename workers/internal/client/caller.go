@@ -121,7 +121,7 @@ func (c caller) reconciles(resource schema.GroupResource, key protocol.Key) bool
 
 func (c caller) NoteRequest(resource schema.GroupResource) {
 	c.countRequest()
-	c.noteServerUse()
+	c.noteNews()
 	if resource == secretsResource {
 		c.noteSecret("")
 	}
@@ -138,7 +138,7 @@ func (c caller) StartWrite(ctx context.Context, resource schema.GroupResource) e
 }
 
 func (c caller) EndWrite(write writes.Write) {
-	c.noteServerUse()
+	c.noteNews()
 	if stored := write.Stored; stored != nil {
 		if write.Resource == crdsResource && stored.DeletionTimestamp == nil {
 			c.catalog.Expect(schema.ParseGroupResource(stored.Name), stored.UID)

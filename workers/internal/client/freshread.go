@@ -68,16 +68,20 @@ func (f *freshRead) earliestAsking() time.Time {
 	if j.task.ArrivedAt.After(earliest) {
 		earliest = j.task.ArrivedAt
 	}
-	// The API server may have shown the task something newer, as a conflict does.
-	if elapsed := time.Duration(j.lastRequest.Load()); elapsed > 0 && j.began.Add(elapsed).After(earliest) {
+	if elapsed := time.Duration(j.lastNews.Load()); elapsed > 0 && j.began.Add(elapsed).After(earliest) {
 		earliest = j.began.Add(elapsed)
 	}
 	return earliest
 }
 
-func (c caller) noteServerUse() {
+// NoteNews says that ctx's task has been shown something that may be newer than the cache. Its later reads
+// are answered from the cache only once the watcher has been asked again.
+func (c *Client) NoteNews(ctx context.Context) { c.callers.of(ctx).noteNews() }
+
+// noteNews is NoteNews. Every request to the API server counts, since even a conflict shows something newer.
+func (c caller) noteNews() {
 	if c.task != nil {
-		c.task.lastRequest.Store(int64(time.Since(c.task.began)))
+		c.task.lastNews.Store(int64(time.Since(c.task.began)))
 	}
 }
 

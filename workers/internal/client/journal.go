@@ -60,12 +60,12 @@ type Journal struct {
 	// requests counts the task's reads, and all that it sends to the API server.
 	requests  atomic.Int64
 	batchWait atomic.Int64
-	// lastRequest is how long after began the task last used the API server, or zero.
-	lastRequest atomic.Int64
-	writes      writes.Log
-	secrets     secrets.Handled
-	object      ownObject
-	interests   interests
+	// lastNews is how long after began the task was last shown something that the cache may lack, or zero.
+	lastNews  atomic.Int64
+	writes    writes.Log
+	secrets   secrets.Handled
+	object    ownObject
+	interests interests
 
 	mu        sync.Mutex
 	missing   []protocol.Ref

@@ -53,7 +53,9 @@ type script struct {
 	reply      protocol.HeartbeatReply
 	page       []string // the watcher's answer to a scan
 	changes    []string // two bodies for each change
+	listed     []string // its answer to any other List, to which a test may only append
 	outlines   []int
+	eventsTake time.Duration // how long a scan or a request for changes takes
 	watcherErr error
 	flushTakes time.Duration
 	flushFails bool
@@ -235,17 +237,36 @@ func (w *world) Catalog(context.Context) (protocol.Catalog, error) {
 	return protocol.Catalog{Pulse: protocol.Pulse{Catalog: position}, Kinds: []protocol.Kind{configMaps, secrets, pods}}, nil
 }
 
-// Read finds no object by key, and answers any other read with the page.
+// Read finds no object by key.
 func (w *world) Read(_ context.Context, read protocol.Read) (protocol.Answer, []string, error) {
+	if read.Scan {
+		w.awaitEvents()
+	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if len(read.Keys) > 0 {
+	switch {
+	case len(read.Keys) > 0:
 		return protocol.Answer{CacheNews: protocol.CacheNews{Serials: make([]uint64, len(read.Keys))}}, make([]string, len(read.Keys)), nil
+	case read.Scan:
+		return protocol.Answer{Next: "next"}, w.page, w.watcherErr
 	}
-	return protocol.Answer{Next: "next"}, w.page, w.watcherErr
+	news := protocol.CacheNews{AllTouched: true}
+	for range w.listed {
+		news.Serial++
+		news.Serials = append(news.Serials, news.Serial)
+	}
+	return protocol.Answer{CacheNews: news}, w.listed, w.watcherErr
+}
+
+func (w *world) awaitEvents() {
+	w.mu.Lock()
+	takes := w.eventsTake
+	w.mu.Unlock()
+	time.Sleep(takes)
 }
 
 func (w *world) Changes(_ context.Context, request protocol.ChangesRequest) (protocol.Changes, []string, error) {
+	w.awaitEvents()
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	count := len(w.changes) / 2

@@ -70,6 +70,9 @@ type change struct {
 
 // presentAll routes some changes, in order. It fails if it had to leave one out.
 func (p *presenter) presentAll(ctx context.Context, changes []change) error {
+	// The changes may be later than the task's grant. A map function that read a state from before one of
+	// them could miss a key whose reconcile has already read the old body.
+	p.client.NoteNews(ctx)
 	changes, err := p.withSecretBodies(ctx, changes)
 	for _, c := range changes {
 		p.present(ctx, c)
