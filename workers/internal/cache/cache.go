@@ -2,8 +2,8 @@
 //
 //   - An answer from the cache is one that the watcher would have given at some time that the reader accepts.
 //   - A cached object is never handed out, only copies of it.
-//   - It holds no more than its bound, and nothing that has been read only once, but for Secrets and
-//     the objects whose updates it routes.
+//   - Its objects and answers take no more than its bound. Its tables add 0.5 MiB, and up to as much for each kind.
+//   - It holds nothing that has been read only once, except Secrets and the objects whose updates are routed.
 //   - Bringing it up to date costs one request for a kind, whose size is bounded. An object that has
 //     not changed is neither sent nor decoded again.
 //
@@ -69,12 +69,14 @@ type entry struct {
 	secret *Secret
 }
 
+func (e *entry) weight() int64 { return int64(entryOverhead + e.bytes) }
+
 // New returns an empty cache that holds at most maxBytes.
 func New(maxBytes int64) *Cache {
 	return &Cache{
 		entries: otter.Must(&otter.Options[entryKey, *entry]{
 			MaximumWeight: uint64(maxBytes),
-			Weigher:       func(_ entryKey, e *entry) uint32 { return uint32(min(entryOverhead+e.bytes, math.MaxUint32)) },
+			Weigher:       func(_ entryKey, e *entry) uint32 { return uint32(min(e.weight(), math.MaxUint32)) },
 			// Evicting in the caller's goroutine keeps the bound under any load, and leaves nothing running.
 			Executor: func(evict func()) { evict() },
 		}),

@@ -215,15 +215,22 @@ func (r *Reading) Keep(items []Item) {
 		return
 	}
 	r.reuse(items)
-	answer := &entry{answered: r.answer.Serial, serials: make([]uint64, len(items)), bytes: allocated(8*len(items)) + heapSize(reflect.ValueOf(r.query.name()))}
+	if !r.decodeAll(items) {
+		return
+	}
+	key := r.answerKey()
+	// The names may be parts of something long, such as a message of grants, which they would keep in memory.
+	key.query.key = cloneKey(key.query.key)
+	answer := &entry{answered: r.answer.Serial, serials: make([]uint64, len(items)), bytes: allocated(8*len(items)) + heapSize(reflect.ValueOf(key.query))}
 	for i := range items {
-		if items[i].cached == nil && !r.decode(&items[i]) {
-			return
-		}
 		answer.serials[i] = items[i].Serial
 	}
-	r.cache.entries.Set(r.answerKey(), answer)
+	r.cache.entries.Set(key, answer)
 	r.dropReplaced(answer)
+}
+
+func cloneKey(key protocol.Key) protocol.Key {
+	return protocol.Key{Namespace: strings.Clone(key.Namespace), Name: strings.Clone(key.Name)}
 }
 
 // KeepOne is Keep for a Get, whose object may not exist.
@@ -264,6 +271,27 @@ func (r *Reading) reuse(items []Item) {
 			items[i].cached, _ = r.cache.entries.GetIfPresent(r.objectKey(items[i].Serial))
 		}
 	}
+}
+
+// decodeAll reports whether it has put every item in the cache. It stops once the items fill the cache,
+// because they keep their objects alive even if those are evicted.
+func (r *Reading) decodeAll(items []Item) (ok bool) {
+	room := r.cache.maxBytes
+	for _, item := range items {
+		if item.cached != nil {
+			room -= item.cached.weight()
+		}
+	}
+	for i := range items {
+		if items[i].cached != nil {
+			continue
+		}
+		if room <= 0 || !r.decode(&items[i]) {
+			return false
+		}
+		room -= items[i].cached.weight()
+	}
+	return true
 }
 
 func (r *Reading) decode(item *Item) (ok bool) {

@@ -76,10 +76,7 @@ func (c *Cache) KeepSecret(doc document.Document) *Secret {
 
 // RuleOutSecret notes that a field selector rejects a version of a Secret, whose body need then not be fetched.
 func (c *Cache) RuleOutSecret(id Identity, fields string) *Secret {
-	id = Identity{
-		protocol.Key{Namespace: strings.Clone(id.Namespace), Name: strings.Clone(id.Name)},
-		types.UID(strings.Clone(string(id.UID))), strings.Clone(id.ResourceVersion),
-	}
+	id = Identity{cloneKey(id.Key), types.UID(strings.Clone(string(id.UID))), strings.Clone(id.ResourceVersion)}
 	secret := Secret{Identity: id, bytes: len(id.Namespace) + len(id.Name) + len(id.UID)}
 	if known := c.Secret(id); known != nil {
 		secret = *known

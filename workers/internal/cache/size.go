@@ -3,7 +3,6 @@ package cache
 import (
 	"math/bits"
 	"reflect"
-	"time"
 )
 
 // These are facts of Go's runtime.
@@ -40,23 +39,19 @@ func mapSize(value reflect.Value) int {
 	}
 }
 
-var timeType = reflect.TypeFor[time.Time]()
-
 // heapSize estimates the memory that a decoded object keeps alive, besides the value itself. Such an
-// object is a tree, but for the time zones that its times share with all others.
+// object is a tree, as long as the unexported pointers to structs are left out. Those lead to what
+// all objects share, such as a time's zone or a protobuf message's descriptor, which has cycles.
 func heapSize(value reflect.Value) (bytes int) {
 	switch value.Kind() {
 	case reflect.String:
 		return allocated(value.Len())
 	case reflect.Pointer, reflect.Interface:
-		if value.IsNil() {
+		if value.IsNil() || isHiddenStruct(value) {
 			return 0
 		}
 		return allocated(int(value.Elem().Type().Size())) + heapSize(value.Elem())
 	case reflect.Struct:
-		if value.Type() == timeType {
-			return 0
-		}
 		for i := range value.NumField() {
 			bytes += heapSize(value.Field(i))
 		}
@@ -77,4 +72,9 @@ func heapSize(value reflect.Value) (bytes int) {
 		}
 	}
 	return bytes
+}
+
+// isHiddenStruct reports whether a value is a pointer to a struct that was reached through an unexported field.
+func isHiddenStruct(value reflect.Value) bool {
+	return !value.CanInterface() && value.Kind() == reflect.Pointer && value.Elem().Kind() == reflect.Struct
 }
