@@ -132,6 +132,29 @@ func TestAPagedListOfSecretsFetchesEachOnce(t *testing.T) {
 	r.must(same(1, len(proxy.Requests("/secrets"))))
 }
 
+// The watcher still has the old label, so the first List finds an outline for which the API server gives no body.
+func TestASecretThatOneListLostIsNotLeftOutOfAnother(t *testing.T) {
+	r := newIdleRig(t)
+	r.cluster.Install(t, r.widgets)
+	secret := labelled(&corev1.Secret{ObjectMeta: r.meta("a")}, "team", "old")
+	r.cluster.Apply(t, secret)
+	lagging := testbed.NewAPIProxy(t, r.cluster.Access)
+	r.As(lagging.Access).StartWatcher(t)
+	r.StartDispatcher(t)
+	w, _ := r.proxiedWorker(r.cluster.Access)
+	r.must(w.Controller("c").For(r.widgets.Empty()).Reads(&corev1.Secret{}).Complete(&journal{}))
+	r.run(w, "i/c")
+
+	defer lagging.HoldWatches("/secrets")()
+	r.cluster.Patch(t, secret, `{"metadata":{"labels":{"team":"new"}}}`)
+	var list corev1.SecretList
+	opaque := client.MatchingFields{"type": "Opaque"}
+	r.must(w.Client().List(t.Context(), &list, opaque, client.MatchingLabels{"team": "old"}))
+	r.must(same(0, len(list.Items)))
+	r.must(w.Client().List(t.Context(), &list, opaque))
+	r.must(same(1, len(list.Items)))
+}
+
 func TestAnUnchangedSecretCostsNoRequestThoughItsKindIsUndeclared(t *testing.T) {
 	r := newRig(t)
 	r.putSecret("a", "one")

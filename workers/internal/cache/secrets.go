@@ -36,7 +36,7 @@ func (i Item) Identity() Identity {
 // bodies, so the cache keeps one from its first read. It never changes.
 type Secret struct {
 	Identity
-	// Doc is "" if all that is known of the Secret is that the field selectors in RuledOutBy reject it.
+	// Doc is "" if all that is known of the Secret is that the lists with the selectors in RuledOutBy left it out.
 	Doc        document.Document
 	RuledOutBy []string
 
@@ -74,14 +74,14 @@ func (c *Cache) KeepSecret(doc document.Document) *Secret {
 	return c.setSecret(&Secret{Identity: Item{Doc: doc}.Identity(), Doc: doc, bytes: len(doc)})
 }
 
-// RuleOutSecret notes that a field selector rejects a version of a Secret, whose body need then not be fetched.
-func (c *Cache) RuleOutSecret(id Identity, fields string) *Secret {
+// RuleOutSecret notes that a list with some selectors left out a version of a Secret. Such a list then needs no body of it.
+func (c *Cache) RuleOutSecret(id Identity, selectors string) *Secret {
 	id = Identity{cloneKey(id.Key), types.UID(strings.Clone(string(id.UID))), strings.Clone(id.ResourceVersion)}
 	secret := Secret{Identity: id, bytes: len(id.Namespace) + len(id.Name) + len(id.UID)}
 	if known := c.Secret(id); known != nil {
 		secret = *known
 	}
-	secret.RuledOutBy, secret.bytes = append(slices.Clip(secret.RuledOutBy), fields), secret.bytes+len(fields)
+	secret.RuledOutBy, secret.bytes = append(slices.Clip(secret.RuledOutBy), selectors), secret.bytes+len(selectors)
 	return c.setSecret(&secret)
 }
 

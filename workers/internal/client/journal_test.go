@@ -93,6 +93,18 @@ func (w *world) RoundTrip(request *http.Request) (*http.Response, error) {
 func start(t *testing.T) (*Client, *world) {
 	t.Helper()
 	w := &world{}
+	return startOn(t, w, podRef), w
+}
+
+// watcherAndServer is a world, or a variation on it.
+type watcherAndServer interface {
+	protocol.Watcher
+	http.RoundTripper
+}
+
+// startOn runs a client that declares one kind.
+func startOn(t *testing.T, w watcherAndServer, declared protocol.Ref) *Client {
+	t.Helper()
 	records := catalog.New(w)
 	c, err := New(Options{
 		Cache:  cache.New(1 << 20),
@@ -100,11 +112,11 @@ func start(t *testing.T) (*Client, *world) {
 		Log: slog.New(slog.DiscardHandler), ShouldLog: func(string) bool { return true }, TraceOf: func(context.Context) string { return "" },
 	})
 	equal(t, err, nil)
-	c.Declare([]protocol.Ref{podRef})
+	c.Declare([]protocol.Ref{declared})
 	go records.Run(t.Context())
 	go c.Run(t.Context())
 	synctest.Wait()
-	return c, w
+	return c
 }
 
 type permitFunc func(context.Context) error

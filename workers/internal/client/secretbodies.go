@@ -50,9 +50,31 @@ func rightToList(namespace, fieldSelector string) rights.Right {
 	return right
 }
 
-// known gives nil unless the cache has a version's body, or knows that a field selector rejects it.
-func (b *secretBodies) known(id cache.Identity, fieldSelector string) *cache.Secret {
-	if secret := b.cache.Secret(id); secret != nil && (secret.Doc != "" || slices.Contains(secret.RuledOutBy, fieldSelector)) {
+// proveList takes a list that the API server allowed. An authorizer may allow a list only for its
+// selectors, so one that has any but a name proves no right.
+func (b *secretBodies) proveList(namespace, labelSelector, fieldSelector string, began time.Time) {
+	right := rightToList(namespace, fieldSelector)
+	if labelSelector == "" && (fieldSelector == "" || (right.Name != "" && fieldSelector == byName(right.Name))) {
+		b.rights.Prove(right, began)
+	}
+}
+
+func byName(name string) string {
+	return fields.OneTermEqualSelector(document.NameField, name).String()
+}
+
+// selectorsOf names a list that may rule Secrets out, and gives "" for one that selects by no field. The
+// labels are part of the name, because the list may leave out a Secret whose labels have just changed.
+func selectorsOf(labelSelector, fieldSelector string) string {
+	if fieldSelector == "" {
+		return ""
+	}
+	return labelSelector + "\n" + fieldSelector
+}
+
+// known gives nil unless the cache has a version's body, or knows that a list with some selectors leaves it out.
+func (b *secretBodies) known(id cache.Identity, selectors string) *cache.Secret {
+	if secret := b.cache.Secret(id); secret != nil && (secret.Doc != "" || slices.Contains(secret.RuledOutBy, selectors)) {
 		return secret
 	}
 	return nil
@@ -87,18 +109,18 @@ func (b *secretBodies) fetchPage(ctx context.Context, kind protocol.Kind, namesp
 	if err != nil {
 		return page{}, err
 	}
-	b.rights.Prove(rightToList(namespace, options.FieldSelector), began)
+	b.proveList(namespace, options.LabelSelector, options.FieldSelector, began)
 	result.add(list)
 	return result, nil
 }
 
 // ruleOut is for a version that a list with a field selector did not show, although its outline matches.
 // It gives nil if that proves nothing, as when the list is older than the version.
-func (b *secretBodies) ruleOut(id cache.Identity, fieldSelector, listVersion string) *cache.Secret {
-	if fieldSelector == "" || protocol.ParseVersion(id.ResourceVersion) > protocol.ParseVersion(listVersion) {
+func (b *secretBodies) ruleOut(id cache.Identity, selectors, listVersion string) *cache.Secret {
+	if selectors == "" || protocol.ParseVersion(id.ResourceVersion) > protocol.ParseVersion(listVersion) {
 		return nil
 	}
-	return b.cache.RuleOutSecret(id, fieldSelector)
+	return b.cache.RuleOutSecret(id, selectors)
 }
 
 // isPastRecall reports whether an error says that the API server no longer has a resourceVersion:

@@ -7,7 +7,6 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/fields"
 	ctrlclient "sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/crdbus/crdbus/internal/document"
@@ -95,7 +94,7 @@ func (b *secretBodies) mayRead(ctx context.Context, key protocol.Key) bool {
 
 // fetchAt gives a Secret as it was at a resourceVersion or, given zero, as it is. It gives "" if there was none.
 func (b *secretBodies) fetchAt(ctx context.Context, kind protocol.Kind, key protocol.Key, version uint64) (document.Document, error) {
-	options := metav1.ListOptions{FieldSelector: fields.OneTermEqualSelector(document.NameField, key.Name).String()}
+	options := metav1.ListOptions{FieldSelector: byName(key.Name)}
 	if version > 0 {
 		options.ResourceVersion, options.ResourceVersionMatch = strconv.FormatUint(version, 10), metav1.ResourceVersionMatchExact
 	}
@@ -116,9 +115,10 @@ func (c *Client) SecretsOfPage(ctx context.Context, kind protocol.Kind, outlines
 		return nil
 	}
 	var missing []cache.Identity
+	selectors := selectorsOf(filter.Labels, filter.Fields)
 	for _, outline := range outlines {
 		id := cache.Item{Doc: outline}.Identity()
-		if secret := b.known(id, filter.Fields); secret != nil && b.mayRead(ctx, id.Key) {
+		if secret := b.known(id, selectors); secret != nil && b.mayRead(ctx, id.Key) {
 			found[id.Key] = secret.Doc
 		} else {
 			missing = append(missing, id)
@@ -187,7 +187,7 @@ func (b *secretBodies) listRange(ctx context.Context, kind protocol.Kind, reques
 	for _, id := range wanted {
 		secret := listed[id.Key]
 		if secret == nil {
-			secret = b.ruleOut(id, request.fields, version)
+			secret = b.ruleOut(id, selectorsOf(request.labels, request.fields), version)
 		}
 		if secret != nil && secret.Identity == id {
 			found[id.Key] = secret.Doc

@@ -132,13 +132,14 @@ func (r *reader) bodiesOf(ctx context.Context, q *listQuery, outlines []cache.It
 		return nil, err
 	}
 	bodies, missing := make([]*cache.Secret, len(outlines)), map[int]cache.Identity{}
+	selectors := selectorsOf(q.filter.Labels, q.filter.Fields)
 	for i, outline := range outlines {
 		if outline.Serial == 0 { // The API server has answered in the watcher's place.
 			bodies[i] = r.secrets.cache.KeepSecret(outline.Doc)
 			continue
 		}
 		id := outline.Identity()
-		if bodies[i] = r.secrets.known(id, q.filter.Fields); bodies[i] == nil {
+		if bodies[i] = r.secrets.known(id, selectors); bodies[i] == nil {
 			missing[i] = id
 		}
 	}
@@ -217,7 +218,7 @@ func (r *reader) listBodies(ctx context.Context, q *listQuery, namespaces []stri
 		if err != nil {
 			return err
 		}
-		r.secrets.rights.Prove(rightToList(namespace, q.filter.Fields), began)
+		r.secrets.proveList(namespace, q.filter.Labels, q.filter.Fields, began)
 		listed := make(map[protocol.Key]*cache.Secret, len(list.items))
 		for _, item := range list.items {
 			secret := r.secrets.cache.KeepSecret(item.Doc)
@@ -227,7 +228,7 @@ func (r *reader) listBodies(ctx context.Context, q *listQuery, namespaces []stri
 			if secret := listed[id.Key]; secret != nil && matcher.Matches(secret.Doc) {
 				bodies[i] = secret
 			} else if secret == nil && inNamespace(id) {
-				r.secrets.ruleOut(id, q.filter.Fields, list.version)
+				r.secrets.ruleOut(id, selectorsOf(q.filter.Labels, q.filter.Fields), list.version)
 			}
 		}
 	}
