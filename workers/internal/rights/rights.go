@@ -4,6 +4,7 @@ package rights
 
 import (
 	"context"
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -74,20 +75,17 @@ func (r *Rights) Prove(right Right, at time.Time) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.provenUntil[right] = at.Add(rightLifetime)
-	if at.Sub(r.sweptAt) < rightLifetime {
+	r.sweep(at)
+}
+
+// sweep forgets, now and then, the rights and reviews that have run out. It needs the lock.
+func (r *Rights) sweep(now time.Time) {
+	if now.Sub(r.sweptAt) < rightLifetime {
 		return
 	}
-	r.sweptAt = at
-	for right, until := range r.provenUntil {
-		if until.Before(at) {
-			delete(r.provenUntil, right)
-		}
-	}
-	for question, review := range r.asked {
-		if review.until.Before(at) {
-			delete(r.asked, question)
-		}
-	}
+	r.sweptAt = now
+	maps.DeleteFunc(r.provenUntil, func(_ Right, until time.Time) bool { return until.Before(now) })
+	maps.DeleteFunc(r.asked, func(_ question, asked *review) bool { return asked.until.Before(now) })
 }
 
 // Has reports whether the worker has one of some rights. If not, or if nobody can tell, the read must go
@@ -134,6 +132,7 @@ func (r *Rights) ask(ctx context.Context, q question) {
 	}
 	latest = &review{done: make(chan struct{}), until: now.Add(rightLifetime)}
 	r.asked[q] = latest
+	r.sweep(now)
 	r.mu.Unlock()
 	defer close(latest.done)
 

@@ -93,3 +93,16 @@ func TestARightLapsesWhileReviewsFailAndReturnsSoonAfter(t *testing.T) {
 		expect(6*time.Second, true)
 	})
 }
+
+func TestRefusalsAreForgotten(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		_, rights := newAuthorizer()
+		for i := range 100 {
+			rights.Has(t.Context(), Right{Verb: List, Namespace: fmt.Sprint(i)})
+			time.Sleep(rightLifetime / 2)
+		}
+		if kept := len(rights.asked); kept > 6 {
+			t.Errorf("%d reviews are kept", kept)
+		}
+	})
+}
