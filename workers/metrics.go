@@ -12,7 +12,7 @@ func observeCache(c *cache.Cache) (stop func(), err error) {
 	var in telemetry.Instruments
 	hits := in.ObservedCounter("crdbus_cache_hits_total", "Reads that a worker answered from its cache.")
 	misses := in.ObservedCounter("crdbus_cache_misses_total", "Reads for which a worker asked the watcher.")
-	bytes := in.ObservedGauge("crdbus_cache_bytes", "Memory that a worker's cache holds.")
+	bytes := in.ObservedLevel("crdbus_cache_bytes", "Memory that a worker's cache holds.")
 	return in.Observe(func(o metric.Observer) {
 		stats := c.Stats()
 		o.ObserveFloat64(hits, float64(stats.Hits))

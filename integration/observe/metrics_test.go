@@ -66,7 +66,8 @@ func TestMetricsSitBesideControllerRuntimesOwn(t *testing.T) {
 		series("crdbus_controller_state", held, `,state="Waiting"} 1`),
 		series("crdbus_leases_lost_total", held, "} 0"), series("crdbus_resyncs_total", held, ""),
 		fmt.Sprintf(`crdbus_kind_state{reason="NotInstalled",resource=%q,state="Absent",version="v1"} 1`, late.Name),
-		fmt.Sprintf(`crdbus_watcher_objects{resource=%q,version="v1"} 1`, widgets.Name), "crdbus_watcher_stored_bytes{", "crdbus_leader{")
+		fmt.Sprintf(`crdbus_watcher_objects{resource=%q,version="v1"} 1`, widgets.Name), "crdbus_watcher_stored_bytes{", "crdbus_leader{",
+		"\ncrdbus_cache_hits_total ", "\ncrdbus_cache_misses_total ", "\ncrdbus_cache_bytes ")
 	if !regexp.MustCompile(regexp.QuoteMeta(series("crdbus_held_oldest_seconds", held, "} ")) + `[0.]*[1-9]`).MatchString(body) {
 		t.Error("the held key has no age")
 	}

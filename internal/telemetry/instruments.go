@@ -71,6 +71,11 @@ func (in *Instruments) ObservedGauge(name, help string) metric.Float64Observable
 	return in.observable(Meter().Float64ObservableGauge(name, metric.WithDescription(help)))
 }
 
+// ObservedLevel is ObservedGauge, except that what several callbacks report is added up.
+func (in *Instruments) ObservedLevel(name, help string) metric.Float64Observable {
+	return in.observable(Meter().Float64ObservableUpDownCounter(name, metric.WithDescription(help)))
+}
+
 // ObservedCounter makes a counter whose total Observe's callback reports.
 func (in *Instruments) ObservedCounter(name, help string) metric.Float64Observable {
 	return in.observable(Meter().Float64ObservableCounter(name, metric.WithDescription(help)))
