@@ -105,6 +105,12 @@ func (j *Journal) Close() protocol.Report {
 // Marks gives what the watcher must have seen before the task is reported.
 func (j *Journal) Marks() []protocol.Mark { return j.writes.Marks() }
 
+// BatchWait is how long the task waited for requests that served its whole batch of grants: the one for
+// the keys' objects, and those that confirmed the cache.
+func (j *Journal) BatchWait() time.Duration {
+	return min(time.Duration(j.batchWait.Load()), time.Since(j.began)) // Waits on several goroutines may overlap.
+}
+
 // ReadError is the task's last failed read, not counting a missing object or kind. A map function
 // cannot return an error, so this is the only sign that it may have missed some keys.
 func (j *Journal) ReadError() error {

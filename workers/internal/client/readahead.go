@@ -104,9 +104,3 @@ func (j *Journal) takeReadAhead(ctx context.Context, query *cache.Query) (cache.
 	reading := ahead.reading.For(query)
 	return reading.KeepOne(item), true
 }
-
-// ReadAheadWait is how long the task waited for requests that served its whole batch: the one for the
-// keys' objects, and those that confirmed the cache.
-func (j *Journal) ReadAheadWait() time.Duration {
-	return min(time.Duration(j.batchWait.Load()), time.Since(j.began)) // Waits on several goroutines may overlap.
-}

@@ -156,7 +156,7 @@ func (c *controller) reconcileWaiting(ctx context.Context) {
 		ended := endedTask{task: t, report: report}
 		if journal != nil {
 			// That wait is the round trip which prefetching hides. Counted as work, it would shrink the prefetch.
-			began = began.Add(journal.ReadAheadWait())
+			began = began.Add(journal.BatchWait())
 			ended.marks = journal.Marks()
 			c.remember(t.Key, report, journal)
 		}
