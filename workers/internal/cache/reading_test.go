@@ -1,6 +1,7 @@
 package cache_test
 
 import (
+	"fmt"
 	"testing"
 	"time"
 
@@ -86,4 +87,19 @@ func TestAnObjectThatOneAnswerDropsLeavesTheRestOfAnother(t *testing.T) {
 		t.Fatalf("hit is %t, and the watcher is told %+v", hit, read.Cached)
 	}
 	answer(t, &reading, 3, []uint64{3, 2}, "{}", "")
+}
+
+func TestOnePassLeavesNothingInTheCache(t *testing.T) {
+	c := cache.New(1 << 30)
+	// Each object is read before and after its reconcile's write.
+	for serial := range uint64(20_000) {
+		reading, _, _, _ := c.Lookup(question{name: fmt.Sprint(serial / 2)}.query(), cache.Need{})
+		reading.Prepare(&protocol.Read{}, false)
+		answer := protocol.Answer{Watch: protocol.WatchID{Epoch: 1}, CacheNews: protocol.CacheNews{Serial: serial + 1, Serials: []uint64{serial + 1}}}
+		items, _ := reading.Take(&answer, []document.Document{"{}"})
+		reading.KeepOne(items[0])
+	}
+	if stats := c.Stats(); stats.Bytes != 0 {
+		t.Errorf("the cache holds %d bytes", stats.Bytes)
+	}
 }
