@@ -132,28 +132,32 @@ func (r *reader) bodiesOf(ctx context.Context, q *listQuery, outlines []cache.It
 		return nil, err
 	}
 	bodies, missing := make([]*cache.Secret, len(outlines)), map[int]cache.Identity{}
+	if outlines[0].Serial == 0 { // The API server has answered in the watcher's place, with whole Secrets.
+		for i, whole := range outlines {
+			bodies[i] = r.secrets.cache.KeepSecret(whole.Doc)
+		}
+		return bodies, nil
+	}
 	selectors := selectorsOf(q.filter.Labels, q.filter.Fields)
 	for i, outline := range outlines {
-		if outline.Serial == 0 { // The API server has answered in the watcher's place.
-			bodies[i] = r.secrets.cache.KeepSecret(outline.Doc)
-			continue
-		}
 		id := outline.Identity()
 		if bodies[i] = r.secrets.known(id, selectors); bodies[i] == nil {
 			missing[i] = id
 		}
 	}
+	// The API server cannot select by owner or by our pages, so its list may be far longer than the answer.
+	sparesList := len(missing) < len(outlines) || q.filter.Owner != nil || q.raw.Limit > 0
 	lacksRight := func(namespace string) bool {
 		return !r.secrets.rights.Has(ctx, rightToList(namespace, q.filter.Fields))
 	}
-	fromMemory := len(missing) < len(outlines) && outlines[0].Serial != 0
-	mayList := !fromMemory || !slices.ContainsFunc(namespaces, lacksRight)
-	if !mayList {
+	if sparesList && slices.ContainsFunc(namespaces, lacksRight) {
+		// Only a list request can show whether the worker may have this answer.
+		sparesList = false
 		for i, outline := range outlines {
 			bodies[i], missing[i] = nil, outline.Identity()
 		}
 	}
-	if paged := q.raw.Limit > 0 || q.after != ""; paged && mayList && len(missing) > maxSecretGets {
+	if paged := q.raw.Limit > 0 || q.after != ""; paged && sparesList && len(missing) > maxSecretGets {
 		r.pageBodies(ctx, q, missing, bodies)
 	}
 	if len(missing) == 0 {
@@ -163,9 +167,7 @@ func (r *reader) bodiesOf(ctx context.Context, q *listQuery, outlines []cache.It
 	if err != nil {
 		return nil, err
 	}
-	// The API server cannot select by owner or by our pages, so its list may be far longer than the answer.
-	few := len(missing) <= maxSecretGets && (len(missing) < len(outlines) || q.filter.Owner != nil || q.raw.Limit > 0)
-	if mayList && few {
+	if sparesList && len(missing) <= maxSecretGets {
 		if err := r.getBodies(ctx, q.kind, matcher, missing, bodies); !apierrors.IsForbidden(err) {
 			return bodies, err
 		}

@@ -15,9 +15,11 @@ import (
 	"github.com/crdbus/crdbus/internal/protocol"
 )
 
+var secretRef = protocol.Ref{Version: "v1", Kind: "Secret"}
+
 const teamSecret = `{"metadata":{"namespace":"n","name":"a","uid":"a","resourceVersion":"1","labels":{"team":"a"}},"type":"mine"}`
 
-// selectorWorld has one Secret, and an authorizer that allows only the lists that have a selector.
+// selectorWorld has one Secret, and an authorizer that allows a get, and only the lists that have a selector.
 type selectorWorld struct{ world }
 
 func (*selectorWorld) Read(context.Context, protocol.Read) (protocol.Answer, []string, error) {
@@ -28,6 +30,8 @@ func (*selectorWorld) RoundTrip(request *http.Request) (*http.Response, error) {
 	code, body := http.StatusForbidden, ""
 	if query := request.URL.Query(); query.Has("labelSelector") || query.Has("fieldSelector") {
 		code, body = http.StatusOK, `{"items":[`+teamSecret+`]}`
+	} else if strings.HasSuffix(request.URL.Path, "/secrets/a") {
+		code, body = http.StatusOK, teamSecret
 	}
 	return &http.Response{StatusCode: code, Body: io.NopCloser(strings.NewReader(body))}, nil
 }
@@ -37,7 +41,7 @@ func TestAListWithASelectorProvesNoWiderRight(t *testing.T) {
 		ctrlclient.MatchingLabels{"team": "a"}, ctrlclient.MatchingFields{"type": "mine"}, ctrlclient.MatchingFields{"metadata.namespace": "n"},
 	} {
 		synctest.Test(t, func(t *testing.T) {
-			c := startOn(t, &selectorWorld{}, protocol.Ref{Version: "v1", Kind: "Secret"}).Kubernetes()
+			c := startOn(t, &selectorWorld{}, secretRef).Kubernetes()
 			var list corev1.SecretList
 			equal(t, c.List(t.Context(), &list, selector), nil)
 			equal(t, len(list.Items), 1)
@@ -46,4 +50,13 @@ func TestAListWithASelectorProvesNoWiderRight(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestTheRightToGetSecretsIsNoRightToListThem(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := startOn(t, &selectorWorld{}, secretRef).Kubernetes()
+		if err := c.List(t.Context(), &corev1.SecretList{}, ctrlclient.Limit(1)); !apierrors.IsForbidden(err) {
+			t.Errorf("a short List gave %v", err)
+		}
+	})
 }
