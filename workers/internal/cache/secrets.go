@@ -6,7 +6,6 @@ import (
 	"slices"
 	"strings"
 
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
 
@@ -14,23 +13,6 @@ import (
 	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/workers/internal/objects"
 )
-
-// Identity names one version of one object.
-type Identity struct {
-	protocol.Key
-	UID             types.UID
-	ResourceVersion string
-}
-
-// Identity gives the version that an item is of.
-func (i Item) Identity() Identity {
-	if i.cached == nil {
-		summary := i.Doc.Summary()
-		return Identity{summary.Key, summary.UID, summary.ResourceVersion}
-	}
-	object := i.cached.object.(metav1.Object)
-	return Identity{protocol.Key{Namespace: object.GetNamespace(), Name: object.GetName()}, object.GetUID(), object.GetResourceVersion()}
-}
 
 // Secret is one version of a Secret, as the API server gave it to this worker. The watcher has no such
 // bodies, so the cache keeps one from its first read. It never changes.
