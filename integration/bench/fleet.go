@@ -3,8 +3,6 @@ package main
 import (
 	"encoding/json"
 	"fmt"
-	"io"
-	"net/http"
 	"strings"
 	"time"
 
@@ -146,26 +144,18 @@ func (f *fleet) operator() *subject {
 	return &subject{t: f.t, url: "http://" + spec.Listen, started: time.Now(), Process: f.spawn(executable, string(argument))}
 }
 
-func fetch(t testbed.T, url string, read func(io.Reader) error) error {
-	request, err := http.NewRequestWithContext(t.Context(), http.MethodGet, url, nil)
+func fetchJSON(t testbed.T, url string, into any) error {
+	body, err := testbed.Fetch(t.Context(), url)
 	if err != nil {
 		return err
 	}
-	response, err := http.DefaultClient.Do(request)
-	if err != nil {
-		return err
-	}
-	defer response.Body.Close()
-	if response.StatusCode != http.StatusOK {
-		return fmt.Errorf("%s: %s", url, response.Status)
-	}
-	return read(response.Body)
+	return json.Unmarshal([]byte(body), into)
 }
 
 // await returns the operator's figures once it has made some number of reconciles.
 func (s *subject) await(runs int) (stats load.Stats) {
 	testbed.EventuallyWithin(s.t, slowPatience, func() (err error) {
-		err = fetch(s.t, s.url, func(body io.Reader) error { return json.NewDecoder(body).Decode(&stats) })
+		err = fetchJSON(s.t, s.url, &stats)
 		if err == nil && stats.Runs < runs {
 			err = fmt.Errorf("%d of %d reconciles", stats.Runs, runs)
 		}

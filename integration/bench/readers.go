@@ -2,8 +2,6 @@ package main
 
 import (
 	"encoding/json"
-	"fmt"
-	"io"
 	"net/url"
 	"strconv"
 	"time"
@@ -102,7 +100,8 @@ func (r *readers) round(keys int) {
 // warmUp changes to a pattern, and runs it until informers and caches are full.
 func (r *readers) warmUp(pattern load.Pattern, keys int) {
 	for _, operator := range r.operators {
-		testbed.Must(r.t, fetch(r.t, fmt.Sprint(operator.url, "/pattern/", url.PathEscape(string(pattern))), func(io.Reader) error { return nil }))
+		_, err := testbed.Fetch(r.t.Context(), operator.url+"/pattern/"+url.PathEscape(string(pattern)))
+		testbed.Must(r.t, err)
 	}
 	for range 2 * len(r.operators) {
 		r.round(keys)
@@ -122,6 +121,6 @@ func (r *readers) memory() (resident, live float64) {
 	operator := r.operators[0]
 	resident = megabytes(usageOf(r.t, operator.Process).Resident)
 	var heap load.Heap
-	testbed.Must(r.t, fetch(r.t, operator.url+"/heap", func(body io.Reader) error { return json.NewDecoder(body).Decode(&heap) }))
+	testbed.Must(r.t, fetchJSON(r.t, operator.url+"/heap", &heap))
 	return resident, megabytes(heap.Live)
 }

@@ -3,7 +3,6 @@ package sdk
 import (
 	"context"
 	"fmt"
-	"net/http"
 	"os"
 	"path/filepath"
 	"testing"
@@ -42,16 +41,8 @@ func (r *rig) validateWidgets() webhook.Server {
 }
 
 func answers(ctx context.Context, url string) error {
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
-	if err != nil {
-		return err
-	}
-	response, err := http.DefaultClient.Do(request)
-	if err != nil {
-		return err
-	}
-	defer response.Body.Close()
-	return same(http.StatusOK, response.StatusCode)
+	_, err := testbed.Fetch(ctx, url)
+	return err
 }
 
 func TestManagersWebhookKeepsAnsweringWhileNATSIsDown(t *testing.T) {

@@ -205,9 +205,7 @@ func TestAFenceIsPassedThroughASlowAPIServer(t *testing.T) {
 	gadgets := f.loadGadgets(quietGadgets)
 	f.StartDispatcher(t)
 	proxy := f.startWatcherBehindProxy()
-	r := f.newReader(1, func(ctx context.Context, c client.Client, _ string) (reconcile.Result, error) {
-		return reconcile.Result{}, listGroup(ctx, c, gadgets, quietGadgets)
-	}, gadgets.Empty())
+	r := f.newReader(1, listsGroup(gadgets, quietGadgets), gadgets.Empty())
 	r.indexGadgets(gadgets)
 	r.run()
 	r.awaitRuns(numbered(0), 1)

@@ -144,6 +144,13 @@ func listGroup(ctx context.Context, c client.Client, gadgets testbed.CRD, total 
 	return nil
 }
 
+// listsGroup is the step that only calls listGroup.
+func listsGroup(gadgets testbed.CRD, total int) readerStep {
+	return func(ctx context.Context, c client.Client, _ string) (reconcile.Result, error) {
+		return reconcile.Result{}, listGroup(ctx, c, gadgets, total)
+	}
+}
+
 func (r *reader) indexGadgets(gadgets testbed.CRD) {
 	testbed.Must(r.f.t, r.worker.IndexField(gadgets.Empty(), "group", func(gadget client.Object) []string {
 		group, _, _ := unstructured.NestedString(gadget.(*unstructured.Unstructured).Object, "spec", "group")

@@ -17,6 +17,15 @@ import (
 // pollingWidgets is more keys than the worker that polls has slots.
 const pollingWidgets = 12
 
+// newPollingFixture has all that pollGadgets needs but a watcher, which each test starts in its own way.
+func newPollingFixture(t *testing.T) (_ *fixture, gadgets testbed.CRD) {
+	t.Helper()
+	f := newFixture(t, pollingWidgets)
+	gadgets = f.loadGadgets(gadgetCount)
+	f.StartDispatcher(t)
+	return f, gadgets
+}
+
 // holdLists keeps the lists of a resource from being answered, until release is called.
 func holdLists(proxy *testbed.APIProxy, resource string) (release func()) {
 	released := make(chan struct{})
@@ -33,9 +42,7 @@ func holdLists(proxy *testbed.APIProxy, resource string) (release func()) {
 }
 
 func TestListsWaitForAWatcherThatRestarts(t *testing.T) {
-	f := newFixture(t, pollingWidgets)
-	gadgets := f.loadGadgets(gadgetCount)
-	f.StartDispatcher(t)
+	f, gadgets := newPollingFixture(t)
 	first := f.StartWatcher(t)
 	r := f.pollGadgets(gadgets)
 
@@ -57,9 +64,7 @@ func TestListsWaitForAWatcherThatRestarts(t *testing.T) {
 }
 
 func TestOnePagedListStandsInForAWatcherThatStaysAway(t *testing.T) {
-	f := newFixture(t, pollingWidgets)
-	gadgets := f.loadGadgets(gadgetCount)
-	f.StartDispatcher(t)
+	f, gadgets := newPollingFixture(t)
 	watcher := f.StartWatcher(t)
 	r := f.pollGadgets(gadgets)
 
@@ -70,9 +75,7 @@ func TestOnePagedListStandsInForAWatcherThatStaysAway(t *testing.T) {
 }
 
 func TestListsOutlastAPausedWatcher(t *testing.T) {
-	f := newFixture(t, pollingWidgets)
-	gadgets := f.loadGadgets(gadgetCount)
-	f.StartDispatcher(t)
+	f, gadgets := newPollingFixture(t)
 	watcher := f.SpawnWatcher(t)
 	r := f.pollGadgets(gadgets)
 
@@ -111,11 +114,8 @@ func TestListsOutlastAnOutageOfNATS(t *testing.T) {
 }
 
 func TestListsWaitForAKindThatIsListedAgain(t *testing.T) {
-	f := newFixture(t, pollingWidgets)
-	gadgets := f.loadGadgets(gadgetCount)
-	proxy := testbed.NewAPIProxy(t, f.cluster.Access)
-	f.StartDispatcher(t)
-	f.As(proxy.Access).StartWatcher(t)
+	f, gadgets := newPollingFixture(t)
+	proxy := f.startWatcherBehindProxy()
 	r := f.pollGadgets(gadgets)
 
 	// After a 410 the store still has all that the reconciles need.
@@ -141,9 +141,7 @@ func TestListsOfAKindThatNobodyWatchesArePagedAndShared(t *testing.T) {
 	f := newFixture(t, keys)
 	gadgets := f.loadGadgets(gadgetCount)
 	f.Start(t)
-	r := f.newReader(keys, func(ctx context.Context, c client.Client, _ string) (reconcile.Result, error) {
-		return reconcile.Result{}, listGroup(ctx, c, gadgets, gadgetCount)
-	})
+	r := f.newReader(keys, listsGroup(gadgets, gadgetCount))
 	r.indexGadgets(gadgets)
 	release := holdLists(r.proxy, "gadgets")
 	r.run()

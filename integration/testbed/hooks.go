@@ -2,8 +2,6 @@ package testbed
 
 import (
 	"fmt"
-	"io"
-	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
@@ -68,20 +66,7 @@ func (r HookRunner) Metrics(t T) string {
 }
 
 func (r HookRunner) get(t T, path string) (string, error) {
-	request, err := http.NewRequestWithContext(t.Context(), http.MethodGet, "http://"+r.address+path, nil)
-	if err != nil {
-		return "", err
-	}
-	response, err := http.DefaultClient.Do(request)
-	if err != nil {
-		return "", err
-	}
-	defer response.Body.Close()
-	body, err := io.ReadAll(response.Body)
-	if response.StatusCode != http.StatusOK {
-		return "", fmt.Errorf("%s: %s: %s", path, response.Status, body)
-	}
-	return string(body), err
+	return Fetch(t.Context(), "http://"+r.address+path)
 }
 
 // Profiles is the example in workers/examples/profiles, with its hook running.

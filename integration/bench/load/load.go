@@ -7,6 +7,7 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 )
 
 // Engine is what runs the reconciler.
@@ -84,6 +85,14 @@ type WidgetList struct {
 	metav1.TypeMeta `json:",inline"`
 	metav1.ListMeta `json:"metadata"`
 	Items           []Widget `json:"items"`
+}
+
+// NewScheme returns a scheme that has only the Widgets of a group.
+func NewScheme(group string) *runtime.Scheme {
+	gv, scheme := schema.GroupVersion{Group: group, Version: "v1"}, runtime.NewScheme()
+	scheme.AddKnownTypes(gv, &Widget{}, &WidgetList{})
+	metav1.AddToGroupVersion(scheme, gv)
+	return scheme
 }
 
 // DeepCopyObject implements runtime.Object.

@@ -3,16 +3,11 @@ package operator
 
 import (
 	"context"
-	"encoding/json"
-	"fmt"
-	"log/slog"
 	"net/http"
 	"os"
 	"sync"
 	"time"
 
-	"github.com/go-logr/logr"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -22,6 +17,7 @@ import (
 	metricsserver "sigs.k8s.io/controller-runtime/pkg/metrics/server"
 
 	"github.com/crdbus/crdbus/integration/bench/load"
+	"github.com/crdbus/crdbus/integration/bench/program"
 	"github.com/crdbus/crdbus/workers"
 )
 
@@ -40,37 +36,22 @@ type NewWorker func(workers.Options) (_ *workers.Worker, run func(context.Contex
 // Main runs the operator that the first argument describes.
 func Main(newWorker NewWorker) {
 	r := &reconciler{}
-	err := json.Unmarshal([]byte(os.Args[1]), &r.Spec)
-	if err == nil {
-		err = r.run(ctrl.SetupSignalHandler(), newWorker)
-	}
-	if err != nil {
-		fmt.Fprintln(os.Stderr, err)
-		os.Exit(1)
-	}
+	program.Main(&r.Spec, func(ctx context.Context) error { return r.run(ctx, newWorker) })
 }
 
 func (r *reconciler) run(ctx context.Context, newWorker NewWorker) error {
-	ctrl.SetLogger(logr.FromSlogHandler(slog.Default().Handler()))
 	if r.Work == load.Follow {
 		var err error
 		if r.journal, err = os.OpenFile(r.Journal, os.O_WRONLY|os.O_APPEND, 0); err != nil {
 			return err
 		}
 	}
-	http.HandleFunc("/{$}", func(w http.ResponseWriter, _ *http.Request) {
+	program.Serve(r.Listen, func() load.Stats {
 		r.mu.Lock()
-		stats := r.stats
-		r.mu.Unlock()
-		_ = json.NewEncoder(w).Encode(stats)
+		defer r.mu.Unlock()
+		return r.stats
 	})
-	server := &http.Server{Addr: r.Listen, ReadHeaderTimeout: time.Minute}
-	go func() { panic(server.ListenAndServe()) }()
-
-	gv, scheme := schema.GroupVersion{Group: r.Group, Version: "v1"}, runtime.NewScheme()
-	scheme.AddKnownTypes(gv, &load.Widget{}, &load.WidgetList{})
-	metav1.AddToGroupVersion(scheme, gv)
-
+	scheme := load.NewScheme(r.Group)
 	if r.Engine != load.Crdbus && r.Engine != load.Standalone {
 		return r.runManager(ctx, scheme)
 	}

@@ -5,22 +5,15 @@ package main
 import (
 	"context"
 	"encoding/json"
-	"fmt"
-	"log/slog"
 	"net/http"
 	_ "net/http/pprof" //nolint:gosec // It listens on the loopback address, for whoever tunes a row.
-	"os"
 	goruntime "runtime"
 	"strconv"
 	"sync/atomic"
-	"time"
 
-	"github.com/go-logr/logr"
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/runtime/schema"
 	clientscheme "k8s.io/client-go/kubernetes/scheme"
 	ctrl "sigs.k8s.io/controller-runtime"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -29,6 +22,7 @@ import (
 	metricsserver "sigs.k8s.io/controller-runtime/pkg/metrics/server"
 
 	"github.com/crdbus/crdbus/integration/bench/load"
+	"github.com/crdbus/crdbus/integration/bench/program"
 	"github.com/crdbus/crdbus/workers"
 )
 
@@ -41,22 +35,12 @@ type reconciler struct {
 
 func main() {
 	r := &reconciler{}
-	err := json.Unmarshal([]byte(os.Args[1]), &r.ReaderSpec)
-	if err == nil {
-		err = r.run(ctrl.SetupSignalHandler())
-	}
-	if err != nil {
-		fmt.Fprintln(os.Stderr, err)
-		os.Exit(1)
-	}
+	program.Main(&r.ReaderSpec, r.run)
 }
 
 func (r *reconciler) run(ctx context.Context) error {
-	ctrl.SetLogger(logr.FromSlogHandler(slog.Default().Handler()))
 	r.serve()
-	gv, scheme := schema.GroupVersion{Group: r.Group, Version: "v1"}, runtime.NewScheme()
-	scheme.AddKnownTypes(gv, &load.Widget{}, &load.WidgetList{})
-	metav1.AddToGroupVersion(scheme, gv)
+	scheme := load.NewScheme(r.Group)
 	if err := clientscheme.AddToScheme(scheme); err != nil {
 		return err
 	}
@@ -67,9 +51,6 @@ func (r *reconciler) run(ctx context.Context) error {
 }
 
 func (r *reconciler) serve() {
-	http.HandleFunc("/{$}", func(w http.ResponseWriter, _ *http.Request) {
-		_ = json.NewEncoder(w).Encode(load.Stats{Runs: int(r.runs.Load())})
-	})
 	http.HandleFunc("/pattern/{name}", func(_ http.ResponseWriter, request *http.Request) {
 		r.pattern.Store(new(load.Pattern(request.PathValue("name"))))
 	})
@@ -81,8 +62,7 @@ func (r *reconciler) serve() {
 		goruntime.ReadMemStats(&stats)
 		_ = json.NewEncoder(w).Encode(load.Heap{Live: int(stats.HeapAlloc)})
 	})
-	server := &http.Server{Addr: r.Listen, ReadHeaderTimeout: time.Minute}
-	go func() { panic(server.ListenAndServe()) }()
+	program.Serve(r.Listen, func() load.Stats { return load.Stats{Runs: int(r.runs.Load())} })
 }
 
 func (r *reconciler) runWorker(ctx context.Context, scheme *runtime.Scheme) error {

@@ -3,17 +3,11 @@ package main
 
 import (
 	"context"
-	"encoding/json"
-	"fmt"
-	"log/slog"
-	"net/http"
 	_ "net/http/pprof" //nolint:gosec // It listens on the loopback address, for whoever tunes a row.
-	"os"
 	"strings"
 	"sync/atomic"
 	"time"
 
-	"github.com/go-logr/logr"
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	ctrl "sigs.k8s.io/controller-runtime"
@@ -26,6 +20,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/predicate"
 
 	"github.com/crdbus/crdbus/integration/bench/load"
+	"github.com/crdbus/crdbus/integration/bench/program"
 	"github.com/crdbus/crdbus/workers"
 )
 
@@ -36,23 +31,11 @@ type router struct {
 
 func main() {
 	r := &router{}
-	err := json.Unmarshal([]byte(os.Args[1]), &r.RouterSpec)
-	if err == nil {
-		err = r.run(ctrl.SetupSignalHandler())
-	}
-	if err != nil {
-		fmt.Fprintln(os.Stderr, err)
-		os.Exit(1)
-	}
+	program.Main(&r.RouterSpec, r.run)
 }
 
 func (r *router) run(ctx context.Context) error {
-	ctrl.SetLogger(logr.FromSlogHandler(slog.Default().Handler()))
-	http.HandleFunc("/{$}", func(w http.ResponseWriter, _ *http.Request) {
-		_ = json.NewEncoder(w).Encode(load.Stats{Runs: int(r.events.Load())})
-	})
-	server := &http.Server{Addr: r.Listen, ReadHeaderTimeout: time.Minute}
-	go func() { panic(server.ListenAndServe()) }()
+	program.Serve(r.Listen, func() load.Stats { return load.Stats{Runs: int(r.events.Load())} })
 	if r.Engine == load.Crdbus {
 		return r.runWorker(ctx)
 	}

@@ -3,8 +3,6 @@ package system
 import (
 	"context"
 	"fmt"
-	"io"
-	"net/http"
 	"strconv"
 	"strings"
 	"time"
@@ -81,21 +79,5 @@ func (r *Replica) Metric(ctx context.Context, name string) (sum int, err error) 
 func (r *Replica) get(ctx context.Context, path string) (string, error) {
 	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
 	defer cancel()
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+r.Address+path, nil)
-	if err != nil {
-		return "", err
-	}
-	response, err := http.DefaultClient.Do(request)
-	if err != nil {
-		return "", err
-	}
-	defer response.Body.Close()
-	body, err := io.ReadAll(response.Body)
-	if err != nil {
-		return "", err
-	}
-	if response.StatusCode != http.StatusOK {
-		return "", fmt.Errorf("%s of a %s: %s: %s", path, r.Role, response.Status, body)
-	}
-	return string(body), nil
+	return testbed.Fetch(ctx, "http://"+r.Address+path)
 }
