@@ -4,12 +4,14 @@ import (
 	"context"
 	"errors"
 	"net/http"
+	"sync"
 	"testing"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/kubernetes"
@@ -99,4 +101,25 @@ func TestAPIProxyExpiresWatchesAndDropsWhatItHeld(t *testing.T) {
 	if event, open := <-maps.events; open {
 		t.Fatalf("after the error came %v", event)
 	}
+}
+
+// The API server answers these before it has read their bodies.
+func TestAPIProxyEndsAnEarlyAnswer(t *testing.T) {
+	t.Parallel()
+	proxy := testbed.NewAPIProxy(t, testbed.Shared(t).Access)
+	missing := dynamic.NewForConfigOrDie(proxy.Config).Resource(testbed.NewCRD("Missing").GVR())
+	ctx, cancel := context.WithTimeout(t.Context(), testbed.Patience)
+	defer cancel()
+	var clients sync.WaitGroup
+	for range 8 {
+		clients.Go(func() {
+			for range 150 {
+				if _, err := missing.Patch(ctx, "one", types.MergePatchType, []byte("{}"), metav1.PatchOptions{}); !apierrors.IsNotFound(err) {
+					t.Errorf("got %v", err)
+					return
+				}
+			}
+		})
+	}
+	clients.Wait()
 }

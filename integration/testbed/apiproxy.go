@@ -1,6 +1,7 @@
 package testbed
 
 import (
+	"bytes"
 	"context"
 	"encoding/pem"
 	"io"
@@ -140,6 +141,14 @@ func (p *APIProxy) Intercept(intercept Interceptor) {
 }
 
 func (p *APIProxy) serve(w http.ResponseWriter, r *http.Request) {
+	// A client stops sending its body once it sees an error status, and ReverseProxy would wait for the rest.
+	body, err := io.ReadAll(r.Body)
+	if err != nil {
+		answerError(w, r, err)
+		return
+	}
+	r.Body = io.NopCloser(bytes.NewReader(body))
+
 	request := &Request{Method: r.Method, Path: r.URL.Path, Query: r.URL.Query(), Open: true}
 	ctx, end := context.WithCancelCause(r.Context())
 	defer end(nil)
