@@ -75,7 +75,7 @@ compare-metacontroller: $(DEVCLUSTER)
 
 # make chaos CHAOS='-seed 7 -faults 200'. See docs/faults.md.
 chaos: $(DEVCLUSTER)
-	go -C integration test ./chaos -run TestPromisesHoldUnderFaults -count 1 -timeout 0 -v -faults 1000 $(CHAOS)
+	go -C integration test ./chaos -run TestPromisesHoldUnderFaults -count 1 -timeout 0 -v -seed 0 -faults 1000 $(CHAOS)
 
 clean:
 	rm -rf bin

@@ -150,6 +150,7 @@ func (r *run) await(healedAt history.Time, collectors []collector, unsatisfied f
 			r.t.Fatalf("%v", check.Run(r.record(last), check.Always))
 		case time.Since(began) > settlePatience:
 			r.record(last)
+			r.DumpStacks()
 			r.t.Fatalf("%s after the last fault: %v", settlePatience, err)
 		case at != nil:
 			unsatisfied(at)

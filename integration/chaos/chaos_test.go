@@ -18,7 +18,7 @@ import (
 )
 
 var (
-	seed    = flag.Uint64("seed", 0, "seed of the faults and the traffic (default random)")
+	seed    = flag.Uint64("seed", 275542110, "seed of the faults and the traffic, or 0 for a random one")
 	faults  = flag.Int("faults", len(rig.Faults), "how many faults to inject")
 	keep    = flag.Bool("keep", false, "keep the history and logs of a run that passes")
 	recheck = flag.String("recheck", "", "judge the history kept in this directory, and start nothing")

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"syscall"
 
 	"github.com/crdbus/crdbus/integration/chaos/history"
 	"github.com/crdbus/crdbus/integration/devcluster"
@@ -89,6 +90,16 @@ func HistoryPath(dir string) string { return filepath.Join(dir, "history.jsonl")
 
 // LogDir holds a log for each process that was ever started.
 func (r *Rig) LogDir() string { return filepath.Join(r.options.Dir, "logs") }
+
+// DumpStacks ends every replica in a way that leaves its goroutines' stacks in its log.
+func (r *Rig) DumpStacks() {
+	for _, p := range r.replicas {
+		i := p.current.Load()
+		i.doomed.Store(true)
+		i.Signal(syscall.SIGQUIT)
+		_ = i.Wait(r.t.Context()) // That signal makes it fail.
+	}
+}
 
 // Crashed reports whether a replica has ended unasked.
 func (r *Rig) Crashed() bool { return r.crashed.Load() }
