@@ -102,8 +102,8 @@ func (p *publisher) Catalog() protocol.Catalog {
 // The functions below need the lock.
 
 func (p *publisher) pulse() protocol.Pulse {
-	pulse := protocol.Pulse{Catalog: p.position(), Demand: p.demand, Reconnects: p.losses()}
-	pulse.Sequences, pulse.Versions = p.watches.Progress()
+	pulse := p.watches.Progress()
+	pulse.Catalog, pulse.Demand, pulse.Reconnects = p.position(), p.demand, p.losses()
 	return pulse
 }
 

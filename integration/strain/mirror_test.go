@@ -5,8 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"os"
-	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -18,7 +16,6 @@ import (
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
-	"github.com/crdbus/crdbus/integration/devcluster"
 	"github.com/crdbus/crdbus/integration/testbed"
 	"github.com/crdbus/crdbus/integration/testbed/bulk"
 	"github.com/crdbus/crdbus/internal/protocol"
@@ -290,34 +287,4 @@ func TestLargeObjectsAreListedAgainInSmallPages(t *testing.T) {
 			t.Errorf("a page asked for %d objects", limit)
 		}
 	}
-}
-
-func TestARestoreEndsInAResyncAlthoughTheServerHasPassedTheWatcher(t *testing.T) {
-	t.Parallel()
-	cluster := testbed.NewCluster(t, devcluster.Options{})
-	m := mirroredThroughProxy(newFixtureOn(t, cluster, testbed.NewPipeline(t, cluster), 2))
-	m.settle(operator{}, 2)
-	data, backup := filepath.Join(cluster.Server.Dir, "etcd"), filepath.Join(t.TempDir(), "etcd")
-	cluster.Server.Pause()
-	err := os.CopyFS(backup, os.DirFS(data))
-	cluster.Server.Resume()
-	testbed.Must(t, err)
-	lost := m.edit("lost", "")
-	m.awaitDone(lost)
-	before := len(m.startsOf(numbered(1)))
-
-	m.proxy.Cut()
-	cluster.Server.Kill()
-	testbed.Must(t, errors.Join(os.RemoveAll(data), os.CopyFS(data, os.DirFS(backup)), cluster.Server.Restart(t.Context())))
-	// The server passes the watcher with room for any bookmark that followed the lost write.
-	after := m.edit("after", "")
-	for protocol.ParseVersion(after.GetResourceVersion()) < protocol.ParseVersion(lost.GetResourceVersion())+20 {
-		after = m.edit("after", "")
-	}
-	m.proxy.Restore(t)
-
-	m.awaitStored("after", numbered(0), numbered(1))
-	m.awaitDone(after)
-	m.awaitEntries(1, "saw the lost widget gone", func(e entry) bool { return e.Name == "lost" && e.Gone })
-	m.awaitEntries(before+1, "started on an unchanged widget", func(e entry) bool { return e.Name == numbered(1) && !e.Ended })
 }

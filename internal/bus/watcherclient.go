@@ -2,6 +2,7 @@ package bus
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/crdbus/crdbus/internal/protocol"
@@ -9,6 +10,8 @@ import (
 
 // watcherTimeout leaves the watcher time to answer after its own longest wait.
 const watcherTimeout = protocol.MaxWatcherWait + time.Second
+
+var errPositionUnknown = errors.New("the watcher cannot tell yet what has changed since its predecessor's last event")
 
 // Watcher asks the watcher with the highest epoch that HearPulse has been given.
 func (c *Conn) Watcher() protocol.Watcher { return watcherClient{c} }
@@ -37,11 +40,19 @@ func (w watcherClient) Keys(ctx context.Context, request protocol.KeysRequest) (
 }
 
 func (w watcherClient) History(ctx context.Context, request protocol.HistoryRequest) (protocol.History, error) {
-	return Request[protocol.History](ctx, w.conn, SubjectHistory, request, watcherTimeout)
+	history, err := Request[protocol.History](ctx, w.conn, SubjectHistory, request, watcherTimeout)
+	if history.Refused {
+		err = errPositionUnknown
+	}
+	return history, err
 }
 
 func (w watcherClient) Changes(ctx context.Context, request protocol.ChangesRequest) (protocol.Changes, []string, error) {
-	return requestBodies[protocol.Changes](ctx, w.conn, SubjectChanges, request, watcherTimeout)
+	changes, bodies, err := requestBodies[protocol.Changes](ctx, w.conn, SubjectChanges, request, watcherTimeout)
+	if changes.Refused {
+		err = errPositionUnknown
+	}
+	return changes, bodies, err
 }
 
 func (w watcherClient) Flush(ctx context.Context, flush protocol.Flush) (protocol.Flushed, error) {

@@ -33,6 +33,7 @@ func (c *Checkpoint) Repeats(other *Checkpoint, anyVersion bool) bool {
 	sameKind := func(p, q KindPosition) bool {
 		if anyVersion {
 			p.Version, q.Version = min(p.Version, 1), min(q.Version, 1)
+			p.Checksum, q.Checksum = 0, 0
 		}
 		return p == q
 	}
@@ -49,8 +50,9 @@ type KindPosition struct {
 	Ref Ref `json:"ref"`
 	// UID is that of the kind's CRD.
 	UID types.UID `json:"uid,omitempty"`
-	// Version is a resourceVersion, or zero if none is known.
-	Version uint64 `json:"version,omitempty"`
+	// Version is a resourceVersion, or zero if none is known. Checksum is the kind's at that version.
+	Version  uint64   `json:"version,omitempty"`
+	Checksum Checksum `json:"checksum,omitempty"`
 }
 
 // SourcePosition is the position of one source of one build.

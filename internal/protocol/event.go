@@ -88,7 +88,9 @@ type Event struct {
 	// Through, unless zero, is a resourceVersion up to which every change has now been published. The
 	// differences that a list finds have none, since they come in the order of their keys.
 	Through uint64 `json:"through,omitempty"`
-	Object  Object `json:"object"`
+	// Checksum is the kind's at Through.
+	Checksum Checksum `json:"checksum,omitempty"`
+	Object   Object   `json:"object"`
 	// Old describes the object before the change, if its labels, owner, finalizers or fields differed.
 	Old   *Object `json:"old,omitempty"`
 	Trace string  `json:"traceparent,omitempty"`

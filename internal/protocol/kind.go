@@ -164,6 +164,8 @@ type Pulse struct {
 	// Versions maps the number of each watch to a resourceVersion. Every change up to that version
 	// has a sequence no higher than the one in Sequences.
 	Versions map[uint64]uint64 `json:"versions,omitempty"`
+	// Checksums has each watch's at that version.
+	Checksums map[uint64]Checksum `json:"checksums,omitempty"`
 }
 
 // The watcher's pulse comes every PulseInterval. After PulseSilence without one it counts as down.

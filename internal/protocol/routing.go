@@ -15,10 +15,11 @@ type RoutingTask struct {
 	Kind   Kind    `json:"kind"`
 	Watch  WatchID `json:"watch"`
 	// Scan selects the objects after AfterKey; otherwise it is the changes after AfterSequence and AfterVersion.
-	Scan          bool   `json:"scan,omitempty"`
-	AfterKey      string `json:"afterKey,omitempty"`
-	AfterSequence uint64 `json:"afterSequence,omitempty"`
-	AfterVersion  uint64 `json:"afterVersion,omitempty"`
+	Scan          bool     `json:"scan,omitempty"`
+	AfterKey      string   `json:"afterKey,omitempty"`
+	AfterSequence uint64   `json:"afterSequence,omitempty"`
+	AfterVersion  uint64   `json:"afterVersion,omitempty"`
+	AfterChecksum Checksum `json:"afterChecksum,omitempty"`
 	// Share narrows the changes to those of some objects.
 	Share Share `json:"share,omitzero"`
 	// Finalizers are those by which a claimant keeps an object that it no longer claims.
@@ -35,9 +36,10 @@ type Routed struct {
 	// Presented says that the Go code saw every event, so a task that failed can be moved past.
 	Presented bool `json:"presented,omitempty"`
 	// These are as in the Changes that were routed.
-	Version         uint64 `json:"version,omitempty"`
-	Expired         bool   `json:"expired,omitempty"`
-	DeletionsMissed bool   `json:"deletionsMissed,omitempty"`
+	Version         uint64   `json:"version,omitempty"`
+	Checksum        Checksum `json:"checksum,omitempty"`
+	Expired         bool     `json:"expired,omitempty"`
+	DeletionsMissed bool     `json:"deletionsMissed,omitempty"`
 }
 
 // Interest is what a reconcile asked for with WakeOn: its key is woken when a matching object changes.

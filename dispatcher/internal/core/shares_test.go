@@ -35,6 +35,7 @@ func (t *trial) storm() {
 func (w *world) shareOf(history *protocol.History, share protocol.Share) {
 	if i := slices.IndexFunc(history.Events, func(e protocol.Event) bool { return share.EndsBy(e.Sequence) }); i >= 0 {
 		history.Events, history.Sequence, history.Version = history.Events[:i+1], history.Events[i].Sequence, history.Events[i].Through
+		history.Checksum = history.Events[i].Checksum
 	}
 	if w.planted == lastShareIsEmpty && share.Index+1 == share.Of {
 		history.Events = nil

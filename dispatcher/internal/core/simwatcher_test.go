@@ -57,13 +57,25 @@ func (s *simWatcher) reached(kind *simKind) uint64 {
 	return s.version + 1
 }
 
+// checksumAt differs for each state of the kind, as a real checksum does.
+func (k *simKind) checksumAt(version uint64) (checksum protocol.Checksum) {
+	for _, change := range k.changes {
+		if change.Through <= version {
+			checksum = change.Checksum
+		}
+	}
+	return checksum
+}
+
 func (s *simWatcher) catalog() protocol.Catalog {
 	catalog := protocol.Catalog{Pulse: protocol.Pulse{
 		Catalog: protocol.Position{Epoch: s.epoch, Count: s.revision}, Sequences: map[uint64]uint64{}, Versions: map[uint64]uint64{},
+		Checksums: map[uint64]protocol.Checksum{},
 	}}
 	for _, name := range slices.Sorted(maps.Keys(s.kinds)) {
 		kind := s.kinds[name]
 		catalog.Sequences[kind.record.Watch], catalog.Versions[kind.record.Watch] = uint64(len(kind.history)), s.reached(kind)
+		catalog.Checksums[kind.record.Watch] = kind.checksumAt(s.reached(kind))
 		catalog.Kinds = append(catalog.Kinds, kind.record)
 	}
 	for _, kind := range s.removed {
@@ -101,7 +113,8 @@ func (s *simWatcher) page(request protocol.KeysRequest) (page protocol.KeysPage)
 	return page
 }
 
-// replay gives small pages too. It is nil for a watch of an earlier watcher.
+// replay gives small pages too. It is nil for a watch of an earlier watcher, and for a position that a watcher
+// which lags has yet to reach. A position that comes with the wrong checksum expires.
 func (s *simWatcher) replay(request protocol.HistoryRequest) *protocol.History {
 	kind := s.watched(request.Watch)
 	if i := slices.IndexFunc(s.stopped, func(k simKind) bool { return k.record.Watch == request.Watch.Count }); i >= 0 {
@@ -113,14 +126,19 @@ func (s *simWatcher) replay(request protocol.HistoryRequest) *protocol.History {
 	case kind == nil:
 		return &protocol.History{Expired: true}
 	}
-	page := &protocol.History{Sequence: uint64(len(kind.history)), Version: s.reached(kind)}
+	page := &protocol.History{Sequence: uint64(len(kind.history)), Version: s.reached(kind), Checksum: kind.checksumAt(s.reached(kind))}
+	ahead := request.AfterVersion > page.Version && request.AfterChecksum != page.Checksum
+	if ahead && s.watched(request.Watch) != nil {
+		return nil
+	}
 	if request.AfterVersion > 0 {
 		page.Expired, page.DeletionsMissed = request.AfterVersion < kind.expiredBelow, request.AfterVersion < kind.inexactBelow
+		page.Expired = page.Expired || request.AfterChecksum != kind.checksumAt(request.AfterVersion)
 	}
 	for _, event := range kind.history[request.AfterSequence:] {
 		if len(page.Events) == 3 {
 			last := page.Events[2]
-			page.Sequence, page.Version, page.More = last.Sequence, last.Through, true
+			page.Sequence, page.Version, page.Checksum, page.More = last.Sequence, last.Through, last.Checksum, true
 			break
 		}
 		if event.Through > request.AfterVersion && !page.Expired {
@@ -264,7 +282,7 @@ func (w *world) change(kindName, key string, edit func(*protocol.Object), lost b
 		edit(&object)
 		kind.objects[key] = object
 	}
-	event.Object = object
+	event.Object, event.Checksum = object, protocol.Checksum(len(kind.changes)+1)
 	kind.changes = append(kind.changes, event)
 	if len(kind.unseen) > 0 {
 		kind.unseen = append(kind.unseen, event)

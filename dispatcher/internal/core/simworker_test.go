@@ -274,7 +274,9 @@ func (w *world) route(worker *simWorker, task *protocol.RoutingTask) protocol.Re
 			routed.Wakes = append(routed.Wakes, cause)
 		}
 	}
-	history := w.watcher.replay(protocol.HistoryRequest{Watch: task.Watch, AfterSequence: task.AfterSequence, AfterVersion: task.AfterVersion})
+	history := w.watcher.replay(protocol.HistoryRequest{
+		Watch: task.Watch, AfterSequence: task.AfterSequence, AfterVersion: task.AfterVersion, AfterChecksum: task.AfterChecksum,
+	})
 	switch {
 	case history == nil || (task.Scan && w.watcher.watched(task.Watch) == nil):
 		return protocol.Report{Outcome: protocol.Failed}
@@ -286,7 +288,7 @@ func (w *world) route(worker *simWorker, task *protocol.RoutingTask) protocol.Re
 		}
 	default:
 		w.shareOf(history, task.Share)
-		routed.Through, routed.Version = history.Sequence, history.Version
+		routed.Through, routed.Version, routed.Checksum = history.Sequence, history.Version, history.Checksum
 		routed.Expired, routed.DeletionsMissed = history.Expired, history.DeletionsMissed
 		for _, event := range history.Events {
 			if w.onRoute != nil {

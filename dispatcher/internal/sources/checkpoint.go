@@ -43,7 +43,7 @@ func (s *Set) positions() []protocol.SourcePosition {
 				},
 			}
 			if !r.wakes() {
-				position.Version = 0
+				position.Version, position.Checksum = 0, 0
 			}
 			positions = append(positions, position)
 		}

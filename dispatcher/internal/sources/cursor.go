@@ -8,8 +8,20 @@ import (
 	"github.com/crdbus/crdbus/internal/protocol"
 )
 
+// position is a resourceVersion up to which a kind's changes are known, with the kind's checksum at it.
+// The version is zero if there is none.
+type position struct {
+	version  uint64
+	checksum protocol.Checksum
+}
+
+// positionIn gives the position that a pulse has for one of its watches.
+func positionIn(pulse *protocol.Pulse, watch uint64) position {
+	return position{pulse.Versions[watch], pulse.Checksums[watch]}
+}
+
 // cursor is how far one reader has come through a kind's changes. Within a watch it counts sequences.
-// It also keeps a resourceVersion, its position, which means the same to every watcher and dispatcher.
+// It also keeps a position, which means the same to every watcher and dispatcher.
 //
 // A cursor takes an event only if it is the next. Otherwise it falls behind, and is brought up to date
 // from the watcher's history. So the reader sees each change in order, whatever the bus loses.
@@ -18,23 +30,32 @@ type cursor struct {
 	placed bool
 	uid    types.UID
 
-	// feed is nil between watches. Every change up to sequence, and so up to version, has been taken from it.
-	feed              *feed
-	sequence, version uint64
-	// floor is the position that was reached with earlier watches, until this one has passed it too.
-	floor uint64
-	// resuming says that the watcher has yet to tell where in this watch the floor lies.
+	// feed is nil between watches. Every change up to sequence, and so up to reached, has been taken from it.
+	feed     *feed
+	sequence uint64
+	reached  position
+	// earlier is the position that was reached with earlier watches, until this one gives a position too.
+	earlier position
+	// resuming says that the watcher has yet to tell where in this watch the earlier position lies.
 	resuming bool
 	// stalledAt is when the reader first asked for history that it has not had, or zero.
 	stalledAt time.Time
 }
 
-func cursorAt(position protocol.KindPosition) cursor {
-	return cursor{placed: true, uid: position.UID, floor: position.Version}
+func cursorAt(stored protocol.KindPosition) cursor {
+	return cursor{placed: true, uid: stored.UID, earlier: position{stored.Version, stored.Checksum}}
 }
 
 func (c *cursor) position(ref protocol.Ref) protocol.KindPosition {
-	return protocol.KindPosition{Ref: ref, UID: c.uid, Version: max(c.floor, c.version)}
+	latest := c.latest()
+	return protocol.KindPosition{Ref: ref, UID: c.uid, Version: latest.version, Checksum: latest.checksum}
+}
+
+func (c *cursor) latest() position {
+	if c.reached.version != 0 {
+		return c.reached
+	}
+	return c.earlier
 }
 
 func (c *cursor) knows(kind protocol.Kind) bool { return c.placed && c.uid == kind.UID }
@@ -43,31 +64,29 @@ func (c *cursor) knows(kind protocol.Kind) bool { return c.placed && c.uid == ki
 // at the feed's end.
 func (c *cursor) join(feed *feed, kind protocol.Kind, controller string) (resumes bool) {
 	feed.join(controller)
-	if c.knows(kind) && c.floor > 0 {
+	if c.knows(kind) && c.earlier.version > 0 {
 		c.feed, c.resuming = feed, true
 		return true
 	}
-	*c = cursor{placed: true, uid: kind.UID, feed: feed, sequence: feed.sequence, version: feed.version}
+	*c = cursor{placed: true, uid: kind.UID, feed: feed, sequence: feed.sequence, reached: feed.reached}
 	return false
 }
 
 // leave takes the cursor off its feed, and keeps its position.
 func (c *cursor) leave(controller string) {
 	c.feed.leave(controller)
-	*c = cursor{placed: c.placed, uid: c.uid, floor: max(c.floor, c.version)}
+	*c = cursor{placed: c.placed, uid: c.uid, earlier: c.latest()}
 }
 
 func (c *cursor) behind() bool { return c.feed != nil && (c.resuming || c.sequence < c.feed.sequence) }
 
-// take moves past an event if it is the next, and reports whether it is news. It is not if a watcher
-// that lags repeats what its predecessor published.
-func (c *cursor) take(event *protocol.Event) (news bool) {
+// take moves past an event if it is the next, and reports whether it was.
+func (c *cursor) take(event *protocol.Event) bool {
 	if !c.feed.is(event.WatchID()) || c.resuming || event.Sequence != c.sequence+1 {
 		return false
 	}
-	news = event.Through == 0 || event.Through > c.floor
-	c.reach(event.Sequence, event.Through)
-	return news
+	c.reach(event.Sequence, position{event.Through, event.Checksum})
+	return true
 }
 
 // hear moves the position of a cursor that is up to date, so that a quiet kind's does not grow old.
@@ -76,15 +95,17 @@ func (c *cursor) hear(pulse *protocol.Pulse) {
 		return
 	}
 	if sequence, live := pulse.Sequences[c.feed.watch.Count]; live && sequence == c.sequence {
-		c.reach(sequence, pulse.Versions[c.feed.watch.Count])
+		c.reach(sequence, positionIn(pulse, c.feed.watch.Count))
 	}
 }
 
-func (c *cursor) reach(sequence, version uint64) {
-	c.sequence, c.version = max(c.sequence, sequence), max(c.version, version)
-	if c.version >= c.floor {
-		c.floor = 0
+// reach replaces an earlier position even by a lower one. The watcher has accepted that position by then,
+// so its own is lower only if the kind is the same at both.
+func (c *cursor) reach(sequence uint64, at position) {
+	if at.version != 0 && sequence >= c.sequence && at.version >= c.reached.version {
+		c.reached, c.earlier = at, position{}
 	}
+	c.sequence = max(c.sequence, sequence)
 }
 
 // askHistory gives the request for the changes that come next.
@@ -92,7 +113,9 @@ func (c *cursor) askHistory(now time.Time) protocol.HistoryRequest {
 	if c.stalledAt.IsZero() {
 		c.stalledAt = now
 	}
-	return protocol.HistoryRequest{Watch: c.feed.watch, AfterSequence: c.sequence, AfterVersion: c.floor}
+	return protocol.HistoryRequest{
+		Watch: c.feed.watch, AfterSequence: c.sequence, AfterVersion: c.earlier.version, AfterChecksum: c.earlier.checksum,
+	}
 }
 
 // replay passes on the changes of a page that have not been taken meanwhile, and moves past the page.
@@ -102,20 +125,18 @@ func (c *cursor) replay(page *protocol.History, present func(*protocol.Event)) {
 			present(event)
 		}
 	}
-	c.pass(page.Sequence, page.Version, page.Expired)
+	c.pass(page.Sequence, position{page.Version, page.Checksum}, page.Expired)
 }
 
 // pass moves past an answer from the history. If that had expired, a resync stands in for every change
 // so far, and the position may go down, as it does when etcd is restored.
-func (c *cursor) pass(sequence, version uint64, expired bool) {
-	c.resuming, c.stalledAt = false, time.Time{}
+func (c *cursor) pass(sequence uint64, at position, expired bool) {
 	if expired {
-		c.version, c.floor = 0, 0
-		sequence = max(sequence, c.feed.sequence)
+		if c.earlier.version == 0 && sequence <= c.sequence {
+			sequence = c.feed.sequence // The watcher has forgotten the watch, so asking again would be no use.
+		}
+		c.reached, c.earlier = position{}, position{}
 	}
-	c.reach(sequence, version)
+	c.resuming, c.stalledAt = false, time.Time{}
+	c.reach(sequence, at)
 }
-
-// readObjects must precede a read of the watcher's objects. A watcher that lags shows them as they were
-// before the floor, so the changes that it has yet to publish are news again.
-func (c *cursor) readObjects() { c.floor = 0 }

@@ -36,8 +36,9 @@ type Feeds struct {
 // feed is the part of the watcher's feed that comes from one watch.
 type feed struct {
 	watch protocol.WatchID
-	// sequence is that of the last event that has been heard of. It is beyond every change up to version.
-	sequence, version uint64
+	// sequence is that of the last event that has been heard of. It is beyond every change up to reached.
+	sequence uint64
+	reached  position
 	// lastEvent is what eventsSeen became at this feed's last event or gap.
 	lastEvent uint64
 	// listeners names the controllers that use the feed, oldest first. uses counts how often each does.
@@ -69,7 +70,7 @@ func (f *Feeds) Listeners(watch protocol.WatchID) []string {
 func (f *Feeds) Start(catalog *protocol.Catalog) {
 	for number, sequence := range catalog.Sequences {
 		if watch := (protocol.WatchID{Epoch: catalog.Catalog.Epoch, Count: number}); f.byWatch[watch] == nil {
-			f.feedAt(watch, sequence).version = catalog.Versions[number]
+			f.feedAt(watch, sequence).reached = positionIn(&catalog.Pulse, number)
 		}
 	}
 	f.removed = catalog.Removed
@@ -109,7 +110,7 @@ func (f *Feeds) Event(event *protocol.Event) (isNew bool) {
 	}
 	// A gap may stand for a restore of etcd, after which the old version is too high.
 	if event.Through != 0 || event.Sequence != feed.sequence+1 {
-		feed.version = event.Through
+		feed.reached = position{event.Through, event.Checksum}
 	}
 	feed.sequence, feed.lastEvent = event.Sequence, f.countEvent()
 	return true
@@ -124,7 +125,7 @@ func (f *Feeds) Pulse(pulse protocol.Pulse) {
 			feed.sequence, feed.lastEvent = sequence, f.countEvent()
 		}
 		if sequence == feed.sequence {
-			feed.version = pulse.Versions[number]
+			feed.reached = positionIn(&pulse, number)
 		}
 	}
 	maps.DeleteFunc(f.byWatch, func(watch protocol.WatchID, feed *feed) bool {

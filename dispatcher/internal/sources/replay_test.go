@@ -55,6 +55,43 @@ func TestAPositionFollowsPulsesAndGoesDownWithARestoredEtcd(t *testing.T) {
 	}
 }
 
+// resumeAt has a new watch go on from a position that was stored with the checksum 7.
+func (f *fixture) resumeAt(version uint64) {
+	f.add(spec("sites"))
+	f.scan(lastPage())
+	checkpoint := f.Checkpoint()
+	checkpoint.Sources[0].Version, checkpoint.Sources[0].Checksum = version, 7
+	f.Resume(&checkpoint)
+	f.refresh()
+}
+
+func TestAnAcceptedPositionGivesWayToALowerOneAndHidesNoEvent(t *testing.T) {
+	f := newFixture(t)
+	f.resumeAt(500)
+	request, resync := f.replay(&protocol.History{Version: 40, Checksum: 7})
+	if request.AfterVersion != 500 || request.AfterChecksum != 7 || resync || f.position() != 40 {
+		t.Errorf("after the request %+v a resync is due: %v, and the position is %d", request, resync, f.position())
+	}
+	f.event(site("a", ""))
+	f.expectWoken("a")
+}
+
+func TestAnExpiredPositionStillGetsTheDeletionsThatTheHistoryHas(t *testing.T) {
+	f := newFixture(t)
+	f.resumeAt(500)
+	f.event(site("a", ""))
+	f.event(site("b", ""))
+	if _, resync := f.replay(&protocol.History{Expired: true, Sequence: 1}); !resync {
+		t.Error("no resync is due")
+	}
+	f.scan(lastPage())
+	request, _ := f.replay(&protocol.History{Sequence: 2, Events: []protocol.Event{{Type: protocol.Deleted, Sequence: 2, Object: site("b", "")}}})
+	if request.AfterSequence != 1 || request.AfterVersion != 0 {
+		t.Errorf("the source went on with %+v", request)
+	}
+	f.expectWoken("b")
+}
+
 func TestAKeyIsLookedUpBetweenThePagesOfAClaimantsFirstScan(t *testing.T) {
 	f := newFixture(t)
 	f.add(spec("sites", "red"))

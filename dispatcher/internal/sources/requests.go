@@ -103,7 +103,6 @@ func (s *Set) advance(b *Build, r *route, requester Requester, now time.Time) {
 }
 
 func (r *route) askForPage(state pendingState, request protocol.KeysRequest, requester Requester) {
-	r.link.readObjects()
 	request.Watch = r.link.feed.watch
 	r.pending = pending{state: state, page: requester.AskForPage(request), overtaken: map[protocol.Key]struct{}{}}
 }
@@ -122,7 +121,7 @@ func (s *Set) routeChanges(b *Build, r *route, requester Requester) {
 func (r *route) task(b *Build) protocol.RoutingTask {
 	return protocol.RoutingTask{
 		Digest: b.Digest, Source: r.index, Kind: r.link.kind, Watch: r.link.feed.watch, Finalizers: b.rules.Finalizers,
-		AfterKey: r.scan.after, AfterSequence: r.link.sequence, AfterVersion: r.link.floor,
+		AfterKey: r.scan.after, AfterSequence: r.link.sequence, AfterVersion: r.link.earlier.version, AfterChecksum: r.link.earlier.checksum,
 	}
 }
 
@@ -135,7 +134,6 @@ func (s *Set) grantRouting(b *Build, r *route, state pendingState, requester Req
 	}
 	r.pending = pending{state: state, task: token}
 	if state == awaitingScanTask {
-		r.link.readObjects()
 		r.scan.askPage(&s.feeds.lastScan)
 	}
 }
@@ -246,6 +244,6 @@ func (r *route) taskRouted(report *protocol.Report, now time.Time) (resync bool)
 }
 
 func (r *route) passChanges(result *protocol.Routed) (resync bool) {
-	r.link.pass(result.Through, result.Version, result.Expired)
+	r.link.pass(result.Through, position{result.Version, result.Checksum}, result.Expired)
 	return r.makeUpFor(result.Expired, result.DeletionsMissed)
 }

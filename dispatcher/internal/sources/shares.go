@@ -40,7 +40,7 @@ type share struct {
 // pass its position in a new watch, since the sequences then do not tell how much there is to do.
 func (r *route) divide(b *Build, requester Requester) *stretch {
 	link := &r.link
-	if link.resuming || link.floor > 0 || r.trouble.failures > 0 {
+	if link.earlier.version > 0 || r.trouble.failures > 0 {
 		return nil
 	}
 	backlog := link.feed.sequence - link.sequence
@@ -122,8 +122,8 @@ func (s *stretch) add(routed *protocol.Routed) {
 	s.result.DeletionsMissed = s.result.DeletionsMissed || routed.DeletionsMissed
 	switch {
 	case routed.Expired:
-		s.result.Expired, s.result.Through, s.result.Version = true, routed.Through, routed.Version
-	case !s.result.Expired:
-		s.result.Version = max(s.result.Version, routed.Version)
+		s.result.Expired, s.result.Through, s.result.Version, s.result.Checksum = true, routed.Through, routed.Version, routed.Checksum
+	case !s.result.Expired && routed.Version > s.result.Version:
+		s.result.Version, s.result.Checksum = routed.Version, routed.Checksum
 	}
 }

@@ -186,8 +186,8 @@ var uncalmHistories = []calmCase{
 		l.fault(dispatcherKill, "", 50, 51)
 		l.deleteOld(history.Tickets)
 	}},
-	{lostDeletion, "a restore of etcd is long past", func(l *timeline) {
-		l.restoreEtcd(-70)
+	{lostDeletion, "etcd was restored just before the round", func(l *timeline) {
+		l.restoreEtcd(5)
 		l.deleteOld()
 	}},
 	{lostDeletion, "a ticket comes and goes in one round", func(l *timeline) {
@@ -271,8 +271,8 @@ func TestWhatCalmAllowsPasses(t *testing.T) {
 			l.run(worker1, untouched, 55, 55.1)
 			l.deleteOld()
 		},
-		"etcd was restored just before the round": func(l *timeline) {
-			l.restoreEtcd(5)
+		"etcd was restored": func(l *timeline) {
+			l.restoreEtcd(50)
 			l.run(worker1, untouched, 55, 55.1)
 			l.deleteOld()
 		},

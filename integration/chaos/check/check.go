@@ -66,19 +66,14 @@ type round struct {
 	faults     faults
 	checkpoint *history.Checkpoint
 	ended      history.Time
-	// followsRestore says that the round began while the watchers trusted no position.
-	followsRestore bool
 }
 
 func newRecord(events history.History) record {
 	r, from := record{events: events}, 0
-	restored := restoresOf(events)
 	for i := range events {
 		if event := &events[i]; event.Type == history.Checked {
-			began := events[from].At
 			r.rounds = append(r.rounds, round{
 				events: events[from:i], faults: faultsOf(events[from:i]), checkpoint: event.Checkpoint, ended: event.At,
-				followsRestore: restored.between(began-restoreDoubt-aftermath, began),
 			})
 			r.last, from = event.Checkpoint, i
 		}

@@ -16,9 +16,6 @@ const (
 	matureAge = 15 * time.Second
 )
 
-// restoreDoubt is how long after a restore of etcd a change of leader costs a resync.
-const restoreDoubt = time.Minute
-
 const (
 	// overhead is what the rig may add to a fault of the longest length, as by starting NATS.
 	overhead = time.Second
@@ -92,7 +89,7 @@ func (f faults) tooLong() (found faults) {
 func (r round) mayForget() bool {
 	f := r.faults
 	mayDepose := f.have(history.Deposes) || len(f.touching("").tooLong()) > 0
-	return r.followsRestore || f.have(history.Forgets) || (mayDepose && f.have(history.StopsStorage))
+	return f.have(history.Forgets) || (mayDepose && f.have(history.StopsStorage))
 }
 
 // stops has the time at which each process was told to end.

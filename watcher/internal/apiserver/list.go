@@ -27,7 +27,7 @@ const (
 	maxPageBytes    = 2 * wantedPageBytes
 )
 
-var errNoCount = errors.New("the API server does not count the objects at a past resourceVersion")
+var errNoPast = errors.New("the API server does not show the objects at a past resourceVersion")
 
 func (s *source) List(ctx context.Context, request mirror.PageRequest) (mirror.Page, error) {
 	raw, err := s.readBoundedPage(ctx, request)
@@ -94,9 +94,31 @@ func (s *source) CountAt(ctx context.Context, version uint64) (int, error) {
 		return 0, err
 	}
 	if protocol.ParseVersion(raw.resourceVersion) != version || (raw.next != "" && raw.remaining == 0) {
-		return 0, errNoCount
+		return 0, errNoPast
 	}
 	return len(raw.items) + raw.remaining, nil
+}
+
+func (s *source) ChecksumAt(ctx context.Context, version uint64) (checksum protocol.Checksum, _ error) {
+	var buffer bytes.Buffer
+	query := pageQuery{accept: metadataList, limit: maxPageSize, at: version, maxBytes: s.client.maxBytes}
+	for {
+		raw, err := s.readPage(ctx, query, &buffer)
+		if err != nil {
+			return 0, err
+		}
+		if protocol.ParseVersion(raw.resourceVersion) != version {
+			return 0, errNoPast
+		}
+		for _, item := range raw.items {
+			object := document.Document(item.Raw).Summary()
+			checksum += store.ChecksumOf(object.String(), object.ResourceVersion)
+		}
+		if raw.next == "" {
+			return checksum, nil
+		}
+		query.at, query.next = 0, strings.Clone(raw.next)
+	}
 }
 
 // pageQuery is one request for a page. A limit, next or at of zero is left out.

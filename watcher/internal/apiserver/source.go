@@ -29,7 +29,6 @@ const (
 	metadataEvents = whole + ";as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
 )
 
-
 // crdFields is a gjson path that picks all of a CRD that the catalog reads.
 const crdFields = `{"metadata":metadata.{name,uid,resourceVersion,generation,deletionTimestamp},` +
 	`"spec":spec.{group,names,scope,"versions":versions.#.{name,served,subresources,selectableFields}},"status":status.{conditions}}`

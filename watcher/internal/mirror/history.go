@@ -2,53 +2,100 @@ package mirror
 
 import (
 	"context"
+	"net/http"
+	"sync"
 	"time"
 
 	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/watcher/internal/store"
 )
 
-// countPatience is how long the API server has to count a kind's objects. It is below
-// protocol.MaxWatcherWait, so that whoever asked for history gets an answer either way.
-const countPatience = 2 * time.Second
+// These two together are below protocol.MaxWatcherWait, so that whoever asked for history gets an answer.
+const (
+	// positionPatience is how long a request waits for a check of a store that has not reached its position.
+	positionPatience = 800 * time.Millisecond
+	// pastPatience is how long the API server has to tell how a kind was at a past version.
+	pastPatience = 2 * time.Second
+)
 
 // History gives a page of past events, without their epoch and watch. It may ask the API server.
 func (m *Mirror) History(ctx context.Context, request protocol.HistoryRequest) protocol.History {
-	page := m.store.History(request.AfterSequence, request.AfterVersion)
-	page.DeletionsMissed = page.DeletionsMissed && !m.bridges(ctx, request.AfterSequence, request.AfterVersion)
-	return page
+	from, ok := m.cursorOf(ctx, request)
+	if !ok {
+		return protocol.History{Refused: true}
+	}
+	return m.store.History(from)
 }
 
 // Changes gives a page of past changes with their bodies, packed. It may ask the API server.
 func (m *Mirror) Changes(ctx context.Context, request protocol.ChangesRequest) (protocol.Changes, []string) {
-	page, bodies := m.store.Changes(request.After, request.AfterVersion, request.Share)
+	from, ok := m.cursorOf(ctx, protocol.HistoryRequest{
+		Watch: request.Watch, AfterSequence: request.After, AfterVersion: request.AfterVersion, AfterChecksum: request.AfterChecksum,
+	})
+	if !ok {
+		return protocol.Changes{Refused: true}, nil
+	}
+	page, bodies := m.store.Changes(from, request.Share)
 	page.Pack(bodies)
-	page.DeletionsMissed = page.DeletionsMissed && !m.bridges(ctx, request.After, request.AfterVersion)
 	return page, bodies
 }
 
-// bridges reports whether the kind was the same at a position as at the end of the store's gap around it.
-//
-// Two watchers list a kind at different versions, so the position of a quiet kind often lies in a gap
-// of the next leader. If no listed object is newer than the position, they all existed then, and
-// if the kind had no more objects then, none has been deleted.
-func (m *Mirror) bridges(ctx context.Context, sequence, position uint64) bool {
-	gap, inside := m.store.GapAround(sequence, position)
-	if !inside || gap.Newest > position {
-		return false
+// cursorOf finds out what the store needs to know in order to judge a request's position, and reports
+// whether it could. A position that the store has not reached is either that of a watcher which was
+// further ahead, or from before a restore of etcd. A check tells which.
+func (m *Mirror) cursorOf(ctx context.Context, request protocol.HistoryRequest) (_ store.Cursor, ok bool) {
+	from := store.Cursor{
+		Sequence: request.AfterSequence, Checksum: request.AfterChecksum,
+		Position: protocol.Floor{Epoch: request.Watch.Epoch, Version: request.AfterVersion},
 	}
-	if m.bridged.Load() == position {
-		return true
+	if !m.store.AwaitPosition(ctx, floorPatience, from) {
+		m.checks.ask(from.Position)
+		if !m.store.AwaitPosition(ctx, positionPatience, from) {
+			return from, false
+		}
 	}
-	if count, known := m.countAt(ctx, position); !known || count != gap.Objects {
-		return false
+	if !m.store.InGap(from) {
+		return from, true
 	}
-	m.bridged.Store(position)
-	return true
+	past, ok := m.past.at(ctx, m.source, request.AfterVersion)
+	from.Refuted = past.known && past.checksum != from.Checksum
+	return from, ok
+}
+
+// pastChecksums asks the API server for the kind's checksum at versions that the store's lists jumped over.
+// It keeps the last answer, since a kind's sources mostly have the same position.
+type pastChecksums struct {
+	mu   sync.Mutex
+	last pastChecksum
+}
+
+type pastChecksum struct {
+	version  uint64
+	checksum protocol.Checksum
+	// known is false if the API server cannot tell, as after a compaction, or took too long.
+	known bool
+}
+
+// at reports false if the API server failed in a way that may pass.
+func (p *pastChecksums) at(ctx context.Context, source Source, version uint64) (_ pastChecksum, ok bool) {
+	ctx, cancel := context.WithTimeout(ctx, pastPatience)
+	defer cancel()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.last.version == version {
+		return p.last, true
+	}
+	checksum, err := source.ChecksumAt(ctx, version)
+	if code := statusCode(err); (code == http.StatusTooManyRequests || code >= http.StatusInternalServerError) && !rejectsVersion(err) {
+		return pastChecksum{}, false
+	}
+	p.last = pastChecksum{version: version, checksum: checksum, known: err == nil}
+	return p.last, true
 }
 
 // countAt counts the objects that the kind had at a version, if the API server soon tells.
 func (m *Mirror) countAt(ctx context.Context, version uint64) (count int, known bool) {
-	ctx, cancel := context.WithTimeout(ctx, countPatience)
+	ctx, cancel := context.WithTimeout(ctx, pastPatience)
 	defer cancel()
 	count, err := m.source.CountAt(ctx, version)
 	return count, err == nil

@@ -14,7 +14,6 @@ package mirror
 import (
 	"context"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/cenkalti/backoff/v4"
@@ -77,8 +76,7 @@ type Mirror struct {
 	readiness readiness
 	// rewound is signalled when the store has been listed in the past.
 	rewound notify.Signal
-	// bridged is the last position that bridges found to be as good as the end of its gap.
-	bridged atomic.Uint64
+	past    pastChecksums
 
 	// Only the goroutine of follow uses these.
 	state state

@@ -52,13 +52,23 @@ func (f *fixture) wantHistory(request protocol.HistoryRequest, want string) {
 	if page.Expired {
 		got = append(got, "expired")
 	}
+	if page.Refused {
+		got = append(got, "refused")
+	}
 	if strings.Join(got, ", ") != want {
 		f.t.Errorf("got the history %q, want %q", got, want)
 	}
 }
 
-func after(version uint64) protocol.HistoryRequest {
-	return protocol.HistoryRequest{AfterVersion: version}
+// after is the request of an asker that saw the kind at a version, as the server now has that.
+func (f *fixture) after(version uint64) protocol.HistoryRequest {
+	f.t.Helper()
+	checksum, err := f.server.ChecksumAt(f.t.Context(), version)
+	if err != nil {
+		f.t.Fatal(err)
+	}
+	f.server.Counts()
+	return protocol.HistoryRequest{AfterVersion: version, AfterChecksum: checksum}
 }
 
 func TestAnOutageCostsNoListAndIsReportedOnlyIfItLasts(t *testing.T) {
@@ -185,7 +195,7 @@ func TestARestoreIsFoundAlthoughTheServerHasPassedTheStore(t *testing.T) {
 				backup := f.server.Put("a", "backed-up")
 				test.lost(f.server)
 				pass(11 * time.Minute)
-				position := f.store.Version()
+				position := f.after(f.store.Version())
 				f.cut(errRefused)
 				f.server.Restore(backup)
 				test.later(f.server)
@@ -193,7 +203,7 @@ func TestARestoreIsFoundAlthoughTheServerHasPassedTheStore(t *testing.T) {
 				f.mend()
 				pass(10 * time.Second)
 				f.wantList(test.want)
-				f.wantHistory(after(position), "expired")
+				f.wantHistory(position, "expired")
 			})
 		})
 	}
@@ -233,6 +243,7 @@ func TestAColdStartReplaysWhatFollowsItsPosition(t *testing.T) {
 				f.server.Put("b", "second")
 				f.server.Put("c", "third")
 				f.server.WriteOtherKind()
+				position := f.after(since)
 				if test.compacted {
 					f.server.Compact()
 				}
@@ -242,7 +253,7 @@ func TestAColdStartReplaysWhatFollowsItsPosition(t *testing.T) {
 				f.wantReports("Established")
 				f.wantPages(test.wantPages)
 				f.wantRead(protocol.Read{Limit: 2}, "second third")
-				f.wantHistory(after(since), test.want)
+				f.wantHistory(position, test.want)
 			})
 		})
 	}
@@ -264,20 +275,56 @@ func TestAStoreListedInThePastServesNothingUntilItHasCaughtUp(t *testing.T) {
 	})
 }
 
-func TestAColdStartFromBeyondTheServersVersionIsARestore(t *testing.T) {
-	inBubble(t, func(t *testing.T, f *fixture) {
-		f = newFixture(t, f.server, 50)
-		f.start()
-		pass(time.Second)
-		f.wantList("first")
-		f.wantHistory(after(50), "expired")
+func TestAColdStartFindsThatItsPositionIsFromBeforeARestore(t *testing.T) {
+	for name, test := range map[string]struct {
+		laterWrites int
+		rewinds     bool
+	}{
+		"the server is below the position":   {0, true},
+		"the server has passed the position": {5, true},
+		"the first list is after it":         {5, false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inBubble(t, func(t *testing.T, f *fixture) {
+				backup := f.server.Put("brought-back", "")
+				f.server.Delete("brought-back")
+				position := f.after(backup + 1)
+				f.server.Restore(backup)
+				for range test.laterWrites {
+					f.server.WriteOtherKind()
+				}
+				if test.rewinds {
+					f = newFixture(t, f.server, position.AfterVersion)
+				}
+				f.start()
+				pass(time.Second)
+				f.wantHistory(position, "expired")
+			})
+		})
+	}
+}
+
+func TestAWatcherThatLagsIsWaitedForAndNotTakenForRestored(t *testing.T) {
+	inBubble(t, func(_ *testing.T, f *fixture) {
+		f.startServing()
+		f.server.SetFaults(faults{HoldEvents: true})
+		position := f.after(f.server.Put("b", ""))
+		f.server.Put("c", "")
+		for range 5 {
+			f.wantHistory(position, "refused")
+		}
+		f.mend()
+		f.wantHistory(position, "added c")
 	})
 }
 
 func TestAPositionFromJustBeforeTheFirstListHoldsIfNothingWasDeleted(t *testing.T) {
-	for deleted, want := range map[bool]string{false: "added c", true: "added c, deletions missed"} {
+	for deleted, want := range map[bool]struct {
+		history  string
+		requests counts
+	}{false: {"added c", counts{}}, true: {"added c, deletions missed", counts{ChecksumsAt: 1}}} {
 		inBubble(t, func(_ *testing.T, f *fixture) {
-			position := f.server.Put("b", "")
+			position := f.after(f.server.Put("b", ""))
 			f.server.WriteOtherKind()
 			if deleted {
 				f.server.Delete("b")
@@ -285,10 +332,23 @@ func TestAPositionFromJustBeforeTheFirstListHoldsIfNothingWasDeleted(t *testing.
 			f.startServing()
 			f.server.Put("c", "")
 			synctest.Wait()
-			f.wantHistory(after(position), want)
-			f.wantRequests(counts{CountsAt: 1})
+			f.wantHistory(position, want.history)
+			f.wantHistory(position, want.history)
+			f.wantRequests(want.requests)
 		})
 	}
+}
+
+func TestAPositionInAGapIsRefusedWhileTheServerIsTooBusyToConfirmIt(t *testing.T) {
+	inBubble(t, func(_ *testing.T, f *fixture) {
+		position := f.after(f.server.Put("b", ""))
+		f.server.Delete("b")
+		f.startServing()
+		f.server.SetFaults(faults{ListErr: errBusy})
+		f.wantHistory(position, "refused")
+		f.mend()
+		f.wantHistory(position, "deletions missed")
+	})
 }
 
 func TestVersionsThatAreNoNumbersAreResumedFromAndNeverCompared(t *testing.T) {
@@ -308,6 +368,6 @@ func TestVersionsThatAreNoNumbersAreResumedFromAndNeverCompared(t *testing.T) {
 		pass(time.Second)
 		f.wantEvents("1 deleted a", "2 added c")
 		f.wantHistory(protocol.HistoryRequest{AfterSequence: 1}, "added c")
-		f.wantHistory(after(1), "expired")
+		f.wantHistory(protocol.HistoryRequest{AfterVersion: 1}, "expired")
 	})
 }

@@ -8,6 +8,7 @@ import (
 	"k8s.io/apimachinery/pkg/watch"
 
 	"github.com/crdbus/crdbus/internal/document"
+	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/watcher/internal/store"
 )
 
@@ -20,6 +21,8 @@ type Source interface {
 	List(context.Context, PageRequest) (Page, error)
 	// CountAt counts the objects that the kind had at a version.
 	CountAt(ctx context.Context, version uint64) (int, error)
+	// ChecksumAt gives the checksum that the kind had at a version. It reads every object's metadata, page by page.
+	ChecksumAt(ctx context.Context, version uint64) (protocol.Checksum, error)
 	// VersionList reads the metadata of at most limit objects from a consistent list. next is empty
 	// for the first page.
 	VersionList(ctx context.Context, limit int, next string) (store.VersionList, error)

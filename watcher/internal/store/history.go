@@ -2,7 +2,6 @@ package store
 
 import (
 	"iter"
-	"slices"
 	"time"
 	"unique"
 
@@ -17,11 +16,8 @@ const (
 	// outline once for each change, although the changes of one object mostly share theirs.
 	maxHistoryBytes = 128 << 20
 	// changeOverhead is the size of a change without its outlines.
-	changeOverhead = 104
+	changeOverhead = 112
 	maxGaps        = 64
-	// restoreDoubt is how long after a restore of etcd no position is trusted. A position from
-	// before the restore looks like any other, and may be above all that this store had seen.
-	restoreDoubt = time.Minute
 )
 
 // change is one event without its bodies. One with no type is a break: it was never announced,
@@ -33,6 +29,8 @@ type change struct {
 	version uint64
 	// watched says that a watch reported the change, so that all earlier ones precede it.
 	watched bool
+	// These are the checksums of the store's objects before and after the change.
+	checksumBefore, checksum protocol.Checksum
 
 	resourceVersion string
 	generation      int64
@@ -56,17 +54,11 @@ func (c *change) size() int {
 	return size
 }
 
-// Gap is the stretch of resourceVersions that a list jumped over. The store knows how the kind was
+// gap is the stretch of resourceVersions that a list jumped over. The store knows how the kind was
 // at both ends, but not in between, where another watcher may have published a position.
-type Gap struct {
-	from uint64
-	// To is the list's version, and Objects counts its objects.
-	To      uint64
-	Objects int
-	// Newest is the highest resourceVersion among them.
-	Newest uint64
-	// sequence is the store's when the list ended.
-	sequence uint64
+type gap struct {
+	from, to                 uint64
+	checksumFrom, checksumTo protocol.Checksum
 }
 
 // history remembers changes, oldest first, within a bound on their age and on their size.
@@ -75,10 +67,14 @@ type history struct {
 	changes   []change
 	forgotten uint64
 	bytes     int
+	// lastBreak is a sequence, or zero. The versions of the changes up to it may have another meaning than
+	// those that follow, so floor and gaps describe only the latter.
+	lastBreak uint64
 	// floor is the lowest position after which the history names every object that has changed.
-	floor         uint64
-	doubtfulUntil time.Time
-	gaps          []Gap
+	floor uint64
+	gaps  []gap
+	// restoredAfter is the sequence at which the store last learned of a restore of etcd, or nil.
+	restoredAfter *uint64
 }
 
 // sequence is the number of the last change.
@@ -92,7 +88,9 @@ func (h *history) add(c change) {
 
 func (h *history) expire(now time.Time) {
 	for len(h.changes) > 0 && (h.bytes > maxHistoryBytes || now.Sub(h.changes[0].at) > historyLifetime) {
-		h.raiseFloor(h.changes[0].version)
+		if h.forgotten >= h.lastBreak {
+			h.raiseFloor(h.changes[0].version)
+		}
 		h.bytes -= h.changes[0].size()
 		h.changes[0] = change{} // The slice's array would otherwise keep the outlines alive.
 		h.changes = h.changes[1:]
@@ -105,49 +103,27 @@ func (h *history) expire(now time.Time) {
 
 func (h *history) raiseFloor(version uint64) { h.floor = max(h.floor, version) }
 
-func (h *history) addGap(gap Gap) {
-	gap.sequence = h.sequence()
-	h.gaps = append(h.gaps, gap)
+// addBreak ends a list that could not tell all that changed. newest is the highest version of its objects.
+func (h *history) addBreak(version uint64, checksum protocol.Checksum, newest uint64) {
+	h.lastBreak, h.floor, h.gaps = h.sequence()+1, newest, nil
+	h.add(change{at: time.Now(), version: version, checksum: checksum})
+}
+
+func (h *history) addGap(added gap) {
+	h.gaps = append(h.gaps, added)
 	if len(h.gaps) > maxGaps {
-		h.raiseFloor(h.gaps[0].To)
+		h.raiseFloor(h.gaps[0].to)
 		h.gaps = h.gaps[1:]
 	}
 }
 
-// cursor is how far an asker has come: it needs the changes that are above both numbers.
-type cursor struct{ sequence, version uint64 }
-
-// isNew reports whether the asker has only a position, which it reached with another watch.
-func (c cursor) isNew() bool { return c.sequence == 0 && c.version != 0 }
-
-// gapAround finds the gap in which an asker's position lies, unless the asker has got past it.
-func (h *history) gapAround(c cursor) (Gap, bool) {
-	i := slices.IndexFunc(h.gaps, func(g Gap) bool { return g.from < c.version && c.version < g.To && c.sequence <= g.sequence })
-	if i < 0 {
-		return Gap{}, false
-	}
-	return h.gaps[i], true
-}
-
-// reaches reports whether the history has what follows a cursor, at least up to the next break.
-func (h *history) reaches(c cursor) bool {
-	if c.isNew() {
-		return c.version >= h.floor && !time.Now().Before(h.doubtfulUntil)
-	}
-	if c.sequence < h.forgotten {
-		return c.version != 0 && c.version >= h.floor
-	}
-	return c.sequence >= h.sequence() || !h.changes[c.sequence-h.forgotten].isBreak()
-}
-
-// after yields the changes that follow a cursor, with their sequences. That includes the breaks,
-// but a new asker whom the history reaches is past them all.
-func (h *history) after(c cursor) iter.Seq2[uint64, *change] {
+// after yields the changes that are above both a sequence and a version, with their sequences. A version
+// of zero leaves none out.
+func (h *history) after(sequence, version uint64) iter.Seq2[uint64, *change] {
 	return func(yield func(uint64, *change) bool) {
-		for i := max(c.sequence, h.forgotten) - h.forgotten; i < uint64(len(h.changes)); i++ {
+		for i := max(sequence, h.forgotten) - h.forgotten; i < uint64(len(h.changes)); i++ {
 			next := &h.changes[i]
-			needed := c.version == 0 || next.version > c.version || (next.isBreak() && !c.isNew())
-			if needed && !yield(h.forgotten+i+1, next) {
+			if (version == 0 || next.version > version) && !yield(h.forgotten+i+1, next) {
 				return
 			}
 		}

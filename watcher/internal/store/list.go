@@ -3,7 +3,6 @@ package store
 import (
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/crdbus/crdbus/internal/document"
 	"github.com/crdbus/crdbus/internal/protocol"
@@ -84,7 +83,7 @@ func (s *Store) Intern(doc document.Document) document.Document {
 // Restored says that etcd was restored from a backup, so that resourceVersions now mean something
 // else. The store answers no read until it has been listed again. It announces that list's
 // differences, and then skips a number.
-func (s *Store) Restored() { s.update(func() { s.restored(s.version) }) }
+func (s *Store) Restored() { s.update(s.restored) }
 
 // unlisted finds the objects that the list did not have.
 func (s *Store) unlisted() (gone []*object) {
@@ -106,8 +105,8 @@ func (s *Store) startList(first List) {
 	if first.Unordered {
 		s.giveUpOrder()
 	}
-	if reached := max(s.version, first.Since); !s.unordered && first.Version < reached {
-		s.restored(reached)
+	if first.Version < s.version {
+		s.restored()
 	}
 }
 
@@ -127,7 +126,7 @@ func (s *Store) takeListed(doc document.Document, page List) {
 	}
 	if !sameVersion && version != 0 && version <= s.version {
 		// The store had every change up to that version, and this was not among them.
-		s.restored(s.version)
+		s.restored()
 	}
 	from := origin{version: version, quiet: !s.announcing}
 	if sameVersion {
@@ -150,11 +149,10 @@ func isSameVersion(a, b protocol.Object) bool {
 func (s *Store) finishList(last List) {
 	if s.broken {
 		s.broken = false
-		s.history.raiseFloor(last.Version)
-		s.history.add(change{at: time.Now(), version: last.Version})
-	} else {
-		s.history.addGap(Gap{from: s.version, To: last.Version, Objects: s.objects.len(), Newest: s.listed.newest})
+		s.history.addBreak(last.Version, s.objects.checksum, s.listed.newest)
 	}
+	s.history.addGap(gap{from: s.version, to: last.Version, checksumFrom: s.checksum, checksumTo: s.objects.checksum})
+	s.checksum = s.objects.checksum
 	if !s.unordered {
 		s.version = last.Version
 	}
@@ -166,14 +164,15 @@ func (s *Store) finishList(last List) {
 	s.listed = listProgress{}
 }
 
-// restored forgets all that rests on the resourceVersions up to reached.
-func (s *Store) restored(reached uint64) {
+// restored forgets all that rests on resourceVersions.
+func (s *Store) restored() {
 	if s.state == serving {
 		s.state = filling
+	}
+	if !s.broken {
+		s.history.restoredAfter = new(s.history.sequence())
 	}
 	s.broken = true
 	s.version = 0
 	s.deletions = deletions{}
-	s.history.raiseFloor(reached + 1)
-	s.history.doubtfulUntil = time.Now().Add(restoreDoubt)
 }

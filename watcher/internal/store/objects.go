@@ -18,7 +18,8 @@ type objectSet struct {
 	byTag   tree
 	indexes map[string]*fieldIndex
 
-	bytes int64
+	bytes    int64
+	checksum protocol.Checksum
 	// lastSerial counts the changes, and touched says which of them last concerned each topic.
 	lastSerial uint64
 	touched    topics.Table
@@ -46,7 +47,8 @@ func (s *objectSet) get(key string) *object { return s.byKey.get(key) }
 func (s *objectSet) add(added parsed) {
 	key, doc, tags := added.String(), added.doc, added.tags()
 	s.touch(key, tags)
-	o := &object{key: key, doc: doc, serial: s.lastSerial}
+	o := &object{key: key, doc: doc, serial: s.lastSerial, checksum: ChecksumOf(key, added.ResourceVersion)}
+	s.checksum += o.checksum
 	s.bytes += int64(len(doc))
 	s.byKey.add(tag{}, o)
 	for _, t := range tags {
@@ -60,6 +62,7 @@ func (s *objectSet) add(added parsed) {
 // remove takes an object out, with the tags that it was added under.
 func (s *objectSet) remove(o *object, tags []tag) {
 	s.touch(o.key, tags)
+	s.checksum -= o.checksum
 	s.bytes -= int64(len(o.doc))
 	s.byKey.remove(tag{}, o)
 	for _, t := range tags {

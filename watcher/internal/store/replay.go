@@ -11,15 +11,14 @@ const (
 	bytesPerReply   = 4 << 20
 )
 
-// History returns the next events that follow both a sequence and a resourceVersion, without their
-// epoch and watch. Like Changes, it goes on answering after Stop, so that a kind's last deletions
-// can be routed.
-func (s *Store) History(afterSequence, afterVersion uint64) protocol.History {
+// History returns the next events that follow a cursor, without their epoch and watch. Like Changes, it
+// goes on answering after Stop, so that a kind's last deletions can be routed.
+func (s *Store) History(from Cursor) protocol.History {
 	var changes []change
 	var sequences []uint64
 	size := 0
 	s.mu.RLock()
-	page := s.walk(cursor{afterSequence, afterVersion}, func(sequence uint64, c *change) bool {
+	page := s.walk(from, func(sequence uint64, c *change) bool {
 		changes = append(changes, *c)
 		sequences = append(sequences, sequence)
 		size += c.size()
@@ -33,11 +32,11 @@ func (s *Store) History(afterSequence, afterVersion uint64) protocol.History {
 }
 
 // Changes returns the same changes as History, or a share of them, each as an old and a new body.
-func (s *Store) Changes(afterSequence, afterVersion uint64, share protocol.Share) (protocol.Changes, []string) {
+func (s *Store) Changes(from Cursor, share protocol.Share) (protocol.Changes, []string) {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	reply := changesReply{current: map[*object]bool{}}
-	page := s.walk(cursor{afterSequence, afterVersion}, func(sequence uint64, c *change) bool {
+	page := s.walk(from, func(sequence uint64, c *change) bool {
 		if !share.Whole() && !share.Has(c.outline.Value().Summary().Key) {
 			return !share.EndsBy(sequence)
 		}
@@ -50,50 +49,45 @@ func (s *Store) Changes(afterSequence, afterVersion uint64, share protocol.Share
 		return reply.changes < changesPerReply && reply.bytes < bytesPerReply && !share.EndsBy(sequence)
 	})
 	return protocol.Changes{
-		Expired: page.Expired, DeletionsMissed: page.DeletionsMissed, Through: page.Sequence, Version: page.Version,
-		Traces: reply.traces, Outlines: reply.outlines,
+		Refused: page.Refused, Expired: page.Expired, DeletionsMissed: page.DeletionsMissed,
+		Through: page.Sequence, Version: page.Version, Checksum: page.Checksum, Traces: reply.traces, Outlines: reply.outlines,
 	}, reply.bodies
-}
-
-// GapAround finds the gap for which History and Changes would say that deletions were missed.
-func (s *Store) GapAround(afterSequence, afterVersion uint64) (Gap, bool) {
-	s.mu.RLock()
-	defer s.mu.RUnlock()
-	from := cursor{afterSequence, afterVersion}
-	if !s.reaches(from) {
-		return Gap{}, false
-	}
-	return s.history.gapAround(from)
 }
 
 // The methods of Store below need the lock.
 
-// reaches reports whether the store can tell what follows a cursor. It cannot place a position
-// while it has no version of its own.
-func (s *Store) reaches(from cursor) bool {
-	return s.history.reaches(from) && (!from.isNew() || s.version != 0)
-}
-
 // walk gives take the changes that follow a cursor, until it wants no more or a break comes. It
 // returns a page that says how far that was, and has no events.
-func (s *Store) walk(from cursor, take func(sequence uint64, _ *change) (more bool)) protocol.History {
-	page := protocol.History{Sequence: s.history.sequence(), Version: s.version}
-	if !s.reaches(from) {
+func (s *Store) walk(from Cursor, take func(sequence uint64, _ *change) (more bool)) protocol.History {
+	page := protocol.History{Sequence: s.history.sequence(), Version: s.version, Checksum: s.checksum}
+	verdict, version := s.judge(from)
+	switch verdict {
+	case ahead:
+		return protocol.History{Refused: true}
+	case foreign:
+		return protocol.History{Expired: true, Sequence: s.history.rewind(from.Position.Version)}
+	case tooOld:
 		page.Expired = true
 		return page
+	case exact, inGap:
+		page.DeletionsMissed = verdict == inGap
 	}
-	_, page.DeletionsMissed = s.history.gapAround(from)
-	var through uint64
+	if version != 0 {
+		from.Sequence = max(from.Sequence, s.history.lastBreak)
+	}
+	var through change
 	full := false
-	for sequence, c := range s.history.after(from) {
+	for sequence, c := range s.history.after(from.Sequence, version) {
+		if c.isBreak() && sequence == from.Sequence+1 {
+			return protocol.History{Expired: true, Sequence: sequence, Version: c.version, Checksum: c.checksum}
+		}
 		if full || c.isBreak() {
-			page.Sequence = sequence - 1
-			page.Version = through
+			page.Sequence, page.Version, page.Checksum = sequence-1, through.version, through.checksum
 			page.More = true
 			break
 		}
 		if c.watched {
-			through = c.version
+			through = *c
 		}
 		full = !take(sequence, c)
 	}
@@ -113,7 +107,7 @@ func (c *change) event(kind protocol.KindID, sequence uint64) protocol.Event {
 	event.Object.ResourceVersion = c.resourceVersion
 	event.Object.Generation = c.generation
 	if c.watched {
-		event.Through = c.version
+		event.Through, event.Checksum = c.version, c.checksum
 	}
 	if c.hasOld() {
 		event.Old = new(describe(c.oldOutline.Value(), c.outliner.Paths()))

@@ -5,6 +5,7 @@
 //   - Events are numbered and announced in order. A list makes events only of its differences.
 //   - The numbers jump only where nobody can tell what changed, as after a restore of etcd.
 //   - The history names every object that changed after a sequence or a position, or says that it cannot.
+//     That includes a position at which the kind had another checksum.
 //   - A read is refused, never stale, if the store lacks a write that the read's mark, floor or fence stands for.
 //   - A long list holds up neither changes nor other reads.
 package store
@@ -47,6 +48,8 @@ type object struct {
 	// serial tells this version from all others. A resourceVersion cannot, because a new schema
 	// changes an object's content and keeps its resourceVersion.
 	serial uint64
+	// checksum is the object's part of the kind's.
+	checksum protocol.Checksum
 }
 
 // Options describes a store.
@@ -74,8 +77,10 @@ type Store struct {
 	changed notify.Broadcast
 	// totals repeats some of the fields below, for callers that must not wait for the lock.
 	totals struct {
-		sequence, version atomic.Uint64
-		objects, bytes    atomic.Int64
+		objects, bytes atomic.Int64
+		// mu is held only to copy progress.
+		mu       sync.Mutex
+		progress Progress
 	}
 
 	mu        sync.RWMutex
@@ -99,6 +104,8 @@ type Store struct {
 
 	// version is the resourceVersion up to which the store has every change, or zero if none is known.
 	version uint64
+	// checksum is the kind's at version. That of objects differs from it while a list is under way.
+	checksum protocol.Checksum
 	// unordered says that the kind's resourceVersions are not numbers, so version stays zero.
 	unordered bool
 	// unconfirmed says that the API server has been out of reach, and may have been restored meanwhile.
@@ -130,8 +137,9 @@ func (s *Store) update(change func()) {
 		return
 	}
 	change()
-	s.totals.sequence.Store(s.history.sequence())
-	s.totals.version.Store(s.version)
+	s.totals.mu.Lock()
+	s.totals.progress = Progress{Sequence: s.history.sequence(), Version: s.version, Checksum: s.checksum}
+	s.totals.mu.Unlock()
 	s.totals.objects.Store(int64(s.objects.len()))
 	s.totals.bytes.Store(s.objects.bytes)
 }
@@ -189,6 +197,7 @@ func (s *Store) Put(doc document.Document) {
 	s.update(func() {
 		s.version = s.versionOf(summary)
 		s.put(s.objects.get(summary.String()), summary, doc, origin{version: s.version, watched: true})
+		s.checksum = s.objects.checksum
 	})
 }
 
@@ -200,6 +209,7 @@ func (s *Store) Delete(doc document.Document) {
 		if old := s.objects.get(summary.String()); old != nil {
 			s.remove(old, doc, origin{version: s.version, watched: true})
 		}
+		s.checksum = s.objects.checksum
 	})
 }
 
@@ -251,13 +261,21 @@ func (s *Store) Tidy() (finished bool) {
 func (s *Store) IsCustom() bool { return s.custom }
 
 // Sequence is the number of the last event. It never waits for the lock.
-func (s *Store) Sequence() uint64 { return s.totals.sequence.Load() }
+func (s *Store) Sequence() uint64 { return s.Progress().Sequence }
 
-// Progress gives the number of the last event, and a resourceVersion up to which every change has a
-// number no higher. The version is zero if there is none. Progress never waits for the lock.
-func (s *Store) Progress() (sequence, version uint64) {
-	version = s.totals.version.Load() // It is written last, so it must be read first.
-	return s.totals.sequence.Load(), version
+// Progress is how far a store has come.
+type Progress struct {
+	// Sequence is the number of the last event. Every change up to Version, unless that is zero, has a
+	// number no higher. Checksum is the kind's at Version.
+	Sequence, Version uint64
+	Checksum          protocol.Checksum
+}
+
+// Progress never waits for the lock.
+func (s *Store) Progress() Progress {
+	s.totals.mu.Lock()
+	defer s.totals.mu.Unlock()
+	return s.totals.progress
 }
 
 // Len counts the objects. It never waits for the lock.
@@ -301,34 +319,37 @@ func (s *Store) put(old *object, summary protocol.Object, doc document.Document,
 	before, after := parsed{}, parsed{doc, summary}
 	if old != nil {
 		before = parse(old.doc)
-		if before.UID == after.UID {
-			s.objects.remove(old, before.tags())
-		} else {
-			// Another object has taken the name, so the old one was deleted.
-			s.remove(old, old.doc, origin{version: from.version, quiet: from.quiet})
-			before = parsed{}
-		}
+	}
+	if old != nil && before.UID != after.UID {
+		// Another object has taken the name, so the old one was deleted.
+		s.remove(old, old.doc, origin{version: from.version, quiet: from.quiet})
+		old, before = nil, parsed{}
+	}
+	checksumBefore := s.objects.checksum
+	if old != nil {
+		s.objects.remove(old, before.tags())
 	}
 	s.objects.add(after)
-	s.record(before, after, from)
+	s.record(before, after, checksumBefore, from)
 }
 
 func (s *Store) remove(o *object, lastDoc document.Document, from origin) {
+	checksumBefore := s.objects.checksum
 	s.objects.remove(o, parse(o.doc).tags())
 	last := parse(lastDoc)
 	s.deletions.add(last.UID)
-	s.record(last, parsed{}, from)
+	s.record(last, parsed{}, checksumBefore, from)
 }
 
 // record numbers a change, announces it and adds it to the history. The side of the change on
 // which the object does not exist is empty.
-func (s *Store) record(before, after parsed, from origin) {
+func (s *Store) record(before, after parsed, checksumBefore protocol.Checksum, from origin) {
 	if from.quiet {
 		return
 	}
 	event := protocol.Event{KindID: s.kind, Sequence: s.history.sequence() + 1}
 	if from.watched {
-		event.Through = from.version
+		event.Through, event.Checksum = from.version, s.objects.checksum
 	}
 	last := after
 	switch {
@@ -343,6 +364,7 @@ func (s *Store) record(before, after parsed, from origin) {
 	event.Object = last.withFields(s.outliner.Paths())
 	entry := change{
 		eventType: event.Type, at: time.Now(), version: from.version, watched: from.watched,
+		checksumBefore: checksumBefore, checksum: s.objects.checksum,
 		resourceVersion: strings.Clone(event.Object.ResourceVersion), generation: event.Object.Generation,
 		outliner: s.outliner, outline: unique.Make(s.outliner.Outline(last.doc)),
 	}

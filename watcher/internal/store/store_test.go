@@ -172,7 +172,7 @@ func TestStopAnnouncesDeletionsOnlyIfTheKindIsGone(t *testing.T) {
 		f.Put(thing{key: "late"}.doc())
 		f.Serve()
 		f.wantEvents(t, want...)
-		if _, bodies := f.Changes(0, 0, protocol.Share{}); f.Len() != 0 || !f.refuses(t, protocol.Read{}) || len(bodies) != 2*len(want) {
+		if _, bodies := f.Changes(Cursor{}, protocol.Share{}); f.Len() != 0 || !f.refuses(t, protocol.Read{}) || len(bodies) != 2*len(want) {
 			t.Errorf("a stopped store has %d objects and %d bodies of changes, or serves", f.Len(), len(bodies))
 		}
 	}

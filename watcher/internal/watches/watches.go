@@ -168,17 +168,20 @@ func (s *Set) Tidy() {
 	}
 }
 
-// Progress gives, for each watch, the number of its last event and the resourceVersion that it has
-// reached. It includes stopped watches, and waits for no store.
-func (s *Set) Progress() (sequences, versions map[uint64]uint64) {
+// Progress gives the part of a pulse that says how far each watch has come. It includes stopped watches,
+// and waits for no store.
+func (s *Set) Progress() protocol.Pulse {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
-	sequences = make(map[uint64]uint64, len(s.byNumber))
-	versions = make(map[uint64]uint64, len(s.byNumber))
-	for number, w := range s.byNumber {
-		sequences[number], versions[number] = w.store.Progress()
+	count := len(s.byNumber)
+	pulse := protocol.Pulse{
+		Sequences: make(map[uint64]uint64, count), Versions: make(map[uint64]uint64, count), Checksums: make(map[uint64]protocol.Checksum, count),
 	}
-	return sequences, versions
+	for number, w := range s.byNumber {
+		progress := w.store.Progress()
+		pulse.Sequences[number], pulse.Versions[number], pulse.Checksums[number] = progress.Sequence, progress.Version, progress.Checksum
+	}
+	return pulse
 }
 
 // Size is how much is stored of one kind.

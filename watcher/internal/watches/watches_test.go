@@ -57,7 +57,7 @@ func inBubble(t *testing.T, test func(*testing.T, *fixture)) {
 }
 
 func (f *fixture) sequences() map[uint64]uint64 {
-	sequences, _ := f.Progress()
+	sequences := f.Progress().Sequences
 	return sequences
 }
 

@@ -116,7 +116,7 @@ func (r *router) presentPage(ctx context.Context, p *presenter, route *protocol.
 // presentChanges presents the changes that follow those already routed, in order.
 func (r *router) presentChanges(ctx context.Context, p *presenter, route *protocol.RoutingTask) (protocol.Routed, error) {
 	changes, bodies, err := r.opts.Watcher.Changes(ctx, protocol.ChangesRequest{
-		Watch: route.Watch, After: route.AfterSequence, AfterVersion: route.AfterVersion, Share: route.Share,
+		Watch: route.Watch, After: route.AfterSequence, AfterVersion: route.AfterVersion, AfterChecksum: route.AfterChecksum, Share: route.Share,
 	})
 	if err != nil {
 		return protocol.Routed{}, err
@@ -133,6 +133,7 @@ func (r *router) presentChanges(ctx context.Context, p *presenter, route *protoc
 	}
 	err = p.presentAll(ctx, batch)
 	return protocol.Routed{
-		Through: changes.Through, Version: changes.Version, Expired: changes.Expired, DeletionsMissed: changes.DeletionsMissed, Presented: true,
+		Through: changes.Through, Version: changes.Version, Checksum: changes.Checksum,
+		Expired: changes.Expired, DeletionsMissed: changes.DeletionsMissed, Presented: true,
 	}, err
 }

@@ -29,7 +29,7 @@ import (
 const PageSize = 100
 
 // Counts says how many requests of each sort a Server has had, failed ones included.
-type Counts struct{ Pages, VersionLists, Watches, CountsAt int }
+type Counts struct{ Pages, VersionLists, Watches, CountsAt, ChecksumsAt int }
 
 // Faults says how a Server misbehaves.
 type Faults struct {
@@ -200,6 +200,17 @@ func (s *Server) CountAt(_ context.Context, version uint64) (int, error) {
 	defer s.mu.Unlock()
 	s.counts.CountsAt++
 	return len(s.objectsAt(version)), cmp.Or(s.faults.ListErr, s.checkVersion(version))
+}
+
+// ChecksumAt implements mirror.Source.
+func (s *Server) ChecksumAt(_ context.Context, version uint64) (checksum protocol.Checksum, _ error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.counts.ChecksumsAt++
+	for name, doc := range s.objectsAt(version) {
+		checksum += store.ChecksumOf(name, doc.Summary().ResourceVersion)
+	}
+	return checksum, cmp.Or(s.faults.ListErr, s.checkVersion(version))
 }
 
 // VersionList implements mirror.Source.
