@@ -205,13 +205,27 @@ func TestGetAndListEqualTheAPIServers(t *testing.T) {
 	var started journal
 	r.must(w.Controller("reader").For(r.widgets.Empty()).
 		Reads(r.gadgets.Empty(), &corev1.ConfigMap{}, &corev1.Secret{}, &corev1.Pod{}).Complete(&started))
-	r.run(w, "reader")
+	// Only a reconcile's reads are answered from the cache with no request, so one lends its context.
+	lent := make(chan context.Context, 1)
+	r.must(w.Controller("lender").For(r.gadgets.Empty()).Lease(steadyLease).Complete(act(func(ctx context.Context, key client.ObjectKey) error {
+		if key.Name == "z9" && t.Context().Err() == nil {
+			lent <- ctx
+			<-t.Context().Done()
+		}
+		return nil
+	})))
+	r.run(w, "reader", "lender")
 	r.await(&started, "z9")
+	inReconcile := <-lent
 
 	outcomes := map[string]int{}
-	compare := func(what string, want, got answer) {
-		if err := same(want, got); err != nil {
-			t.Fatalf("%s: %v", what, err)
+	compare := func(what string, ask func(context.Context, client.Reader) answer) {
+		want := ask(t.Context(), r.cluster.Client)
+		// The second read gets the answer into the cache, the third is spared the bodies, and the last the request.
+		for i, ctx := range []context.Context{t.Context(), t.Context(), t.Context(), inReconcile} {
+			if err := same(want, ask(ctx, w.Client())); err != nil {
+				t.Fatalf("%s, read %d: %v", what, i+1, err)
+			}
 		}
 		reason, _, _ := strings.Cut(want.Error, ":")
 		outcomes[fmt.Sprint(reason, min(len(want.Pages), 2))]++
@@ -220,9 +234,13 @@ func TestGetAndListEqualTheAPIServers(t *testing.T) {
 		kind, namespace := pick(random, kinds), pick(random, slices.Concat(namespaces, namespaces, []string{"", "", "nowhere", "a/b"}))
 		key := client.ObjectKey{Namespace: namespace, Name: pick(random, append(readNames, "missing", "", "a/b", "A b"))}
 		object, list := kind.forms(random, namespace == "" || key.Name == "" || strings.Contains(namespace+key.Name, "/"))
-		compare(fmt.Sprintf("Get %s %q as %T", kind.Kind, key, object), askGet(t.Context(), r.cluster.Client, key, object), askGet(t.Context(), w.Client(), key, object))
+		compare(fmt.Sprintf("Get %s %q as %T", kind.Kind, key, object), func(ctx context.Context, c client.Reader) answer {
+			return askGet(ctx, c, key, object)
+		})
 		options := r.listOptions(random, kind, namespace)
-		compare(fmt.Sprintf("List %s %v as %T", kind.Kind, options, list), askList(t.Context(), r.cluster.Client, list, options), askList(t.Context(), w.Client(), list, options))
+		compare(fmt.Sprintf("List %s %v as %T", kind.Kind, options, list), func(ctx context.Context, c client.Reader) answer {
+			return askList(ctx, c, list, options)
+		})
 	}
 	for _, outcome := range []string{"0", "1", "2", "NotFound0", "BadRequest0"} {
 		if outcomes[outcome] < 10 {

@@ -7,8 +7,10 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	"sigs.k8s.io/controller-runtime/pkg/event"
+	"sigs.k8s.io/controller-runtime/pkg/predicate"
 
 	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/workers/internal/run"
 	"github.com/crdbus/crdbus/workers/internal/scope"
 )
 
@@ -48,4 +50,23 @@ func TestAHandlerReadsNothingOlderThanItsEvent(t *testing.T) {
 			w.equal("the keys", "early late", woken(w.takeReports()[0]))
 		})
 	}
+}
+
+// The worker keeps an update's new object, to be the next one's old.
+func TestChangingAnEventsObjectChangesNoLaterEvent(t *testing.T) {
+	inWorld(t, scope.Scope{}, func(w *world) {
+		var seen []string
+		source := sourceOf(protocol.For, configMaps)
+		source.Predicates = []predicate.Predicate{predicate.Funcs{UpdateFunc: func(e event.UpdateEvent) bool {
+			was, is := e.ObjectOld.GetLabels(), e.ObjectNew.GetLabels()
+			seen = append(seen, was["step"]+">"+is["step"])
+			was["step"], is["step"] = "spoiled", "spoiled"
+			return false
+		}}}
+		w.add(run.Definition{Sources: []run.Source{source}})
+		w.route(configMaps, "x step=1 > x step=2", "x step=2 > x step=3")
+		w.route(configMaps, "x step=3 > x step=4")
+		w.route(configMaps, "x step=5 > x step=6") // Another replica has routed the change before this one.
+		w.equal("the updates", []string{"1>2", "2>3", "3>4", "5>6"}, seen)
+	})
 }
