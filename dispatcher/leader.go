@@ -2,6 +2,7 @@ package dispatcher
 
 import (
 	"context"
+	"log/slog"
 	"sync"
 	"time"
 
@@ -33,7 +34,7 @@ func (d *Dispatcher) lead(ctx context.Context, term *election.Term) error {
 		return err
 	}
 	defer stopMetrics()
-	l := &leader{conn: conn, term: term, state: state, watcher: watcher, metrics: metrics, reconnects: conn.Reconnects()}
+	l := &leader{conn: conn, term: term, state: state, watcher: watcher, metrics: metrics, log: d.role.Log, reconnects: conn.Reconnects()}
 	l.server, err = conn.ServeDispatcher(term.Epoch, &handler{term: term, state: state, watcher: watcher, status: status})
 	if err != nil {
 		return err
@@ -62,6 +63,7 @@ type leader struct {
 	state   *sharedCore
 	watcher *watcherRequests
 	metrics *metrics
+	log     *slog.Logger
 	// reconnects is the connection's count as of the last turn.
 	reconnects uint64
 	// standingStill says that the last turn found the leader unable to act.
@@ -130,6 +132,9 @@ func (l *leader) act(ctx context.Context) {
 	}
 	if actions.Demand != nil {
 		l.server.Demand(*actions.Demand)
+	}
+	for _, resync := range actions.Resyncs {
+		l.log.Info("resyncing", "controller", resync.Controller, "because", resync.Reason)
 	}
 	for _, scan := range actions.Scans {
 		l.watcher.fetchPage(ctx, scan)

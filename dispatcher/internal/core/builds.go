@@ -86,7 +86,7 @@ func (c *Core) removeBuild(ctl *controller, build *sources.Build) {
 	ctl.sources.RemoveBuild(build)
 	if !superseded && build.Supersedes() {
 		ctl.queue.RetryNow(c.now) // This is a rollback, which may mend what failed too.
-		c.resync(ctl, "")
+		c.resync(ctl, "its newest build has left", "")
 	}
 }
 

@@ -20,6 +20,8 @@ type checkpointed struct {
 	// last is without its owed keys, which were those of owedRevision.
 	last         protocol.Checkpoint
 	owedRevision uint64
+	// stored is the last that is known to have been written, also without its owed keys.
+	stored protocol.Checkpoint
 	// No checkpoint is taken before pausedUntil, and none for the sake of versions before versionsDue.
 	pausedUntil, versionsDue time.Time
 }
@@ -31,9 +33,20 @@ func (c *Core) HurryCheckpoints() {
 	}
 }
 
+func (cs *controllers) storedCheckpoints(yield func(*protocol.Checkpoint) bool) {
+	for _, ctl := range cs.ordered {
+		if !yield(&ctl.checkpointed.stored) {
+			return
+		}
+	}
+}
+
 // takeCheckpoint gives a controller's checkpoint if one is due.
 func (c *Core) takeCheckpoint(ctl *controller) (_ protocol.Checkpoint, due bool) {
 	saved := &ctl.checkpointed
+	if saved.last.Controller != "" {
+		saved.stored = saved.last // Nothing is taken until what was taken before has been written.
+	}
 	if c.now.Before(saved.pausedUntil) {
 		return protocol.Checkpoint{}, false
 	}
@@ -51,7 +64,8 @@ func (c *Core) takeCheckpoint(ctl *controller) (_ protocol.Checkpoint, due bool)
 // resume carries on from a checkpoint, once the controller's record has been restored.
 func (c *Core) resume(ctl *controller, checkpoint *protocol.Checkpoint) {
 	ctl.sources.Resume(checkpoint)
-	ctl.resyncs, ctl.resyncedAt = 0, checkpoint.ResyncedAt
+	ctl.checkpointed.stored = protocol.Checkpoint{Sources: checkpoint.Sources, Followed: checkpoint.Followed}
+	ctl.resyncs, ctl.resyncedAt, ctl.resyncReason = 0, checkpoint.ResyncedAt, ""
 	if ctl.singleton == "" {
 		ctl.singleton = checkpoint.Singleton
 	}

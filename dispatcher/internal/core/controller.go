@@ -26,6 +26,8 @@ type controller struct {
 
 	resyncedAt          time.Time
 	resyncs, leasesLost int64
+	// resyncReason is set until a resync has been announced. A checkpoint may yet call it off.
+	resyncReason string
 	// singleton names the replica that was last shown every object, as placeSingletons does.
 	singleton    string
 	checkpointed checkpointed
@@ -129,8 +131,12 @@ func (c *Core) controller(name string) *controller {
 	return ctl
 }
 
+// historyFallsShort is the reason for a resync that stands in for a replay.
+const historyFallsShort = "the watcher's history lacks some changes, or etcd was restored"
+
 // resync presents every current object to a controller's sources again, at low priority.
-func (c *Core) resync(ctl *controller, trace string) {
+func (c *Core) resync(ctl *controller, reason, trace string) {
+	ctl.resyncReason = reason
 	c.beginResync(ctl)
 	ctl.sources.Resync(trace)
 }
@@ -156,7 +162,7 @@ func (c *Core) refresh(ctl *controller, trace string) {
 	heardOfKind := ctl.sources.KindUsable()
 	resync, kindWent := ctl.sources.Refresh()
 	if resync {
-		c.resync(ctl, trace)
+		c.resync(ctl, "a build is new, a kind came or went, or no position is known", trace)
 	}
 	if kindWent {
 		if !heardOfKind {
@@ -208,7 +214,7 @@ func (c *Core) Remember(name string, finalizers []string) {
 	}
 	learned := c.learn(ctl, finalizers)
 	if newest := ctl.sources.Newest(); learned && newest != nil && newest.Claim != nil {
-		c.resync(ctl, "")
+		c.resync(ctl, "it has a new finalizer", "")
 	}
 }
 

@@ -23,8 +23,12 @@ func (c *Core) dispatch(ctl *controller) {
 	}
 	repairsDue := ctl.sources.TakeRepairs(c.now)
 	if repairsDue {
-		c.resync(ctl, "")
+		c.resync(ctl, "a predicate or handler failed", "")
 	}
+	if ctl.resyncReason != "" && ctl.sources.Resyncing() {
+		c.outbox.actions.Resyncs = append(c.outbox.actions.Resyncs, Resync{ctl.name, ctl.resyncReason})
+	}
+	ctl.resyncReason = ""
 	ctl.sources.Advance(requester{c, ctl}, c.now)
 	if takenOver {
 		c.grantKeys(ctl)

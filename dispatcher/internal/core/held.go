@@ -96,7 +96,7 @@ func (c *Core) Restore(stored protocol.Stored) {
 	}
 	c.refreshAll("")
 	for _, ctl := range resync {
-		c.resync(ctl, "")
+		c.resync(ctl, "its checkpoint is out of date", "")
 	}
 }
 

@@ -17,7 +17,12 @@ type Actions struct {
 	Scans      []Scan
 	Replays    []Replay
 	Demand     *protocol.Demand
+	// Resyncs have begun, and are only to be logged.
+	Resyncs []Resync
 }
+
+// Resync says why all of a controller's keys run again.
+type Resync struct{ Controller, Reason string }
 
 // Delivery is one message of grants: keys of Kind, or routing tasks if Kind is zero.
 type Delivery struct {

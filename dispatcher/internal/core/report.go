@@ -74,7 +74,7 @@ func (c *Core) conclude(l *leases.Lease, report *protocol.Report) {
 	c.fences.Floors(ctl.name).RaiseAll(report.Floors)
 	resync := ctl.sources.Routed(report, ctl.queue, c.now)
 	if resync {
-		c.resync(ctl, "")
+		c.resync(ctl, historyFallsShort, "")
 	}
 }
 

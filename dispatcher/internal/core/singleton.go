@@ -71,5 +71,5 @@ func (c *Core) moveSingleton(ctl *controller, to *replica) {
 	if !to.worker.Serving {
 		ctl.queue.RetryAllButKillers(c.now) // A resync would pass over the keys that are in back-off.
 	}
-	c.resync(ctl, "")
+	c.resync(ctl, "another replica serves it now", "")
 }

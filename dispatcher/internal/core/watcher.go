@@ -104,7 +104,7 @@ func (c *Core) Replayed(id uint64, page *protocol.History) {
 	}
 	resync := ctl.sources.Replayed(id, page, ctl.queue, c.now)
 	if resync {
-		c.resync(ctl, "")
+		c.resync(ctl, historyFallsShort, "")
 	}
 	c.controllers.activate(ctl)
 }
@@ -152,6 +152,6 @@ func (c *Core) updateDemand() {
 // sendDemand includes the latest fence, which any list that the watcher starts afterwards has passed.
 func (c *Core) sendDemand() {
 	demand := c.demand
-	demand.Fence, demand.Wants = c.fences.Issued(), sources.WithPositions(demand.Wants, c.controllers.allSources)
+	demand.Fence, demand.Wants = c.fences.Issued(), sources.WithPositions(demand.Wants, c.controllers.allSources, c.controllers.storedCheckpoints)
 	c.outbox.actions.Demand, c.demandSentAt = &demand, c.now
 }

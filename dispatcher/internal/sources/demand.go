@@ -41,21 +41,22 @@ func (f *Feeds) Wants(sets iter.Seq[*Set]) (_ []protocol.Want, changed bool) {
 	return wants, changed
 }
 
-// WithPositions gives a copy of wants in which each says from which version the sets may need its history.
-func WithPositions(wants []protocol.Want, sets iter.Seq[*Set]) []protocol.Want {
+// WithPositions gives a copy of wants in which each says from which version its history may be needed:
+// by the sets, or by a successor that resumes from the stored checkpoints.
+func WithPositions(wants []protocol.Want, sets iter.Seq[*Set], stored iter.Seq[*protocol.Checkpoint]) []protocol.Want {
 	oldest := map[protocol.Ref]protocol.KindPosition{}
-	note := func(position protocol.KindPosition) {
-		if known, ok := oldest[position.Ref]; position.Version > 0 && (!ok || position.Version < known.Version) {
-			oldest[position.Ref] = position
+	for s := range sets {
+		for position := range positionsIn(new(s.Checkpoint())) {
+			if known, ok := oldest[position.Ref]; !ok || position.Version < known.Version {
+				oldest[position.Ref] = position
+			}
 		}
 	}
-	for s := range sets {
-		checkpoint := s.Checkpoint()
-		for _, source := range checkpoint.Sources {
-			note(source.KindPosition)
-		}
-		for _, followed := range checkpoint.Followed {
-			note(followed)
+	for checkpoint := range stored {
+		for position := range positionsIn(checkpoint) {
+			if known := oldest[position.Ref]; position.UID == known.UID && position.Version < known.Version {
+				oldest[position.Ref] = position
+			}
 		}
 	}
 	wants = slices.Clone(wants)
@@ -64,6 +65,15 @@ func WithPositions(wants []protocol.Want, sets iter.Seq[*Set]) []protocol.Want {
 		wants[i].Since, wants[i].UID = position.Version, position.UID
 	}
 	return wants
+}
+
+// positionsIn leaves out those that have no version.
+func positionsIn(checkpoint *protocol.Checkpoint) iter.Seq[protocol.KindPosition] {
+	all := slices.Clone(checkpoint.Followed)
+	for _, source := range checkpoint.Sources {
+		all = append(all, source.KindPosition)
+	}
+	return slices.Values(slices.DeleteFunc(all, func(p protocol.KindPosition) bool { return p.Version == 0 }))
 }
 
 func compareRefs(a, b protocol.Ref) int {

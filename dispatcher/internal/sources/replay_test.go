@@ -43,8 +43,14 @@ func TestAPositionFollowsPulsesAndGoesDownWithARestoredEtcd(t *testing.T) {
 	pulse(0, 500)
 	sets := slices.Values([]*sources.Set{f.Set})
 	wants, _ := f.feeds.Wants(sets)
-	if since := sources.WithPositions(wants, sets)[0].Since; since != 500 {
-		t.Errorf("the demand asks for the history since %d", since)
+	since := func(stored ...*protocol.Checkpoint) uint64 {
+		return sources.WithPositions(wants, sets, slices.Values(stored))[0].Since
+	}
+	older, ofAnotherCRD := f.Checkpoint(), f.Checkpoint()
+	older.Sources[0].Version = 400
+	ofAnotherCRD.Sources[0].Version, ofAnotherCRD.Sources[0].UID = 300, "deleted"
+	if now, stored := since(), since(&older, &ofAnotherCRD); now != 500 || stored != 400 {
+		t.Errorf("the demand asks for the history since %d, and since %d beside older checkpoints", now, stored)
 	}
 	pulse(1, 600)
 	if f.position() != 500 {
