@@ -71,6 +71,26 @@ func (l *timeline) fault(effects history.Effects, worker string, from, to float6
 	l.add(to, history.Event{Type: history.FaultEnded, Effects: effects, Worker: worker, Since: seconds(from)})
 }
 
+// cancellation and outage hold the arguments of a timeline's cancelled and fault.
+type (
+	cancellation struct{ began, waitingSince, at float64 }
+	outage       struct {
+		effects  history.Effects
+		worker   string
+		from, to float64
+	}
+)
+
+// amid gives the change that records some faults, and the cancellation.
+func (c cancellation) amid(outages ...outage) func(*timeline) {
+	return func(l *timeline) {
+		for _, o := range outages {
+			l.fault(o.effects, o.worker, o.from, o.to)
+		}
+		l.cancelled(c.began, c.at, c.waitingSince)
+	}
+}
+
 // restoreEtcd may be given a time before the round.
 func (l *timeline) restoreEtcd(at float64) {
 	l.add(at, history.Event{Type: history.FaultEnded, Fault: history.EtcdRestored, Effects: history.Forgets, Since: seconds(at - 1)})
@@ -123,36 +143,14 @@ func (c calmCase) judge() error {
 }
 
 var uncalmHistories = []calmCase{
-	{needlessCancellation, "there is no fault", func(l *timeline) { l.cancelled(40, 50, 0) }},
-	{needlessCancellation, "a young run's worker pauses for 8 s", func(l *timeline) {
-		l.fault(pause, "worker-1", 50, 58)
-		l.cancelled(49, 58, 0)
-	}},
-	{needlessCancellation, "two pauses have a lull between them", func(l *timeline) {
-		l.fault(pause, "", 40, 48)
-		l.fault(pause, "", 51, 59)
-		l.cancelled(30, 55, 0)
-	}},
-	{needlessCancellation, "the API server is slow for long", func(l *timeline) {
-		l.fault(history.Slows, "", 20, 60)
-		l.cancelled(30, 50, 0)
-	}},
-	{needlessCancellation, "another worker is cut off", func(l *timeline) {
-		l.fault(linkCut, "worker-2", 40, 60)
-		l.cancelled(39, 50, 0)
-	}},
-	{needlessCancellation, "a long silence is well past", func(l *timeline) {
-		l.fault(pause, "", 20, 36)
-		l.cancelled(40, 50, 0)
-	}},
-	{needlessCancellation, "a mature run, and NATS is away for 10 s", func(l *timeline) {
-		l.fault(busOutage, "", 50, 60)
-		l.cancelled(34, 59, 0)
-	}},
-	{needlessCancellation, "a young run waits to write while NATS is away", func(l *timeline) {
-		l.fault(busOutage, "", 50, 60)
-		l.cancelled(49, 55, 52)
-	}},
+	{needlessCancellation, "there is no fault", cancellation{began: 40, at: 50}.amid()},
+	{needlessCancellation, "a young run's worker pauses for 8 s", cancellation{began: 49, at: 58}.amid(outage{pause, "worker-1", 50, 58})},
+	{needlessCancellation, "two pauses have a lull between them", cancellation{began: 30, at: 55}.amid(outage{pause, "", 40, 48}, outage{pause, "", 51, 59})},
+	{needlessCancellation, "the API server is slow for long", cancellation{began: 30, at: 50}.amid(outage{history.Slows, "", 20, 60})},
+	{needlessCancellation, "another worker is cut off", cancellation{began: 39, at: 50}.amid(outage{linkCut, "worker-2", 40, 60})},
+	{needlessCancellation, "a long silence is well past", cancellation{began: 40, at: 50}.amid(outage{pause, "", 20, 36})},
+	{needlessCancellation, "a mature run, and NATS is away for 10 s", cancellation{began: 34, at: 59}.amid(outage{busOutage, "", 50, 60})},
+	{needlessCancellation, "a young run waits to write while NATS is away", cancellation{began: 49, waitingSince: 52, at: 55}.amid(outage{busOutage, "", 50, 60})},
 	{needlessCancellation, "a paused worker's key starts elsewhere", func(l *timeline) {
 		l.fault(pause, "worker-1", 50, 53)
 		l.run(worker1, "long", 40, 70)
@@ -242,19 +240,9 @@ func TestWhatCalmAllowsPasses(t *testing.T) {
 			l.cancelled(20, 56, 0)
 			l.run(worker2, "long", 55, 57)
 		},
-		"two pauses have no lull between them": func(l *timeline) {
-			l.fault(pause, "worker-1", 40, 48)
-			l.fault(pause, "", 48.5, 56)
-			l.cancelled(20, 55, 0)
-		},
-		"a young run is busy while NATS is away": func(l *timeline) {
-			l.fault(busOutage, "", 50, 60)
-			l.cancelled(49, 52, 0)
-		},
-		"a young run waits to write, and only its worker is cut off": func(l *timeline) {
-			l.fault(linkCut, "worker-1", 50, 54)
-			l.cancelled(49, 54, 52)
-		},
+		"two pauses have no lull between them":                       cancellation{began: 20, at: 55}.amid(outage{pause, "worker-1", 40, 48}, outage{pause, "", 48.5, 56}),
+		"a young run is busy while NATS is away":                     cancellation{began: 49, at: 52}.amid(outage{busOutage, "", 50, 60}),
+		"a young run waits to write, and only its worker is cut off": cancellation{began: 49, waitingSince: 52, at: 54}.amid(outage{linkCut, "worker-1", 50, 54}),
 		"a rollout and a rollback run a key once each": func(l *timeline) {
 			l.rollOut()
 			l.run(rolledBack, untouched, 70, 70.1)
