@@ -199,6 +199,19 @@ func TestAPositionBeyondTheStoreIsRefusedUntilItIsReachedOrChecked(t *testing.T)
 	f.wantHistory(t, undone, "expired")
 }
 
+func TestACheckThatSucceedsDuringAListExpiresNoPosition(t *testing.T) {
+	a := thing{key: "a", version: 15}
+	f := serve(Options{})
+	f.BeginList()
+	first, last := listOf(20, a), listOf(20)
+	first.More, last.Continued = true, true
+	f.Replace(first)
+	f.SettleFloor(at(15, a).Position)
+	f.wantHistory(t, at(15, a), "refused")
+	f.Replace(last)
+	f.wantHistory(t, at(15, a))
+}
+
 func TestAnObjectThatTakesAnothersNameKeepsTheChecksumsRight(t *testing.T) {
 	first, second := thing{key: "a", version: 5}, thing{key: "a", uid: "second", version: 12}
 	f := serve(Options{}, first)

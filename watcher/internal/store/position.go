@@ -69,7 +69,9 @@ func (s *Store) lagsBehind(from Cursor) bool {
 	case s.broken:
 		return true
 	}
-	return (s.version == 0 || from.Checksum != s.checksum) && !s.settled.Covers(from.Position)
+	// A check can succeed on the objects of a list that has yet to move the store's version.
+	checked := s.settled.Covers(from.Position) && !s.relisting
+	return (s.version == 0 || from.Checksum != s.checksum) && !checked
 }
 
 // judge compares a cursor with the history. The asker needs the changes that are above the version that it gives.
