@@ -22,8 +22,8 @@ type Document string
 // Summary describes the object, with the values at paths and without labels.
 func (d Document) Summary(paths ...string) protocol.Object {
 	var object protocol.Object
-	gjson.Get(string(d), "metadata").ForEach(func(name, value gjson.Result) bool {
-		switch name.Str {
+	for name, value := range d.metadata {
+		switch name {
 		case "name":
 			object.Name = value.Str
 		case "namespace":
@@ -43,8 +43,7 @@ func (d Document) Summary(paths ...string) protocol.Object {
 		case "ownerReferences":
 			object.Owner = controllingOwner(value)
 		}
-		return true
-	})
+	}
 	if len(paths) > 0 {
 		object.Fields = make(map[string]string, len(paths))
 		for _, path := range paths {
@@ -75,7 +74,7 @@ func (d Document) Checksum() uint64 { return crc64.Checksum([]byte(d), checksumT
 // Labels returns the object's labels.
 func (d Document) Labels() labels.Set {
 	var set labels.Set
-	gjson.Get(string(d), "metadata.labels").ForEach(func(name, value gjson.Result) bool {
+	d.metadataMember("labels").ForEach(func(name, value gjson.Result) bool {
 		if set == nil {
 			set = labels.Set{}
 		}
@@ -83,6 +82,11 @@ func (d Document) Labels() labels.Set {
 		return true
 	})
 	return set
+}
+
+// SameAnnotations reports whether two versions of an object have the same text for their annotations.
+func (d Document) SameAnnotations(other Document) bool {
+	return d.metadataMember("annotations").Raw == other.metadataMember("annotations").Raw
 }
 
 // Dots separate the steps of a path. A backslash before a dot makes the dot part of a step.
