@@ -6,6 +6,7 @@ import (
 	"runtime"
 	"runtime/debug"
 	"runtime/metrics"
+	"sync"
 
 	"github.com/crdbus/crdbus/internal/notify"
 )
@@ -18,12 +19,24 @@ const (
 	defaultGCPercent = 100
 )
 
-// keepHeapHeadroom spaces the collections of a small heap out, until ctx ends. A worker keeps little
-// and allocates much, so by default a burst of syncs would collect every few dozen. GOMEMLIMIT still
+// withHeapHeadroom adds keepHeapHeadroom to a role, for as long as that runs.
+func withHeapHeadroom(run func(context.Context) error) func(context.Context) error {
+	return func(ctx context.Context) error {
+		var keeping sync.WaitGroup
+		defer keeping.Wait()
+		ctx, stop := context.WithCancel(ctx)
+		defer stop()
+		keeping.Go(func() { keepHeapHeadroom(ctx) })
+		return run(ctx)
+	}
+}
+
+// keepHeapHeadroom spaces the collections of a small heap out, until ctx ends. A worker or a dispatcher keeps
+// little and allocates much, so by default a burst of syncs would collect every few dozen. GOMEMLIMIT still
 // applies, and a GOGC in the environment is left alone.
-func keepHeapHeadroom(ctx context.Context) error {
+func keepHeapHeadroom(ctx context.Context) {
 	if os.Getenv("GOGC") != "" {
-		return nil
+		return
 	}
 	defer debug.SetGCPercent(defaultGCPercent)
 	collected := notify.NewSignal()
@@ -40,7 +53,7 @@ func keepHeapHeadroom(ctx context.Context) error {
 		runtime.AddCleanup(new(*byte), notify.Signal.Send, collected)
 		select {
 		case <-ctx.Done():
-			return nil
+			return
 		case <-collected:
 		}
 	}

@@ -13,7 +13,7 @@ func TestOnlyASmallHeapIsCollectedLessOften(t *testing.T) {
 	t.Setenv("GOGC", "")
 	ctx, cancel := context.WithCancel(t.Context())
 	var running sync.WaitGroup
-	running.Go(func() { _ = keepHeapHeadroom(ctx) })
+	running.Go(func() { keepHeapHeadroom(ctx) })
 	defer running.Wait()
 	defer cancel()
 	await := func(what string, reached func(percent uint64) bool) {

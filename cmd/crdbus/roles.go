@@ -72,7 +72,7 @@ func newDispatcherCommand(g *globals) *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return flags.run(cmd.Context(), role.Run, role.Ready)
+			return flags.run(cmd.Context(), withHeapHeadroom(role.Run), role.Ready)
 		},
 	}
 	flags.add(cmd.Flags())

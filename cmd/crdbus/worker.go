@@ -75,7 +75,7 @@ func (f *workerFlags) options(g *globals) (workers.Options, error) {
 
 // serve registers the built-in controllers on worker, and calls run.
 func (f *workerFlags) serve(ctx context.Context, g *globals, worker *workers.Worker, run func(context.Context) error) error {
-	runs := []func(context.Context) error{run, keepHeapHeadroom}
+	runs := []func(context.Context) error{withHeapHeadroom(run)}
 	for _, b := range f.builtins {
 		beside, err := b.register(worker, g)
 		if err != nil {
