@@ -90,11 +90,7 @@ func (j *Journal) takeReadAhead(ctx context.Context, query *cache.Query) (cache.
 	if ahead == nil || j.task.Key != query.Key || j.requests.Load() != 1 || time.Since(j.task.ArrivedAt) > readAheadLifetime {
 		return cache.Item{}, false
 	}
-	began := time.Now()
-	select {
-	case <-ahead.done:
-		j.batchWait.Add(int64(time.Since(began)))
-	case <-ctx.Done():
+	if !j.await(ctx, ahead) {
 		return cache.Item{}, false
 	}
 	item, ok := ahead.items[query.Key]
@@ -103,4 +99,22 @@ func (j *Journal) takeReadAhead(ctx context.Context, query *cache.Query) (cache.
 	}
 	reading := ahead.reading.For(query)
 	return reading.KeepOne(item), true
+}
+
+// await reports whether a read-ahead is done. It nearly always is, so that is tried first: ctx.Done would
+// make a channel for each task.
+func (j *Journal) await(ctx context.Context, ahead *ReadAhead) (done bool) {
+	select {
+	case <-ahead.done:
+		return true
+	default:
+	}
+	began := time.Now()
+	select {
+	case <-ahead.done:
+		j.batchWait.Add(int64(time.Since(began)))
+		return true
+	case <-ctx.Done():
+		return false
+	}
 }
