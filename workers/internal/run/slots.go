@@ -15,7 +15,7 @@ const (
 	quickReconcile = 50 * time.Millisecond
 	// prefetchWork is how much work it prefetches for each slot, but never fewer than two keys.
 	prefetchWork = 24 * time.Millisecond
-	maxPrefetch  = 256
+	maxPrefetch  = 512
 	// prefetchPatience is how long a key may wait for a slot before it is given back, so that a
 	// reconcile that turns out slow does not hold up keys that another worker could run.
 	prefetchPatience = 200 * time.Millisecond

@@ -95,7 +95,7 @@ func TestOnlyQuickAndBusyControllersPrefetch(t *testing.T) {
 		"slow":        {protocol.Controller{}, 60 * time.Millisecond, 0, 0},
 		"quick":       {protocol.Controller{Concurrency: 3}, 10 * time.Millisecond, 6, 6},
 		"very quick":  {protocol.Controller{}, 600 * time.Microsecond, 39, 40},
-		"instant":     {protocol.Controller{}, 0, 256, 256},
+		"instant":     {protocol.Controller{}, 0, 512, 512},
 		"has a limit": {protocol.Controller{Limit: 5}, 0, 0, 0},
 	} {
 		t.Run(name, func(t *testing.T) {
