@@ -11,6 +11,11 @@ const (
 	stormEvents = 8
 	stormWindow = 10 * time.Millisecond
 	eventLinger = 4 * time.Millisecond
+	// Most events of a busy cluster are changes of status, many of them the controllers' own writes, and no
+	// edit waits for those. So once floodEvents have come within floodWindow, they wait up to statusLinger.
+	floodEvents  = 32
+	floodWindow  = 64 * time.Millisecond
+	statusLinger = 16 * time.Millisecond
 	// maxLingering ends the wait early, since a larger batch would save no more.
 	maxLingering = 128
 )
@@ -21,11 +26,12 @@ type pacer struct {
 
 	mu sync.Mutex
 	// arrivals has the times of the last events, of which the one at oldest is the earliest.
-	arrivals  [stormEvents]time.Time
+	arrivals  [floodEvents]time.Time
 	oldest    int
 	lingering []pacedMessage
-	// alarm is set while any message lingers.
+	// alarm is set while any message lingers, and rings at due.
 	alarm *time.Timer
+	due   time.Time
 }
 
 type pacedMessage struct {
@@ -33,19 +39,35 @@ type pacedMessage struct {
 	data    []byte
 }
 
-// sendSoon is for an object's event.
-func (p *pacer) sendSoon(subject string, data []byte) {
+// sendSoon is for an object's event. It takes along the events that linger, however long those could wait.
+func (p *pacer) sendSoon(subject string, data []byte, statusOnly bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	now := time.Now()
-	storm := now.Sub(p.arrivals[p.oldest]) < stormWindow
-	p.arrivals[p.oldest], p.oldest = now, (p.oldest+1)%stormEvents
+	linger := p.lingerFor(now, statusOnly)
+	p.arrivals[p.oldest], p.oldest = now, (p.oldest+1)%floodEvents
 	p.lingering = append(p.lingering, pacedMessage{subject, data})
-	if !storm || len(p.lingering) >= maxLingering {
+	switch due := now.Add(linger); {
+	case linger == 0 || len(p.lingering) >= maxLingering:
 		p.flushLocked()
-	} else if p.alarm == nil {
-		p.alarm = time.AfterFunc(eventLinger, p.flush)
+	case p.alarm == nil:
+		p.alarm, p.due = time.AfterFunc(linger, p.flush), due
+	case due.Before(p.due):
+		p.alarm.Reset(linger)
+		p.due = due
 	}
+}
+
+// lingerFor says how long an event that arrives now may wait. It needs the lock.
+func (p *pacer) lingerFor(now time.Time, statusOnly bool) time.Duration {
+	sinceLast := func(events int) time.Duration { return now.Sub(p.arrivals[(p.oldest+floodEvents-events)%floodEvents]) }
+	switch {
+	case statusOnly && sinceLast(floodEvents) < floodWindow:
+		return statusLinger
+	case sinceLast(stormEvents) < stormWindow:
+		return eventLinger
+	}
+	return 0
 }
 
 // sendNow sends a message, after those that linger.

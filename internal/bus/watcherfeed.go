@@ -34,7 +34,7 @@ func (f watcherFeed) ObjectPublisher(kind protocol.KindID) func(protocol.Event) 
 		subject := subjects[event.Type]
 		event.Trace = startTrace(subject,
 			attribute.String("k8s.namespace.name", event.Object.Namespace), attribute.String("crdbus.object.name", event.Object.Name))
-		f.pacer.sendSoon(subject, protocol.Encode(event))
+		f.pacer.sendSoon(subject, protocol.Encode(event), event.StatusOnly)
 		return event.Trace
 	}
 }

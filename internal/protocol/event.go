@@ -94,6 +94,8 @@ type Event struct {
 	// Old describes the object before the change, if its labels, owner, finalizers or fields differed.
 	Old   *Object `json:"old,omitempty"`
 	Trace string  `json:"traceparent,omitempty"`
+	// StatusOnly tells the feed that the change is no edit, and so is less urgent. It is not sent.
+	StatusOnly bool `json:"-"`
 }
 
 // WatchID names the watch that saw the change.

@@ -43,7 +43,7 @@ func (s *objectSet) len() int { return s.byKey.len() }
 // get returns nil if there is no such object.
 func (s *objectSet) get(key string) *object { return s.byKey.get(key) }
 
-// add stores an object whose key is not in the set.
+// add stores an object whose key is not in the set, or has just been vacated for it.
 func (s *objectSet) add(added parsed) {
 	key, doc, tags := added.String(), added.doc, added.tags()
 	s.touch(key, tags)
@@ -61,13 +61,29 @@ func (s *objectSet) add(added parsed) {
 
 // remove takes an object out, with the tags that it was added under.
 func (s *objectSet) remove(o *object, tags []tag) {
-	s.touch(o.key, tags)
-	s.checksum -= o.checksum
-	s.bytes -= int64(len(o.doc))
 	s.byKey.remove(tag{}, o)
 	for _, t := range tags {
 		s.byTag.remove(t, o)
 	}
+	s.discount(o, tags)
+}
+
+// vacate is remove for an object whose next version is added at once. It leaves the entries that add will
+// overwrite, since taking them out of the trees costs far more than overwriting them.
+func (s *objectSet) vacate(o *object, tags []tag, next parsed) {
+	for _, t := range tags {
+		if !next.has(t) {
+			s.byTag.remove(t, o)
+		}
+	}
+	s.discount(o, tags)
+}
+
+// discount undoes all that add did outside the trees.
+func (s *objectSet) discount(o *object, tags []tag) {
+	s.touch(o.key, tags)
+	s.checksum -= o.checksum
+	s.bytes -= int64(len(o.doc))
 	for _, index := range s.indexes {
 		index.remove(o)
 	}
@@ -118,6 +134,12 @@ func (p parsed) tags() []tag {
 		tags = append(tags, tag{name, value})
 	}
 	return tags
+}
+
+// has reports whether a tag is among those that tags gives.
+func (p parsed) has(t tag) bool {
+	value, labelled := p.Labels[t.name]
+	return t == ownerTag(p.Owner.UID) || (labelled && value == t.value)
 }
 
 // withFields describes the object, with the values at paths.

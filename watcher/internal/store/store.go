@@ -327,7 +327,7 @@ func (s *Store) put(old *object, summary protocol.Object, doc document.Document,
 	}
 	checksumBefore := s.objects.checksum
 	if old != nil {
-		s.objects.remove(old, before.tags())
+		s.objects.vacate(old, before.tags(), after)
 	}
 	s.objects.add(after)
 	s.record(before, after, checksumBefore, from)
@@ -373,6 +373,7 @@ func (s *Store) record(before, after parsed, checksumBefore protocol.Checksum, f
 			event.Old = &old
 			entry.oldOutline = unique.Make(s.outliner.Outline(before.doc))
 		}
+		event.StatusOnly = event.Old == nil && sameSpecAndAnnotations(before, after)
 	}
 	kept := bodies{sequence: event.Sequence, at: entry.at, before: before.doc, after: after.doc, trace: s.announce(event, last.doc)}
 	s.history.add(entry)
@@ -386,6 +387,11 @@ func describe(doc document.Document, paths []string) protocol.Object {
 	summary := doc.Summary(paths...)
 	summary.Labels = doc.Labels()
 	return summary
+}
+
+// sameSpecAndAnnotations is false for a kind without generations, whose edits look like any other change.
+func sameSpecAndAnnotations(a, b parsed) bool {
+	return a.Generation != 0 && a.Generation == b.Generation && a.Deleting == b.Deleting && a.doc.SameAnnotations(b.doc)
 }
 
 // routedAlike reports whether two versions of an object agree in all that routing looks at.

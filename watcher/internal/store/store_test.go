@@ -165,6 +165,48 @@ func TestTheSizeFollowsEveryChange(t *testing.T) {
 	f.wantEvents(t, "1 modified a", "2 deleted b")
 }
 
+func TestOnlyAChangeThatIsNoEditCountsAsStatusOnly(t *testing.T) {
+	const old = `"uid":"1","generation":1,"annotations":{"a":"1"}`
+	for _, c := range []struct {
+		name, before, after string
+		statusOnly          bool
+	}{
+		{"status", old, old, true},
+		{"spec", old, `"uid":"1","generation":2,"annotations":{"a":"1"}`, false},
+		{"annotation", old, `"uid":"1","generation":1,"annotations":{"a":"2"}`, false},
+		{"label", old, old + `,"labels":{"a":"1"}`, false},
+		{"finalizer", old, old + `,"finalizers":["a"]`, false},
+		{"deletion", old, old + `,"deletionTimestamp":"2026-01-01T00:00:00Z"`, false},
+		{"replacement", old, `"uid":"2","generation":1,"annotations":{"a":"1"}`, false},
+		{"no generations", `"uid":"1"`, `"uid":"1"`, false},
+	} {
+		f := serve(Options{})
+		for i, metadata := range []string{c.before, c.after} {
+			f.Put(document.Document(fmt.Sprintf(`{"metadata":{"name":"a","resourceVersion":"%d",%s},"status":%d}`, 11+i, metadata, i)))
+		}
+		if got := slices.ContainsFunc(f.events, func(e protocol.Event) bool { return e.StatusOnly }); got != c.statusOnly {
+			t.Errorf("%s: StatusOnly is %t", c.name, got)
+		}
+	}
+}
+
+func TestAnUpdateLeavesNoEntryOfTheOldVersion(t *testing.T) {
+	f := serve(Options{}, thing{key: "a", version: 1, owner: "x", labels: map[string]string{"kept": "", "changed": "1", "dropped": ""}})
+	for i, owner := range []string{"x", "y", ""} {
+		doc := thing{key: "a", version: 11 + i, owner: owner, labels: map[string]string{"kept": "", "changed": owner}}.doc()
+		f.Put(doc)
+		tags := parse(doc).tags()
+		for _, under := range tags {
+			if found := slices.Collect(f.objects.byTag.each(under, "", "")); len(found) != 1 || found[0].doc != doc {
+				t.Errorf("update %d: the tag %v does not lead to the new version alone", i, under)
+			}
+		}
+		if f.objects.byTag.len() != len(tags) || f.Len() != 1 || f.Bytes() != int64(len(doc)) {
+			t.Errorf("update %d: %d tags, %d objects and %d bytes", i, f.objects.byTag.len(), f.Len(), f.Bytes())
+		}
+	}
+}
+
 func TestStopAnnouncesDeletionsOnlyIfTheKindIsGone(t *testing.T) {
 	for kindGone, want := range map[bool][]string{false: nil, true: {"1 deleted a"}} {
 		f := serve(Options{}, thing{key: "a"})
