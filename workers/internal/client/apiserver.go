@@ -96,9 +96,13 @@ func (a *apiServer) getRequest(kind protocol.Kind, namespace string, options run
 }
 
 func fetch(ctx context.Context, request *rest.Request) (document.Document, error) {
-	result := request.Do(ctx)
+	doc, err := documentOf(request.Do(ctx))
+	return doc, asKindError(err)
+}
+
+func documentOf(result rest.Result) (document.Document, error) {
 	if err := result.Error(); err != nil {
-		return "", asKindError(err)
+		return "", err
 	}
 	data, err := result.Raw()
 	// Nothing writes to data again, so the document can share it. That spares a copy of every body.
@@ -111,9 +115,7 @@ func (a *apiServer) writer(kind protocol.Kind) (ctrlclient.Client, error) {
 	if known, ok := a.writers[kind.KindID]; ok && known.kind == kind.Kind && known.namespaced == kind.Namespaced {
 		return known.Client, nil
 	}
-	options := a.writerOptions
-	options.Mapper = mapper.Of(kind)
-	c, err := ctrlclient.New(a.config, options)
+	c, err := newKindClient(kind, a.config, a.writerOptions)
 	if err != nil {
 		return nil, err
 	}
