@@ -208,6 +208,8 @@ func (c *Cluster) rewrite(ctx context.Context, object *unstructured.Unstructured
 		if !edit(edited) {
 			return object, nil
 		}
+		// The API server keeps the managedFields of an update that has none, and is spared decoding them.
+		edited.SetManagedFields(nil)
 		written, err := write(ctx, edited)
 		conflicted = apierrors.IsConflict(err)
 		if !conflicted {

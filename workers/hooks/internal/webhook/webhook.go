@@ -32,6 +32,8 @@ const (
 	defaultTimeout = 10 * time.Second
 	etagBudget     = 64 << 20
 	quotedBytes    = 512 // of the body of an error status
+	// requestBuffer lets a usual request leave in one system call. Few fit in net/http's 4 KiB.
+	requestBuffer = 32 << 10
 )
 
 // Options are what the hooks of one controller share.
@@ -114,6 +116,7 @@ func New(ctx context.Context, name string, spec *api.Hook, options Options) (*Ho
 			TLSClientConfig:     tlsConfig,
 			ForceAttemptHTTP2:   true,
 			MaxIdleConnsPerHost: options.Concurrency,
+			WriteBufferSize:     requestBuffer,
 			IdleConnTimeout:     90 * time.Second,
 		},
 	}
