@@ -45,6 +45,8 @@ type Conn struct {
 
 	toWatcher, toDispatcher interrupter
 	shortcut                *shortcut
+	// feedPacer is that of the latest WatcherFeed, or nil.
+	feedPacer atomic.Pointer[pacer]
 
 	changed notify.Broadcast
 	// closed is closed when the client will not reconnect again.

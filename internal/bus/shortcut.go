@@ -9,7 +9,7 @@ import (
 	"github.com/crdbus/crdbus/internal/protocol"
 )
 
-// WithShortcut lets the connections that share the returned option read and flush straight at a watcher
+// WithShortcut lets the connections that share the returned option read straight at a watcher
 // that serves on one of them. It must follow the option that connects them to a server in this process.
 func WithShortcut() nats.Option {
 	shared := &shortcut{}
@@ -70,16 +70,6 @@ func (s *shortcut) serve(ctx context.Context, to addressee, request func(*nearWa
 	return ok && ctx.Err() == nil
 }
 
-// withinTerm gives a context that also ends with the term.
-func (w *nearWatcher) withinTerm(ctx context.Context) (_ context.Context, release func()) {
-	ctx, cancel := context.WithCancel(ctx)
-	unlink := context.AfterFunc(w.term, cancel)
-	return ctx, func() {
-		unlink()
-		cancel()
-	}
-}
-
 // read gives the store's own bodies.
 func (s *shortcut) read(ctx context.Context, read protocol.Read, to addressee) (answer protocol.Answer, bodies []string, ok bool) {
 	ok = s.serve(ctx, to, func(watcher *nearWatcher) bool {
@@ -90,21 +80,13 @@ func (s *shortcut) read(ctx context.Context, read protocol.Read, to addressee) (
 				return true
 			}
 		}
-		ctx, release := watcher.withinTerm(ctx)
-		defer release()
+		ctx, cancel := context.WithCancel(ctx)
+		defer cancel()
+		unlink := context.AfterFunc(watcher.term, cancel)
+		defer unlink()
 		var malformed error
 		answer, bodies, malformed = watcher.objects.Read(ctx, &request)
 		return malformed == nil
 	})
 	return answer, bodies, ok
-}
-
-func (s *shortcut) flush(ctx context.Context, flush protocol.Flush, to addressee) (flushed protocol.Flushed, ok bool) {
-	ok = s.serve(ctx, to, func(watcher *nearWatcher) bool {
-		ctx, release := watcher.withinTerm(ctx)
-		defer release()
-		flushed = watcher.objects.Flush(ctx, flush)
-		return true
-	})
-	return flushed, ok
 }

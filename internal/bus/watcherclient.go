@@ -56,9 +56,6 @@ func (w watcherClient) Changes(ctx context.Context, request protocol.ChangesRequ
 }
 
 func (w watcherClient) Flush(ctx context.Context, flush protocol.Flush) (protocol.Flushed, error) {
-	if flushed, ok := w.conn.shortcut.flush(ctx, flush, w.addressee()); ok {
-		return flushed, nil
-	}
 	return Request[protocol.Flushed](ctx, w.conn, SubjectFlush, addressedFlush{flush, w.addressee()}, watcherTimeout)
 }
 

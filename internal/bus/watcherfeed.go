@@ -12,11 +12,13 @@ import (
 
 // WatcherFeed publishes a watcher's events and pulses. It drops them while leading does not hold.
 func (c *Conn) WatcherFeed(leading func() bool) protocol.Feed {
-	return watcherFeed{&pacer{send: func(subject string, data []byte) {
+	events := &pacer{send: func(subject string, data []byte) {
 		if leading() {
 			c.publish(subject, "", data)
 		}
-	}}}
+	}}
+	c.feedPacer.Store(events)
+	return watcherFeed{events}
 }
 
 type watcherFeed struct{ pacer *pacer }

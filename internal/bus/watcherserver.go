@@ -108,7 +108,15 @@ func (s *watcherServer) read(ctx context.Context, request addressedRead, msg *na
 
 func (s *watcherServer) flush(ctx context.Context, request addressedFlush, msg *nats.Msg) {
 	if s.takes(request.addressee) {
-		s.requests.start(func() { respondIfLeading(s, msg, s.objects.Flush(ctx, request.Flush)) })
+		s.requests.start(func() {
+			flushed := s.objects.Flush(ctx, request.Flush)
+			// The writes' events must reach the dispatcher before the report that follows this answer. One that
+			// came during the key's next reconcile would cause yet another. So a flush takes no shortcut either.
+			if events := s.conn.feedPacer.Load(); events != nil {
+				events.flush()
+			}
+			respondIfLeading(s, msg, flushed)
+		})
 	}
 }
 
