@@ -3,6 +3,7 @@ package document
 import (
 	"fmt"
 	"slices"
+	"strings"
 
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/labels"
@@ -50,14 +51,19 @@ func (m Matcher) Labels() labels.Selector { return m.labels }
 
 // Matches reports whether the filter selects d. Namespaces never exclude a cluster-scoped object.
 func (m Matcher) Matches(d Document) bool {
-	if len(m.filter.Namespaces) > 0 || m.filter.Owner != nil {
-		object := d.Summary()
-		if !m.covers(object.Namespace) {
-			return false
-		}
-		if m.filter.Owner != nil && *m.filter.Owner != object.Owner.UID {
-			return false
-		}
+	return (len(m.filter.Namespaces) == 0 || m.covers(d.Summary().Namespace)) && m.matchesBeyondNamespace(d)
+}
+
+// MatchesKeyed is Matches for a caller that has d's key, as protocol.Key prints it. A filter by namespace
+// alone then needs no look at d.
+func (m Matcher) MatchesKeyed(key string, d Document) bool {
+	namespace, _, namespaced := strings.Cut(key, "/")
+	return (!namespaced || m.covers(namespace)) && m.matchesBeyondNamespace(d)
+}
+
+func (m Matcher) matchesBeyondNamespace(d Document) bool {
+	if m.filter.Owner != nil && *m.filter.Owner != d.Summary().Owner.UID {
+		return false
 	}
 	for _, term := range m.fields {
 		if !term.accepts(term.field.valueIn(d)) {

@@ -45,7 +45,7 @@ func (s *Store) get(read *protocol.Read, matcher document.Matcher) (protocol.Ans
 	size := 0
 	for _, key := range read.Keys {
 		o := s.objects.get(key.String())
-		if o == nil || !matcher.Matches(o.doc) {
+		if o == nil || !matcher.MatchesKeyed(o.key, o.doc) {
 			o = &object{}
 		}
 		body := o.bodyFor(read)
@@ -113,7 +113,7 @@ func (s *Store) list(read *protocol.Read, matcher document.Matcher) (answer prot
 	if found.backlog == 0 {
 		prefix := keyPrefix(read)
 		objects := found.tree.each(found.tree.rarest(found.tags, prefix), prefix, read.After)
-		answer.Next = fillPage(objects, matcher.Matches, pageSizeOf(read), func(o *object) {
+		answer.Next = fillPage(objects, matcher.MatchesKeyed, pageSizeOf(read), func(o *object) {
 			bodies, answer.Serials = append(bodies, o.bodyFor(read)), append(answer.Serials, o.serial)
 		})
 		if answer.Next != "" && countsRemaining(read) {
@@ -167,7 +167,7 @@ func (s *Store) Keys(after string) (page protocol.KeysPage) {
 		return protocol.KeysPage{Refused: true}
 	}
 	page.Objects = make([]protocol.Object, 0, min(objects.len(), keysPerPage))
-	everything := func(document.Document) bool { return true }
+	everything := func(string, document.Document) bool { return true }
 	page.Next = fillPage(objects.each(tag{}, "", after), everything, pageSize{objects: keysPerPage}, func(o *object) {
 		page.Objects = append(page.Objects, o.doc.Summary(paths...))
 	})
@@ -202,11 +202,11 @@ func pageSizeOf(read *protocol.Read) pageSize {
 
 // fillPage calls add for each object that matches, until the page is full. If another match
 // follows, it returns the key after which the next page starts.
-func fillPage(objects iter.Seq[*object], matches func(document.Document) bool, limit pageSize, add func(*object)) (next string) {
+func fillPage(objects iter.Seq[*object], matches func(key string, doc document.Document) bool, limit pageSize, add func(*object)) (next string) {
 	var filled pageSize
 	var lastKey string
 	for o := range objects {
-		if !matches(o.doc) {
+		if !matches(o.key, o.doc) {
 			continue
 		}
 		if (limit.objects > 0 && filled.objects == limit.objects) || (limit.bytes > 0 && filled.bytes > limit.bytes) {
