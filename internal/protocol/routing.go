@@ -78,6 +78,8 @@ type Wake struct {
 type Wakes struct {
 	Controller string `json:"controller"`
 	Wakes      []Wake `json:"wakes"`
+	// Floors cover the changes that woke the keys, of which the dispatcher may not have heard yet.
+	Floors Floors `json:"floors,omitempty"`
 	// Keep is set for keys from outside the watch. They have records until they have run, since no replay
 	// would bring them back, and they get a fence, since the watcher may not have seen their cause.
 	Keep bool `json:"keep,omitempty"`

@@ -13,6 +13,7 @@ func (c *Core) Wake(wakes protocol.Wakes) protocol.Verdict {
 	if ctl == nil {
 		return unknownController
 	}
+	c.fences.Floors(ctl.name).RaiseAll(wakes.Floors)
 	for _, wake := range wakes.Wakes {
 		if wakes.Keep && routing.ValidKey(wake.Key) {
 			// The caller may know of a write that the watcher has yet to see. That holds even if no claim

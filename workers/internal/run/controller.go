@@ -233,6 +233,6 @@ func (c *controller) wakeRemembered(ctx context.Context, resyncedAt time.Time) {
 	}
 	c.activity.helpers.start(func() {
 		defer c.remembered.endWaking()
-		_ = sendWakes(ctx, c.opts.Dispatcher, c.spec.Name, wakes) // It fails only when the worker ends.
+		_ = sendWakes(ctx, c.opts.Dispatcher, protocol.Wakes{Controller: c.spec.Name, Wakes: wakes}) // It fails only when the worker ends.
 	})
 }

@@ -62,13 +62,14 @@ type script struct {
 	stored     map[string]string // the API server's objects, by name; others are forbidden
 
 	// What they have been told.
-	heartbeat protocol.Heartbeat
-	reports   []protocol.Report
-	prefetch  int // as last reported
-	wakes     []protocol.Wake
-	flushes   int
-	fetched   []string
-	log       bytes.Buffer
+	heartbeat  protocol.Heartbeat
+	reports    []protocol.Report
+	prefetch   int // as last reported
+	wakes      []protocol.Wake
+	wakeFloors protocol.Floors
+	flushes    int
+	fetched    []string
+	log        bytes.Buffer
 }
 
 // world runs a Runner with a real lease holder and client, and plays the other roles.
@@ -226,7 +227,7 @@ func (w *world) Report(_ context.Context, reports protocol.Reports) (protocol.Ve
 func (w *world) Wake(_ context.Context, wakes protocol.Wakes) (protocol.Verdict, error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.wakes = append(w.wakes, wakes.Wakes...)
+	w.wakes, w.wakeFloors = append(w.wakes, wakes.Wakes...), wakes.Floors
 	return protocol.Verdict{}, nil
 }
 

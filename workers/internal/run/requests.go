@@ -60,9 +60,10 @@ func (r *Runner) Forget(ctx context.Context, controller string) (finalizers []st
 }
 
 // sendWakes hands the dispatcher keys that a resync could find again. It fails only when ctx ends.
-func sendWakes(ctx context.Context, dispatcher protocol.Dispatcher, controller string, wakes []protocol.Wake) error {
-	for batch := range slices.Chunk(wakes, wakesPerMessage) {
-		_, err := untilAnswered(ctx, dispatcher.Wake, protocol.Wakes{Controller: controller, Wakes: batch})
+func sendWakes(ctx context.Context, dispatcher protocol.Dispatcher, wakes protocol.Wakes) error {
+	for batch := range slices.Chunk(wakes.Wakes, wakesPerMessage) {
+		wakes.Wakes = batch
+		_, err := untilAnswered(ctx, dispatcher.Wake, wakes)
 		if err != nil {
 			return err
 		}

@@ -42,16 +42,17 @@ func (r *router) run(t *task) protocol.Report {
 	if source.Role != protocol.For {
 		routed.Wakes = r.opts.Client.WithinSelectors(ctx, forKind, routed.Wakes)
 	}
+	var floors protocol.Floors
+	floors.Raise(route.Kind.GroupResource(), newest)
 	// The report has room for one message's worth of keys. The others go ahead of it.
 	overflow := max(0, len(routed.Wakes)-wakesPerMessage)
-	if sendWakes(ctx, r.opts.Dispatcher, r.spec.Name, routed.Wakes[:overflow]) != nil {
+	if sendWakes(ctx, r.opts.Dispatcher, protocol.Wakes{Controller: r.spec.Name, Wakes: routed.Wakes[:overflow], Floors: floors}) != nil {
 		err = errors.Join(err, context.Cause(ctx))
 		routed.Presented = false
 	}
 	routed.Wakes = routed.Wakes[overflow:]
 
-	report := protocol.Report{Routed: &routed, Missing: journal.Close().Missing}
-	report.Floors.Raise(route.Kind.GroupResource(), newest)
+	report := protocol.Report{Routed: &routed, Missing: journal.Close().Missing, Floors: floors}
 	// A map function cannot return an error, so a read that failed in one may have cost keys.
 	err = errors.Join(err, journal.ReadError(), t.held.Lost())
 	if err != nil {

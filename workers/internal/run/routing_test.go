@@ -311,6 +311,9 @@ func TestKeysThatOverflowTheReportGoAheadOfIt(t *testing.T) {
 		w.equal("keys in the report", 256, len(report.Routed.Wakes))
 		w.with(func(s *script) { report.Routed.Wakes = append(s.wakes, report.Routed.Wakes...) })
 		w.equal("all keys", strings.Join(names, " "), woken(report))
+		w.with(func(s *script) {
+			w.equal("the floor of those that went ahead", uint64(5), s.wakeFloors.Of(pods.GroupResource()))
+		})
 	})
 }
 
