@@ -7,8 +7,8 @@ type Cached struct {
 	Watch WatchID `json:"watch"`
 	// Serial is how far the cache has been told of changes.
 	Serial uint64 `json:"serial"`
-	// Answered is when this same read was last answered, if the cache still has all of that answer.
-	// The bodies of the objects that have not changed since are left empty.
+	// Answered is when this same read was last answered, if the cache still has any of its objects. The
+	// bodies that have not changed since are left empty. If one has been evicted, the worker asks again with zero.
 	Answered uint64 `json:"answered,omitempty"`
 }
 

@@ -40,7 +40,7 @@ const (
 	Done     Outcome = ""
 	Requeued Outcome = "requeued" // It had no error, but asked to be tried again after a back-off.
 	Failed   Outcome = "failed"   // It is tried again after a back-off.
-	Blocked  Outcome = "blocked"  // It failed on a missing kind, and is tried again when that arrives.
+	Parked   Outcome = "parked"   // It failed on a missing kind, and is tried again when that arrives.
 	Terminal Outcome = "terminal" // It failed, and is not tried again until something wakes it.
 	Returned Outcome = "returned" // It never started, and goes back in line.
 	Died     Outcome = "died"     // Its worker died, maybe of it. The dispatcher says so in the worker's place.

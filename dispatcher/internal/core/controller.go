@@ -183,8 +183,8 @@ func (c *Core) refresh(ctl *controller, trace string) {
 	c.controllers.activate(ctl)
 }
 
-func (c *Core) sweepControllers() {
-	c.sweepLoading()
+func (c *Core) tickControllers() {
+	c.tickLoading()
 	rollCallEnded := c.takeover.endRollCall(c.now)
 	for ctl := range c.controllers.allDeclared() {
 		if every := ctl.sources.Newest().ResyncEvery; every > 0 && c.now.Sub(ctl.resyncedAt) >= every {

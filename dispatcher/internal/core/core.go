@@ -21,16 +21,16 @@ import (
 	"github.com/crdbus/crdbus/internal/protocol"
 )
 
-// sweepInterval is how often the core looks for what time alone brings about, such as an expired lease.
-const sweepInterval = 100 * time.Millisecond
+// tickInterval is how often the core looks for what time alone brings about, such as an expired lease.
+const tickInterval = 100 * time.Millisecond
 
 // Core is the dispatcher's state.
 type Core struct {
 	takeover takeover
 	loading  loading
 	now      time.Time
-	// nextSweep is when the next sweep is due. No key's timer is due before nextTimer, if that is set.
-	nextSweep, nextTimer time.Time
+	// nextTick is when the next tick is due. No key's timer is due before nextTimer, if that is set.
+	nextTick, nextTimer time.Time
 
 	// These follow the watcher.
 	catalog        kinds.Catalog
@@ -60,7 +60,7 @@ type Core struct {
 // New starts a term.
 func New(term Term, now time.Time) *Core {
 	c := &Core{
-		now: now, nextSweep: now,
+		now: now, nextTick: now,
 		demand:      protocol.Demand{ID: protocol.DemandID{Epoch: term.Epoch}},
 		undeclared:  undeclaredKinds{namedAt: map[undeclaredUse]time.Time{}},
 		controllers: controllers{byName: map[string]*controller{}},
@@ -85,10 +85,10 @@ func (c *Core) SetTime(now time.Time) {
 
 // NextTick is when Ready should be called if nothing happens before.
 func (c *Core) NextTick() time.Time {
-	if !c.nextTimer.IsZero() && c.nextTimer.Before(c.nextSweep) {
+	if !c.nextTimer.IsZero() && c.nextTimer.Before(c.nextTick) {
 		return c.nextTimer
 	}
-	return c.nextSweep
+	return c.nextTick
 }
 
 // Ready fires what is due and grants what it can. Give it the waiting heartbeats first, or it
@@ -97,11 +97,11 @@ func (c *Core) Ready() Actions {
 	if !c.nextTimer.IsZero() && !c.now.Before(c.nextTimer) {
 		c.fireTimers()
 	}
-	if !c.now.Before(c.nextSweep) {
-		c.nextSweep = c.now.Add(sweepInterval)
-		c.sweepWorkers()
-		c.sweepSuspects()
-		c.sweepControllers()
+	if !c.now.Before(c.nextTick) {
+		c.nextTick = c.now.Add(tickInterval)
+		c.tickWorkers()
+		c.tickSuspects()
+		c.tickControllers()
 		c.undeclared.expire(c.now)
 	}
 	for ctl := range c.controllers.takeActive() {

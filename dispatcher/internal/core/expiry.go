@@ -9,8 +9,8 @@ import (
 
 const (
 	// ownPause is the gap between two readings of the clock which shows that the dispatcher did not run.
-	// It reads the clock at every sweep.
-	ownPause = 5 * sweepInterval
+	// It reads the clock at every tick.
+	ownPause = 5 * tickInterval
 	// sealAfter is the silence after which a connected worker's leases go in the roster. Sealing and
 	// reopening an entry each cost a write, so a heartbeat that is merely late should cause neither.
 	sealAfter = 2 * time.Second
@@ -49,9 +49,9 @@ func (c *Core) StoodStill() {
 	c.takeover.listeningSince = c.now
 }
 
-func (c *Core) sweepWorkers() {
-	c.sweepTakeover()
-	c.refused.sweep(c.now)
+func (c *Core) tickWorkers() {
+	c.tickTakeover()
+	c.refused.expire(c.now)
 	for _, w := range c.leases.Workers() {
 		if expired := w.Expired(c.now); len(expired) > 0 {
 			soleTask := len(w.Leases()) == 1

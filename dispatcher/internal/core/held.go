@@ -26,8 +26,8 @@ func (c *Core) holdScans(held bool) {
 	c.feeds.HoldScans(held)
 }
 
-// sweepLoading ends the wait for HELD when it has lasted too long.
-func (c *Core) sweepLoading() {
+// tickLoading ends the wait for HELD when it has lasted too long.
+func (c *Core) tickLoading() {
 	if !c.loading.holdsScans {
 		return
 	}

@@ -51,7 +51,7 @@ func (r refusals) refuse(heartbeat *protocol.Heartbeat, reply *protocol.Heartbea
 	}
 }
 
-func (r refusals) sweep(now time.Time) {
+func (r refusals) expire(now time.Time) {
 	maps.DeleteFunc(r, func(_ string, refused refusal) bool { return now.Sub(refused.heardAt) > refusalMemory })
 }
 

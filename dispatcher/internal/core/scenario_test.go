@@ -104,7 +104,7 @@ func (w *world) command(t *testing.T, verb string, args []string) {
 		}
 	case "delete":
 		w.change(args[0], args[1], nil, opts.has("lost"))
-	case "done", "failed", "blocked", "terminal":
+	case "done", "failed", "parked", "terminal":
 		w.report(t, verb, args[0], args[1], opts)
 	case "wait":
 		d, _ := time.ParseDuration(args[0])

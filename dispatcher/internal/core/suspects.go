@@ -25,14 +25,14 @@ func (s *suspects) admits(w *leases.Worker) bool {
 	return !slices.ContainsFunc(s.running, func(l *leases.Lease) bool { return w.Lease(l.Token) != nil })
 }
 
-// setAside takes a suspect out of the way of the keys behind it, until the next sweep.
+// setAside takes a suspect out of the way of the keys behind it, until the next tick.
 func (s *suspects) setAside(ctl *controller, key protocol.Key) {
 	ctl.queue.Block(key)
 	s.waiting = append(s.waiting, waitingSuspect{ctl.name, key})
 }
 
-// sweepSuspects puts the waiting suspects back in line.
-func (c *Core) sweepSuspects() {
+// tickSuspects puts the waiting suspects back in line.
+func (c *Core) tickSuspects() {
 	s := &c.suspects
 	s.running = slices.DeleteFunc(s.running, func(l *leases.Lease) bool { return c.leases.OnKey(l.Controller, l.Key) != l })
 	for _, waiting := range s.waiting {

@@ -98,8 +98,8 @@ func (c *Core) stopAwaiting(id string) {
 	}
 }
 
-// sweepTakeover ends the waits for workers that have not come.
-func (c *Core) sweepTakeover() {
+// tickTakeover ends the waits for workers that have not come.
+func (c *Core) tickTakeover() {
 	t := &c.takeover
 	for _, id := range slices.Sorted(maps.Keys(t.awaited)) {
 		if c.waitedOut(t.awaited[id]) {

@@ -208,7 +208,7 @@ func TestAParkedKeyIsNoFailureAndWakesWithItsKind(t *testing.T) {
 	f := newFixture(t)
 	f.wake("a b")
 	f.expectStarts(anyRoom, "a b")
-	f.finish("a", protocol.Report{Outcome: protocol.Blocked, Error: "no themes", Missing: []protocol.Ref{themes, themes}})
+	f.finish("a", protocol.Report{Outcome: protocol.Parked, Error: "no themes", Missing: []protocol.Ref{themes, themes}})
 	f.finish("b", failure)
 	if got := f.Failures(5); len(got) != 1 || got[0].Key != key("b") {
 		t.Errorf("the failures are %+v", got)

@@ -128,7 +128,7 @@ func (q *Queue) noteOutcome(e *entry, report *protocol.Report, policy Policy, no
 			e.timerAt = earliest(e.timerAt, now.Add(report.After))
 		}
 		return arrived
-	case protocol.Blocked:
+	case protocol.Parked:
 		return arrived || len(e.missing) == 0
 	case protocol.Terminal:
 		if e.gone {

@@ -29,7 +29,7 @@ func (s *Set) present(b *Build, r *route, change routing.Change, cause protocol.
 
 	change, left := s.track(b, change, keys)
 	wakes := b.rules.AppendWakes(room[:0], protocol.For, change, cause)
-	// A worker that routes the kind has no memory that could tell it of an object that has left.
+	// Workers do not remember which objects were claimed, so even a route that only tracks wakes one that has left the claim.
 	if len(wakes) > 0 && (!r.tracksOnly || left) {
 		keys.Wake(wakes[0], now)
 		return

@@ -48,8 +48,8 @@ func (p *place) advance(event watchEvent, object protocol.Object) {
 	p.doubted = false
 }
 
-// check is the comparison of a watch's first events with what the store has had already.
-type check struct {
+// overlap is the comparison of a watch's first events with what the store has had already.
+type overlap struct {
 	// through is the store's version. It is zero if there is nothing to check.
 	through uint64
 	// awaited is empty once that event has come again.
@@ -61,43 +61,43 @@ type check struct {
 
 // start gives the resourceVersion to watch from, and what to expect of that watch. reached is the
 // store's version.
-func (p *place) start(reached uint64) (string, check) {
+func (p *place) start(reached uint64) (string, overlap) {
 	if !p.doubted || reached == 0 || p.checkFrom == 0 {
-		return p.resourceVersion, check{}
+		return p.resourceVersion, overlap{}
 	}
-	return strconv.FormatUint(p.checkFrom, 10), check{
+	return strconv.FormatUint(p.checkFrom, 10), overlap{
 		through: reached, awaited: p.last, lastVersion: p.last.doc.Summary().Version(), siblings: p.siblings,
 	}
 }
 
 // take reports whether an event is news. Its error says that the server's past is not the store's.
-func (c *check) take(event watchEvent, object protocol.Object) (news bool, _ error) {
-	if c.through == 0 {
+func (o *overlap) take(event watchEvent, object protocol.Object) (news bool, _ error) {
+	if o.through == 0 {
 		return true, nil
 	}
 	version, bookmark := object.Version(), event.eventType == watch.Bookmark
-	if c.awaited.doc != "" {
+	if o.awaited.doc != "" {
 		switch {
-		case bookmark && version < c.lastVersion:
+		case bookmark && version < o.lastVersion:
 			return false, nil
-		case event == c.awaited:
-			c.awaited = watchEvent{}
+		case event == o.awaited:
+			o.awaited = watchEvent{}
 			return false, nil
-		case event.eventType == c.awaited.eventType && version == c.lastVersion && object.UID == c.awaited.doc.Summary().UID:
+		case event.eventType == o.awaited.eventType && version == o.lastVersion && object.UID == o.awaited.doc.Summary().UID:
 			return false, errRewritten
 		default:
 			return false, errRestored
 		}
 	}
 	switch {
-	case bookmark && version < c.through:
+	case bookmark && version < o.through:
 		return false, nil
-	case !bookmark && version == c.lastVersion:
-		c.siblings--
-		return c.siblings < 0, nil
-	case !bookmark && version <= c.through:
+	case !bookmark && version == o.lastVersion:
+		o.siblings--
+		return o.siblings < 0, nil
+	case !bookmark && version <= o.through:
 		return false, errRestored
 	}
-	c.through = 0
+	o.through = 0
 	return true, nil
 }

@@ -20,12 +20,12 @@ func TestEventsThatShareAVersionAreNeitherARestoreNorRepeated(t *testing.T) {
 		p.advance(event, event.doc.Summary())
 	}
 	p.doubted = true
-	from, check := p.start(7)
+	from, repeats := p.start(7)
 	if from != "6" {
 		t.Errorf("the watch starts from %s", from)
 	}
 	for i, event := range events {
-		if news, err := check.take(event, event.doc.Summary()); err != nil || news != (i >= seen) {
+		if news, err := repeats.take(event, event.doc.Summary()); err != nil || news != (i >= seen) {
 			t.Errorf("event %d is news: %v, %v", i, news, err)
 		}
 	}

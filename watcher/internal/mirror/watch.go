@@ -39,13 +39,13 @@ func (m *Mirror) watch(ctx context.Context, resumed bool) error {
 	defer interrupt()
 	length := watchLength + rand.N(watchLength)
 	m.requests.beginWatch(interrupt)
-	from, check := m.place.start(m.store.Version())
+	from, repeats := m.place.start(m.store.Version())
 	var lasted time.Duration
 	stream, err := m.open(ctx, from, length, resumed)
 	if err == nil {
 		opened := time.Now()
 		m.readiness.update(func(r *readiness) { r.watched = true })
-		err = m.apply(stream, check)
+		err = m.apply(stream, repeats)
 		stream.Close()
 		lasted = time.Since(opened)
 		if err == nil || lasted > steadyLength {
@@ -107,11 +107,11 @@ func (m *Mirror) checkServer(ctx context.Context, reached uint64) error {
 }
 
 // apply gives a watch's events to the store.
-func (m *Mirror) apply(stream Stream, check check) error {
+func (m *Mirror) apply(stream Stream, repeats overlap) error {
 	overdue := time.AfterFunc(repeatPatience, m.requests.askForList)
 	defer overdue.Stop()
 	for checking := true; ; {
-		if checking && check.awaited.doc == "" {
+		if checking && repeats.awaited.doc == "" {
 			overdue.Stop()
 			m.store.SetUnconfirmed(false)
 			checking = false
@@ -124,7 +124,7 @@ func (m *Mirror) apply(stream Stream, check check) error {
 			return watchError{err}
 		}
 		event, object := watchEvent{eventType, doc}, doc.Summary()
-		news, err := check.take(event, object)
+		news, err := repeats.take(event, object)
 		if err != nil {
 			return err
 		}

@@ -96,7 +96,7 @@ func (m controllerMetrics) end(ctx context.Context, began time.Time, report prot
 
 func resultOf(report protocol.Report) string {
 	switch {
-	case report.Outcome == protocol.Blocked:
+	case report.Outcome == protocol.Parked:
 		return resultHeld
 	case report.Outcome == protocol.Requeued:
 		return resultRequeue

@@ -34,7 +34,7 @@ func outcomeOf(result reconcile.Result, err error, touchedMissingKind bool) (pro
 	case errors.Is(err, reconcile.TerminalError(nil)):
 		return protocol.Terminal, 0
 	case touchedMissingKind && client.OnlyNoMatch(err):
-		return protocol.Blocked, 0
+		return protocol.Parked, 0
 	}
 	return protocol.Failed, 0
 }

@@ -75,7 +75,7 @@ func (r *reconciler) run(t *task) (protocol.Report, *client.Journal) {
 	} else {
 		report.Error = journal.PublicText(err)
 	}
-	if report.Outcome == protocol.Blocked {
+	if report.Outcome == protocol.Parked {
 		r.logParked(ctx, logging.logger(), report.Missing)
 	} else {
 		logging.logger().ErrorContext(ctx, "reconcile failed", failureDetails(t, report, journal, err)...)
