@@ -58,7 +58,13 @@ func (m *Mirror) cursorOf(ctx context.Context, request protocol.HistoryRequest) 
 		return from, true
 	}
 	past, ok := m.past.at(ctx, m.source, request.AfterVersion)
-	from.Refuted = past.known && past.checksum != from.Checksum
+	switch {
+	case !past.known:
+	case past.checksum == from.Checksum:
+		from.Past = store.PastConfirmed
+	default:
+		from.Past = store.PastRefuted
+	}
 	return from, ok
 }
 

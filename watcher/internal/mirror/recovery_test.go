@@ -232,7 +232,7 @@ func TestAColdStartReplaysWhatFollowsItsPosition(t *testing.T) {
 	}{
 		"a small kind": {want: "deleted a, modified b, added c", wantPages: 1},
 		"a large kind": {others: largeKind, want: "deleted a, modified b, added c", wantPages: 7},
-		"compacted":    {compacted: true, want: "added b, added c, deletions missed", wantPages: 2},
+		"compacted":    {compacted: true, want: "expired", wantPages: 2},
 	} {
 		t.Run(name, func(t *testing.T) {
 			inBubble(t, func(t *testing.T, f *fixture) {

@@ -114,7 +114,10 @@ func TestAPositionThatAListJumpedOverMayHaveMissedDeletions(t *testing.T) {
 	a, b, edited := thing{key: "a", version: 5}, thing{key: "b", version: 6}, thing{key: "a", version: 15}
 	f := serve(Options{}, a, b)
 	f.wantHistory(t, at(5, a), "expired")
-	f.wantHistory(t, at(6, a, b, thing{key: "gone", version: 4}), "deletions missed")
+	beforeTheFirstList := at(6, a, b, thing{key: "gone", version: 4})
+	f.wantHistory(t, beforeTheFirstList, "expired")
+	beforeTheFirstList.Past = PastConfirmed
+	f.wantHistory(t, beforeTheFirstList, "deletions missed")
 	f.wantHistory(t, at(6, a, b))
 	f.Replace(listOf(20, edited))
 	f.wantHistory(t, at(10, a, b), "modified a", "deleted b")

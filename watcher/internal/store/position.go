@@ -24,9 +24,19 @@ type Cursor struct {
 	// Position, unless its version is zero, was reached with another watch. Checksum is the kind's at it.
 	Position protocol.Floor
 	Checksum protocol.Checksum
-	// Refuted says that the API server has given another checksum for the position.
-	Refuted bool
+	// Past is what the API server said of a position that lies in a gap.
+	Past Past
 }
+
+// Past says whether a kind had a checksum at a version.
+type Past int
+
+// The answers that the API server can give.
+const (
+	PastUnknown Past = iota // It was not asked, or cannot tell, as after a compaction.
+	PastConfirmed
+	PastRefuted
+)
 
 // verdict says what the history can do for a cursor.
 type verdict int
@@ -34,14 +44,13 @@ type verdict int
 const (
 	// exact means that the history has every change that follows the cursor.
 	exact verdict = iota
-	// inGap means that a list jumped over the position. The history may lack deletions, and the store
-	// cannot tell whether the position is from before a restore of etcd.
+	// inGap means that a list jumped over the position, so the history may lack deletions.
 	inGap
 	// ahead means that the store has yet to reach the position.
 	ahead
 	// tooOld means that the history does not reach back so far.
 	tooOld
-	// foreign means that the kind never was as the asker saw it, or not since etcd was last restored.
+	// foreign means that nothing shows the kind to have been as the asker saw it, since etcd was last restored.
 	foreign
 )
 
@@ -54,6 +63,7 @@ func (s *Store) AwaitPosition(ctx context.Context, limit time.Duration, from Cur
 func (s *Store) InGap(from Cursor) bool {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
+	from.Past = PastConfirmed
 	verdict, _ := s.judge(from)
 	return verdict == inGap
 }
@@ -86,7 +96,7 @@ func (s *Store) judge(from Cursor) (_ verdict, version uint64) {
 		return ahead, 0
 	case s.version == 0 || (position < h.floor && !h.hasRestore()):
 		return tooOld, 0
-	case position < h.floor || from.Refuted:
+	case position < h.floor || from.Past == PastRefuted:
 		return foreign, 0
 	}
 	if i := slices.IndexFunc(h.gaps, func(g gap) bool { return g.from < position && position < g.to }); i >= 0 {
@@ -107,6 +117,9 @@ func (g gap) judge(from Cursor) (_ verdict, version uint64) {
 		return exact, g.to
 	case from.Checksum == g.checksumFrom && g.from != 0:
 		return exact, g.from
+	case g.from == 0 && from.Past == PastUnknown:
+		// The gap precedes the store's first list, so a restore in it would have left no trace here.
+		return foreign, 0
 	}
 	return inGap, from.Position.Version
 }
