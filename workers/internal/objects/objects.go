@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	utiljson "k8s.io/apimachinery/pkg/util/json"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
 
@@ -62,7 +63,7 @@ func KindOf(scheme *runtime.Scheme, object runtime.Object) (schema.GroupVersionK
 func Decode(doc document.Document, kind protocol.Kind, object runtime.Object) (err error) {
 	if loose, ok := object.(runtime.Unstructured); ok {
 		var content map[string]any
-		content, err = unmarshalLoose(string(doc))
+		err = utiljson.Unmarshal([]byte(doc), &content)
 		loose.SetUnstructuredContent(content)
 	} else {
 		reflect.ValueOf(object).Elem().SetZero()

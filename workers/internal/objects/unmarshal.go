@@ -2,7 +2,6 @@ package objects
 
 import (
 	stdjson "encoding/json"
-	"strings"
 
 	jsonv1 "github.com/goccy/go-json"
 	"github.com/goccy/go-json/v2"
@@ -22,21 +21,3 @@ func asKubernetes[T any](data []byte, target *T) error { return utiljson.Unmarsh
 func unmarshalTyped(text string, target any) error {
 	return json.Unmarshal([]byte(text), target, kubernetesRules)
 }
-
-// unmarshalLoose gives the content of an unstructured object as Kubernetes' own decoder does.
-func unmarshalLoose(text string) (content map[string]any, _ error) {
-	if err := jsonv1.UnmarshalWithOption([]byte(text), &content, useNumber); err != nil {
-		return nil, err
-	}
-	return content, utiljson.ConvertMapNumbers(content, 0)
-}
-
-// useNumber keeps the text of each number, which tells an int64 from a float64. The library offers that
-// only on its slower Decoder for streams, so the setting is copied from one.
-var useNumber = func() jsonv1.DecodeOptionFunc {
-	var settings jsonv1.DecodeOption
-	decoder := jsonv1.NewDecoder(strings.NewReader("0"))
-	decoder.UseNumber()
-	_ = decoder.DecodeWithOption(new(any), func(used *jsonv1.DecodeOption) { settings = *used }) // The input is valid.
-	return func(option *jsonv1.DecodeOption) { option.Flags = settings.Flags }
-}()

@@ -38,16 +38,6 @@ func checkAgainstKubernetes(t *testing.T, text string, goType reflect.Type) {
 	}
 }
 
-func checkLooseAgainstKubernetes(t *testing.T, text string) {
-	t.Helper()
-	var want map[string]any
-	wantErr := utiljson.Unmarshal([]byte(text), &want)
-	got, gotErr := unmarshalLoose(text)
-	if (gotErr == nil) != (wantErr == nil) || wantErr == nil && !reflect.DeepEqual(got, want) {
-		t.Fatalf("%s gives %#v and the error %v, and in Kubernetes %#v and %v", text, got, gotErr, want, wantErr)
-	}
-}
-
 var (
 	oddValues = []string{
 		`null`, `true`, `0`, `-0`, `1`, `-1`, `1.0`, `1.5`, `1e2`, `300`, `9007199254740993`, `9223372036854775808`, `1e39`, `1e999`, `01`, `1.`,
@@ -86,7 +76,6 @@ func TestBuiltInKindsDecodeAsInKubernetes(t *testing.T) {
 		}
 		for _, variant := range variants {
 			checkAgainstKubernetes(t, variant, goType)
-			checkLooseAgainstKubernetes(t, variant)
 		}
 	}
 }
@@ -162,7 +151,6 @@ func TestOddTypesAndValuesDecodeAsInKubernetes(t *testing.T) {
 	for _, value := range oddValues {
 		for _, text := range []string{value, value + "\n", value + "}", `{"v":` + value + `}`, `{"v":` + value} {
 			checkAgainstKubernetes(t, text, reflect.TypeFor[pair]())
-			checkLooseAgainstKubernetes(t, text)
 		}
 	}
 }
