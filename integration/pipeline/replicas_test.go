@@ -244,7 +244,10 @@ func TestWatchesDoNotGrowWithWorkers(t *testing.T) {
 			return nil
 		})
 		for _, watch := range proxy.OpenWatches("") {
-			paths = append(paths, watch.Path)
+			// This cluster lacks crdbus's own CRDs, so a watch of those is open only until it is refused.
+			if !strings.Contains(watch.Path, "/crdbus.dev/") {
+				paths = append(paths, watch.Path)
+			}
 		}
 		slices.Sort(paths)
 		return paths

@@ -73,6 +73,7 @@ func TestWakeOnFollowsWhatTheLastReconcileAskedFor(t *testing.T) {
 			gadgets := r.gadgets.EmptyList()
 			err := w.Client().List(ctx, gadgets)
 			seen.note("%s %v", widget.GetName(), namesIn(gadgets))
+			seen.note("%s follows %v", widget.GetName(), match.Names)
 			return err
 		})))
 	r.put(r.widgets, "by-name", "follows", "a")
@@ -86,7 +87,7 @@ func TestWakeOnFollowsWhatTheLastReconcileAskedFor(t *testing.T) {
 	r.await(&seen, "by-label [a b]")
 
 	r.put(r.widgets, "by-name", "follows", "c")
-	r.await(&seen, "by-name [a b]")
+	r.await(&seen, "by-name [a b]", "by-name follows [c]")
 	r.awaitStatus("widgets", "idle", func(s protocol.ControllerStatus) bool { return s.Keys == protocol.KeyCounts{} })
 	r.delete(r.gadgets.Object(r.namespace, "a", nil))
 	r.put(r.gadgets, "b") // loses its label
