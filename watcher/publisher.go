@@ -61,7 +61,7 @@ func (p *publisher) change(startWatches func(), events []protocol.KindEvent, dem
 	for _, event := range events {
 		if event.Revision != 0 {
 			p.records.Apply(event)
-			event.Revision = p.position().Count
+			event.Revision = p.revision().Count
 		}
 		if p.confirmed {
 			event.Epoch = p.epoch
@@ -103,15 +103,15 @@ func (p *publisher) Catalog() protocol.Catalog {
 
 func (p *publisher) pulse() protocol.Pulse {
 	pulse := p.watches.Progress()
-	pulse.Catalog, pulse.Demand, pulse.Reconnects = p.position(), p.demand, p.losses()
+	pulse.Catalog, pulse.Demand, pulse.Reconnects = p.revision(), p.demand, p.losses()
 	return pulse
 }
 
-// position counts the confirmation as a change with no event, so that every copy is fetched again.
-func (p *publisher) position() protocol.Position {
-	position := protocol.Position{Epoch: p.epoch, Count: p.records.Position().Count}
+// revision counts the confirmation as a change with no event, so that every copy is fetched again.
+func (p *publisher) revision() protocol.CatalogRevision {
+	revision := protocol.CatalogRevision{Epoch: p.epoch, Count: p.records.Revision().Count}
 	if p.confirmed {
-		position.Count++
+		revision.Count++
 	}
-	return position
+	return revision
 }

@@ -13,14 +13,16 @@ import (
 )
 
 func TestARequestThatMayBeLostFailsAtOnce(t *testing.T) {
-	first := protocol.Pulse{Catalog: protocol.Position{Epoch: 1}}
+	first := protocol.Pulse{Catalog: protocol.CatalogRevision{Epoch: 1}}
 	for name, test := range map[string]struct {
 		subject string
 		disturb func(*Conn, *server.Server)
 	}{
-		"connection lost":    {SubjectRead, func(_ *Conn, s *server.Server) { s.Shutdown() }},
-		"new dispatcher":     {SubjectReports, func(c *Conn, _ *server.Server) { c.HearHello() }},
-		"new watcher":        {SubjectRead, func(c *Conn, _ *server.Server) { c.HearPulse(protocol.Pulse{Catalog: protocol.Position{Epoch: 2}}) }},
+		"connection lost": {SubjectRead, func(_ *Conn, s *server.Server) { s.Shutdown() }},
+		"new dispatcher":  {SubjectReports, func(c *Conn, _ *server.Server) { c.HearHello() }},
+		"new watcher": {SubjectRead, func(c *Conn, _ *server.Server) {
+			c.HearPulse(protocol.Pulse{Catalog: protocol.CatalogRevision{Epoch: 2}})
+		}},
 		"watcher reconnects": {SubjectFlush, func(c *Conn, _ *server.Server) { c.HearPulse(protocol.Pulse{Catalog: first.Catalog, Reconnects: 1}) }},
 	} {
 		t.Run(name, func(t *testing.T) {

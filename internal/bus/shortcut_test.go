@@ -116,7 +116,7 @@ func TestTheShortcutAnswersOnlyWhatTheWatcherWould(t *testing.T) {
 	deposed.Store(true)
 	expectNoAnswer("while the term is in doubt")
 	deposed.Store(false)
-	worker.HearPulse(protocol.Pulse{Catalog: protocol.Position{Epoch: epoch + 1}})
+	worker.HearPulse(protocol.Pulse{Catalog: protocol.CatalogRevision{Epoch: epoch + 1}})
 	expectNoAnswer("when a later watcher has been heard of")
 	stop()
 	stop = serve(epoch + 1)

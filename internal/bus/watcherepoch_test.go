@@ -30,8 +30,8 @@ func TestADeposedWatcherIsNotAskedOnceItsSuccessorIsKnown(t *testing.T) {
 	}
 	defer stop()
 
-	conn.HearPulse(protocol.Pulse{Catalog: protocol.Position{Epoch: epoch + 1}})
-	conn.HearPulse(protocol.Pulse{Catalog: protocol.Position{Epoch: epoch}})
+	conn.HearPulse(protocol.Pulse{Catalog: protocol.CatalogRevision{Epoch: epoch + 1}})
+	conn.HearPulse(protocol.Pulse{Catalog: protocol.CatalogRevision{Epoch: epoch}})
 	for range 100 {
 		if _, got, err := conn.Watcher().Read(t.Context(), protocol.Read{}); err != nil || !slices.Equal(got, []string{"fresh"}) {
 			t.Fatalf("read %q, %v", got, err)

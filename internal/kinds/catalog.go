@@ -18,40 +18,40 @@ import (
 // Catalog is a set of kind records. Its zero value knows nothing. It is not safe for concurrent use.
 type Catalog struct {
 	groups map[string][]protocol.Kind
-	// position is how far the records have come, and newest is the highest position heard of.
-	position, newest protocol.Position
+	// revision is how far the records have come, and newest is the highest revision heard of.
+	revision, newest protocol.CatalogRevision
 	// removed has the UID of the CRD with which each kind was last removed.
 	removed map[protocol.KindID]types.UID
 }
 
 // Empty makes a catalog that knows that there are no kinds, at the first revision.
 func Empty() Catalog {
-	return Catalog{groups: map[string][]protocol.Kind{}, position: protocol.Position{Count: 1}}
+	return Catalog{groups: map[string][]protocol.Kind{}, revision: protocol.CatalogRevision{Count: 1}}
 }
 
-// Position is the epoch and revision that the catalog has reached.
-func (c *Catalog) Position() protocol.Position { return c.position }
+// Revision is the epoch and revision that the catalog has reached.
+func (c *Catalog) Revision() protocol.CatalogRevision { return c.revision }
 
 // Behind reports whether a change was missed, so that the whole catalog must be fetched.
-func (c *Catalog) Behind() bool { return c.position.Compare(c.newest) < 0 }
+func (c *Catalog) Behind() bool { return c.revision.Compare(c.newest) < 0 }
 
-// Hear notes that the watcher has reached a position.
-func (c *Catalog) Hear(position protocol.Position) {
-	if position.Compare(c.newest) > 0 {
-		c.newest = position
+// Hear notes that the watcher has reached a revision.
+func (c *Catalog) Hear(revision protocol.CatalogRevision) {
+	if revision.Compare(c.newest) > 0 {
+		c.newest = revision
 	}
 }
 
 // Replace takes a whole catalog, unless it is no newer, and reports whether it did.
 func (c *Catalog) Replace(snapshot protocol.Catalog) bool {
-	if snapshot.Catalog.Compare(c.position) <= 0 {
+	if snapshot.Catalog.Compare(c.revision) <= 0 {
 		return false
 	}
 	records := snapshot.Kinds
 	if snapshot.Provisional {
 		records = c.withoutSetbacks(records)
 	}
-	c.position = snapshot.Catalog
+	c.revision = snapshot.Catalog
 	c.groups = map[string][]protocol.Kind{}
 	for _, kind := range records {
 		c.groups[kind.Group] = append(c.groups[kind.Group], kind)
@@ -61,11 +61,11 @@ func (c *Catalog) Replace(snapshot protocol.Catalog) bool {
 
 // Apply takes a change if it is the next one, and reports whether it did.
 func (c *Catalog) Apply(event protocol.KindEvent) bool {
-	c.Hear(protocol.Position{Epoch: event.Epoch, Count: event.Revision})
-	if c.groups == nil || event.Epoch != c.position.Epoch || event.Revision != c.position.Count+1 {
+	c.Hear(protocol.CatalogRevision{Epoch: event.Epoch, Count: event.Revision})
+	if c.groups == nil || event.Epoch != c.revision.Epoch || event.Revision != c.revision.Count+1 {
 		return false
 	}
-	c.position.Count++
+	c.revision.Count++
 	group := slices.DeleteFunc(c.groups[event.Group], func(k protocol.Kind) bool { return k.KindID == event.KindID })
 	if event.Removed {
 		c.noteRemoval(event.Kind)

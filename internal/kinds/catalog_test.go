@@ -9,7 +9,7 @@ import (
 
 func catalogOf(records ...protocol.Kind) *kinds.Catalog {
 	catalog := &kinds.Catalog{}
-	catalog.Replace(protocol.Catalog{Pulse: protocol.Pulse{Catalog: protocol.Position{Epoch: 1, Count: 1}}, Kinds: records})
+	catalog.Replace(protocol.Catalog{Pulse: protocol.Pulse{Catalog: protocol.CatalogRevision{Epoch: 1, Count: 1}}, Kinds: records})
 	return catalog
 }
 
@@ -48,7 +48,7 @@ func TestAMissedChangeLeavesTheCatalogBehind(t *testing.T) {
 	if catalog.Apply(protocol.KindEvent{Kind: record("v1", "bs", "B", protocol.Established, ""), Epoch: 1, Revision: 4}) || !catalog.Behind() {
 		t.Fatal("a change after a gap was taken")
 	}
-	catalog.Replace(protocol.Catalog{Pulse: protocol.Pulse{Catalog: protocol.Position{Epoch: 1, Count: 3}}})
+	catalog.Replace(protocol.Catalog{Pulse: protocol.Pulse{Catalog: protocol.CatalogRevision{Epoch: 1, Count: 3}}})
 	if !catalog.Behind() {
 		t.Fatal("a snapshot older than the last change heard of was thought enough")
 	}

@@ -19,8 +19,8 @@ func watched(uid types.UID, generation int64, watch uint64) protocol.Kind {
 
 // hearNewLeader gives a catalog the next snapshot of the second epoch.
 func hearNewLeader(catalog *kinds.Catalog, provisional bool, records ...protocol.Kind) protocol.Kind {
-	position := protocol.Position{Epoch: 2, Count: catalog.Position().Count + 1}
-	catalog.Replace(protocol.Catalog{Pulse: protocol.Pulse{Catalog: position}, Kinds: records, Provisional: provisional})
+	revision := protocol.CatalogRevision{Epoch: 2, Count: catalog.Revision().Count + 1}
+	catalog.Replace(protocol.Catalog{Pulse: protocol.Pulse{Catalog: revision}, Kinds: records, Provisional: provisional})
 	return catalog.Lookup(gateways)
 }
 

@@ -41,11 +41,11 @@ type WatchID serial
 // Compare orders watches by when they were started.
 func (w WatchID) Compare(other WatchID) int { return serial(w).compare(serial(other)) }
 
-// Position says how far a copy of the catalog has come: a watcher's epoch, and the revision within it.
-type Position serial
+// CatalogRevision says how far a copy of the catalog has come: a watcher's epoch, and the count of changes within it.
+type CatalogRevision serial
 
-// Compare orders positions from old to new.
-func (p Position) Compare(other Position) int { return serial(p).compare(serial(other)) }
+// Compare orders revisions from old to new.
+func (r CatalogRevision) Compare(other CatalogRevision) int { return serial(r).compare(serial(other)) }
 
 // DemandID names one Demand. The dispatcher issues it.
 type DemandID serial

@@ -154,7 +154,7 @@ type KindEvent struct {
 // Pulse is the watcher's sign of life. It says how far the catalog and each watch have come, so
 // that a subscriber notices a lost message even if no other message follows it.
 type Pulse struct {
-	Catalog Position `json:"catalog"`
+	Catalog CatalogRevision `json:"catalog"`
 	// Demand names the last Demand that the watcher took. The dispatcher repeats a later one.
 	Demand DemandID `json:"demand"`
 	// Reconnects rises whenever requests to the watcher may have been lost.

@@ -10,8 +10,8 @@ import (
 type Grants struct {
 	// Heartbeat is the sequence of the worker's last heartbeat. The leases are timed from it.
 	Heartbeat uint64 `json:"beat"`
-	// Catalog is the position that the worker's kind records must have reached.
-	Catalog Position `json:"catalog"`
+	// Catalog is the revision that the worker's kind records must have reached.
+	Catalog CatalogRevision `json:"catalog"`
 	// Floors cover the changes that woke the tasks, and the marks of their keys' earlier runs.
 	Floors Floors `json:"floors,omitempty"`
 	Tasks  []Task `json:"tasks"`

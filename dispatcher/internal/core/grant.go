@@ -82,7 +82,7 @@ func (c *Core) place(ctl *controller, turn queue.Turn) {
 		c.suspects.running = append(c.suspects.running, l)
 	}
 	l.EventsSeen = c.feeds.EventsSeen()
-	delivery := c.outbox.deliveryTo(r.worker, r.worker.Offers[ctl.name], c.catalog.Position())
+	delivery := c.outbox.deliveryTo(r.worker, r.worker.Offers[ctl.name], c.catalog.Revision())
 	c.addTask(delivery, l, protocol.Task{Attempts: attempts, Deleting: turn.Deleting})
 	delivery.Waits = append(delivery.Waits, wait)
 }
@@ -191,7 +191,7 @@ func (q requester) GrantRouting(build *sources.Build, route protocol.RoutingTask
 		return protocol.Token{}, false
 	}
 	l := c.grant(chosen, protocol.Lease{Controller: q.ctl.name})
-	delivery := c.outbox.deliveryTo(chosen.worker, protocol.KindID{}, c.catalog.Position())
+	delivery := c.outbox.deliveryTo(chosen.worker, protocol.KindID{}, c.catalog.Revision())
 	c.addTask(delivery, l, protocol.Task{Route: &route, Trace: trace})
 	return l.Token, true
 }

@@ -81,7 +81,7 @@ func (o *outbox) answered(id uint64) (controller string) {
 }
 
 // deliveryTo gives a message to a worker that has room for another task.
-func (o *outbox) deliveryTo(w *leases.Worker, kind protocol.KindID, catalog protocol.Position) *Delivery {
+func (o *outbox) deliveryTo(w *leases.Worker, kind protocol.KindID, catalog protocol.CatalogRevision) *Delivery {
 	for _, d := range slices.Backward(o.actions.Deliveries) {
 		if d.Worker == w.ID && d.Kind == kind && len(d.Grants.Tasks) < maxTasksPerMessage {
 			return d

@@ -69,7 +69,7 @@ func (k *simKind) checksumAt(version uint64) (checksum protocol.Checksum) {
 
 func (s *simWatcher) catalog() protocol.Catalog {
 	catalog := protocol.Catalog{Pulse: protocol.Pulse{
-		Catalog: protocol.Position{Epoch: s.epoch, Count: s.revision}, Sequences: map[uint64]uint64{}, Versions: map[uint64]uint64{},
+		Catalog: protocol.CatalogRevision{Epoch: s.epoch, Count: s.revision}, Sequences: map[uint64]uint64{}, Versions: map[uint64]uint64{},
 		Checksums: map[uint64]protocol.Checksum{},
 	}}
 	for _, name := range slices.Sorted(maps.Keys(s.kinds)) {

@@ -46,7 +46,7 @@ func (c *Core) noteIfGone(kind protocol.Kind) {
 
 // Pulse takes the watcher's sign of life, in order with its events.
 func (c *Core) Pulse(pulse protocol.Pulse) {
-	if pulse.Catalog.Epoch < c.catalog.Position().Epoch {
+	if pulse.Catalog.Epoch < c.catalog.Revision().Epoch {
 		return
 	}
 	c.watcherHeardAt = c.now

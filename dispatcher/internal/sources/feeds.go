@@ -12,7 +12,7 @@ import (
 // Catalog is the dispatcher's copy of the watcher's kind records.
 type Catalog interface {
 	Lookup(protocol.Ref) protocol.Kind
-	Position() protocol.Position
+	Revision() protocol.CatalogRevision
 }
 
 // Feeds knows how far each of the watcher's watches has come, and which controllers listen to it.
@@ -86,7 +86,7 @@ func (f *Feeds) Start(catalog *protocol.Catalog) {
 func (f *Feeds) lastFeedOf(uid types.UID, version string) (*feed, protocol.Kind) {
 	for _, kind := range f.removed {
 		if kind.UID == uid && kind.Version == version {
-			return f.byWatch[protocol.WatchID{Epoch: f.catalog.Position().Epoch, Count: kind.Watch}], kind
+			return f.byWatch[protocol.WatchID{Epoch: f.catalog.Revision().Epoch, Count: kind.Watch}], kind
 		}
 	}
 	return nil, protocol.Kind{}
@@ -152,7 +152,7 @@ func (f *Feeds) feedOf(kind protocol.Kind) *feed {
 	if kind.Watch == 0 || !kind.State.Usable() {
 		return nil
 	}
-	return f.feedAt(protocol.WatchID{Epoch: f.catalog.Position().Epoch, Count: kind.Watch}, 0)
+	return f.feedAt(protocol.WatchID{Epoch: f.catalog.Revision().Epoch, Count: kind.Watch}, 0)
 }
 
 // A nil feed stands for a kind that is not watched, so the methods below accept one.

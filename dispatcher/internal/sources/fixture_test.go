@@ -49,8 +49,8 @@ func newFixture(t *testing.T) *fixture {
 	return f
 }
 
-func (f *fixture) Lookup(protocol.Ref) protocol.Kind { return f.kind }
-func (f *fixture) Position() protocol.Position       { return protocol.Position{Epoch: 1} }
+func (f *fixture) Lookup(protocol.Ref) protocol.Kind  { return f.kind }
+func (f *fixture) Revision() protocol.CatalogRevision { return protocol.CatalogRevision{Epoch: 1} }
 
 func (f *fixture) AskForPage(request protocol.KeysRequest) uint64 {
 	f.pages = append(f.pages, request)

@@ -36,7 +36,7 @@ func TestAPositionFollowsPulsesAndGoesDownWithARestoredEtcd(t *testing.T) {
 	f.add(spec("sites"))
 	f.scan(lastPage())
 	pulse := func(sequence, version uint64) {
-		pulse := protocol.Pulse{Catalog: f.Position(), Sequences: map[uint64]uint64{1: sequence}, Versions: map[uint64]uint64{1: version}}
+		pulse := protocol.Pulse{Catalog: f.Revision(), Sequences: map[uint64]uint64{1: sequence}, Versions: map[uint64]uint64{1: version}}
 		f.feeds.Pulse(pulse)
 		f.Pulse(&pulse)
 	}

@@ -120,7 +120,7 @@ func (s *Set) followToEnd(r *route) {
 // mustLinger reports whether a route's feed still has something to say, such as the last deletions of
 // a kind that has gone. A former watcher's feed delivers nothing.
 func (s *Set) mustLinger(r *route) bool {
-	return r.link.feed != nil && r.link.feed.watch.Epoch == s.feeds.catalog.Position().Epoch && (r.behind() || r.interrupted())
+	return r.link.feed != nil && r.link.feed.watch.Epoch == s.feeds.catalog.Revision().Epoch && (r.behind() || r.interrupted())
 }
 
 // detach takes a route off its feed. The answer to a request that it has out will be ignored.

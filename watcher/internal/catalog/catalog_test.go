@@ -90,10 +90,10 @@ func (f *fixture) follow(actions Actions) {
 	f.t.Helper()
 	for _, event := range actions.Events {
 		if event.Revision != 0 && !f.follower.Apply(event) {
-			f.t.Errorf("revision %d does not follow %+v", event.Revision, f.follower.Position())
+			f.t.Errorf("revision %d does not follow %+v", event.Revision, f.follower.Revision())
 		}
 	}
-	if got, want := f.follower.Lookup(thingRef), f.records.Lookup(thingRef); !reflect.DeepEqual(got, want) || f.follower.Position() != f.records.Position() {
+	if got, want := f.follower.Lookup(thingRef), f.records.Lookup(thingRef); !reflect.DeepEqual(got, want) || f.follower.Revision() != f.records.Revision() {
 		f.t.Errorf("the follower has %+v, want %+v", got, want)
 	}
 }

@@ -127,7 +127,7 @@ func (c *Catalog) updateRecords(change *groupChange) {
 
 // commit gives an event the next revision, and applies it to the records.
 func (c *Catalog) commit(change *groupChange, event protocol.KindEvent) {
-	event.Revision = c.records.Position().Count + 1
+	event.Revision = c.records.Revision().Count + 1
 	c.records.Apply(event)
 	change.actions.Events = append(change.actions.Events, event)
 }

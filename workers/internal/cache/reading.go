@@ -104,7 +104,7 @@ func (r *Reading) Prepare(read *protocol.Read, needsJSON bool) {
 	if r.view == nil {
 		return
 	}
-	read.Cached = r.view.position()
+	read.Cached = r.view.cached()
 	if len(r.held) > 0 && !needsJSON {
 		read.Cached.Answered = r.earlier.answered
 	}

@@ -57,7 +57,7 @@ func newView(uid types.UID, answer *protocol.Answer) *view {
 	return v
 }
 
-func (v *view) position() protocol.Cached {
+func (v *view) cached() protocol.Cached {
 	v.mu.RLock()
 	defer v.mu.RUnlock()
 	return protocol.Cached{Watch: v.watch, Serial: v.serial}
@@ -79,7 +79,7 @@ func (v *view) untouched(q *Query, answered uint64) bool {
 	return slices.ContainsFunc(q.Topics, func(t topics.Topic) bool { return !v.touched.TouchedAfter(t, answered) })
 }
 
-// advance takes the answer to a read that carried this view's position, and that met a need.
+// advance takes the answer to a read that said how far this view had come, and that met a need.
 func (v *view) advance(answer *protocol.Answer, met Need) {
 	v.mu.Lock()
 	defer v.mu.Unlock()

@@ -1,6 +1,6 @@
 // Package catalog keeps a worker's copy of the watcher's kind records. It guarantees:
 //
-//   - The copy never goes back to an older position, and one that missed a change is fetched again.
+//   - The copy never goes back to an older revision, and one that missed a change is fetched again.
 //   - Every answer says whether a watcher has been heard lately, so old records never pass for current.
 //   - No wait lasts beyond its limit or its context.
 package catalog
@@ -111,9 +111,9 @@ func (c *Copy) hear(apply func() bool) {
 	c.mu.Lock()
 	wasUp := c.contact() == watcherUp
 	c.heardAt = time.Now()
-	epoch := c.records.Position().Epoch
+	epoch := c.records.Revision().Epoch
 	changed := apply()
-	if epoch != 0 && c.records.Position().Epoch != epoch {
+	if epoch != 0 && c.records.Revision().Epoch != epoch {
 		c.replacedAt = c.heardAt
 	}
 	behind := c.records.Behind()
@@ -156,21 +156,21 @@ func (c *Copy) Contact() (heardAt, replacedAt time.Time) {
 	return c.heardAt, c.replacedAt
 }
 
-// Position says how far the copy has come. It is current if there are records and the watcher is up.
-func (c *Copy) Position() (_ protocol.Position, current bool) {
+// Revision says how far the copy has come. It is current if there are records and the watcher is up.
+func (c *Copy) Revision() (_ protocol.CatalogRevision, current bool) {
 	c.mu.RLock()
 	defer c.mu.RUnlock()
-	position := c.records.Position()
-	return position, position.Epoch != 0 && c.contact() == watcherUp
+	revision := c.records.Revision()
+	return revision, revision.Epoch != 0 && c.contact() == watcherUp
 }
 
 // Reach waits a moment for the copy to come as far as the catalog that a grant was made from. It
 // does not wait for a watcher that has fallen silent.
-func (c *Copy) Reach(ctx context.Context, position protocol.Position) {
+func (c *Copy) Reach(ctx context.Context, revision protocol.CatalogRevision) {
 	c.changed.AwaitFor(ctx, reachPatience, func() bool {
 		c.mu.RLock()
 		defer c.mu.RUnlock()
-		return c.records.Position().Compare(position) >= 0 || c.contact() == watcherSilent
+		return c.records.Revision().Compare(revision) >= 0 || c.contact() == watcherSilent
 	})
 }
 

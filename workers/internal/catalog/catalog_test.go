@@ -36,10 +36,10 @@ func (w *scriptedWatcher) Catalog(context.Context) (protocol.Catalog, error) {
 	return w.catalog, nil
 }
 
-func (w *scriptedWatcher) set(position protocol.Position, kinds ...protocol.Kind) {
+func (w *scriptedWatcher) set(revision protocol.CatalogRevision, kinds ...protocol.Kind) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.catalog = protocol.Catalog{Pulse: protocol.Pulse{Catalog: position}, Kinds: kinds}
+	w.catalog = protocol.Catalog{Pulse: protocol.Pulse{Catalog: revision}, Kinds: kinds}
 }
 
 func (w *scriptedWatcher) fetched() int {
@@ -49,11 +49,11 @@ func (w *scriptedWatcher) fetched() int {
 	return w.fetches
 }
 
-func at(epoch, revision uint64) protocol.Position {
-	return protocol.Position{Epoch: epoch, Count: revision}
+func at(epoch, count uint64) protocol.CatalogRevision {
+	return protocol.CatalogRevision{Epoch: epoch, Count: count}
 }
 
-// start runs a copy of a catalog that has the given kinds at position 1.1.
+// start runs a copy of a catalog that has the given kinds at revision 1.1.
 func start(t *testing.T, kinds ...protocol.Kind) (*Copy, *scriptedWatcher) {
 	watcher := &scriptedWatcher{}
 	watcher.set(at(1, 1), kinds...)
@@ -133,7 +133,7 @@ func TestAFailedFetchIsRepeatedAtTheNextPulse(t *testing.T) {
 		expect(t, c, protocol.Unknown, false)
 		c.HearPulse(protocol.Pulse{Catalog: at(2, 7)})
 		expect(t, c, protocol.Unknown, true)
-		if _, current := c.Position(); current {
+		if _, current := c.Revision(); current {
 			t.Fatal("a copy with no records counts as current")
 		}
 

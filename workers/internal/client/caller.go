@@ -93,21 +93,21 @@ func (c caller) addFreshness(read *protocol.Read, resource schema.GroupResource)
 	if c.task != nil {
 		task := &c.task.task
 		read.Mark, ok = c.task.writes.MarkFor(resource)
-		read.Floor, read.Fence = floorAt(task.Position, task.Floors.Of(resource)), task.FenceFor(resource)
+		read.Floor, read.Fence = floorAt(task.Revision, task.Floors.Of(resource)), task.FenceFor(resource)
 		return ok
 	}
 	var floor uint64
 	read.Mark, floor, ok = c.backgroundWrites.MarkFor(resource)
-	position, _ := c.catalog.Position()
-	read.Floor = floorAt(position, floor)
+	revision, _ := c.catalog.Revision()
+	read.Floor = floorAt(revision, floor)
 	return ok
 }
 
-func floorAt(position protocol.Position, version uint64) protocol.Floor {
+func floorAt(revision protocol.CatalogRevision, version uint64) protocol.Floor {
 	if version == 0 {
 		return protocol.Floor{}
 	}
-	return protocol.Floor{Epoch: position.Epoch, Version: version}
+	return protocol.Floor{Epoch: revision.Epoch, Version: version}
 }
 
 // reconciles reports whether an object is the one that the caller's task reconciles.

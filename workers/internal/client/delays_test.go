@@ -106,7 +106,7 @@ func inListWorld(t *testing.T, test func(*testing.T, *listWorld)) {
 // list makes a List in a task of the controller "c", and gives the Pods' names or the error.
 func (w *listWorld) list(ctx context.Context, floor uint64, opts ...ctrlclient.ListOption) string {
 	task := taskFor(keyA, 0)
-	task.Controller, task.Position, task.Floors = "c", protocol.Position{Epoch: 4}, protocol.Floors{{Resource: "pods", Version: floor}}
+	task.Controller, task.Revision, task.Floors = "c", protocol.CatalogRevision{Epoch: 4}, protocol.Floors{{Resource: "pods", Version: floor}}
 	ctx, journal := w.client.Begin(ctx, task)
 	defer journal.Close()
 	var pods corev1.PodList

@@ -35,8 +35,8 @@ type Permit interface {
 // Task is what the client needs to know of a task.
 type Task struct {
 	protocol.Task
-	// Position and Floors are those of the message that granted the task.
-	Position protocol.Position
+	// Revision and Floors are those of the message that granted the task.
+	Revision protocol.CatalogRevision
 	Floors   protocol.Floors
 	Permit   Permit
 	// For is the kind that the task's controller reconciles.

@@ -60,7 +60,7 @@ func (w *world) expect(t *testing.T, want ...string) {
 }
 
 func (w *world) Catalog(context.Context) (protocol.Catalog, error) {
-	whole := protocol.Catalog{Pulse: protocol.Pulse{Catalog: protocol.Position{Epoch: 1, Count: 1}}}
+	whole := protocol.Catalog{Pulse: protocol.Pulse{Catalog: protocol.CatalogRevision{Epoch: 1, Count: 1}}}
 	for kind, resource := range map[string]string{"Pod": "pods", "Secret": "secrets"} {
 		whole.Kinds = append(whole.Kinds, protocol.Kind{
 			KindID: protocol.KindID{Version: "v1", Resource: resource}, Kind: kind, Namespaced: true, Watch: 1,
@@ -243,7 +243,7 @@ func TestAReadAheadServesOnlyAPromptFirstRequestForTheTasksOwnObject(t *testing.
 				task := taskFor(keyA, 2)
 				// The later fence of the third key would hold up the other two.
 				granted := []protocol.Task{task.Task, taskFor(keyB, 2).Task, taskFor(protocol.Key{Name: "c"}, 5).Task}
-				task.ReadAhead = c.NewReadAhead(podRef, granted, protocol.Position{}, nil)
+				task.ReadAhead = c.NewReadAhead(podRef, granted, protocol.CatalogRevision{}, nil)
 				task.ReadAhead.Fetch(t.Context())
 				w.expect(t, "watcher: [n/a n/b] from version 0, fence 2")
 

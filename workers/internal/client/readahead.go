@@ -22,7 +22,7 @@ type ReadAhead struct {
 	watcher  *watcherSource
 	scope    scope.Scope
 	ref      protocol.Ref
-	position protocol.Position
+	revision protocol.CatalogRevision
 	floors   protocol.Floors
 	tasks    []protocol.Task
 
@@ -34,10 +34,10 @@ type ReadAhead struct {
 	items map[protocol.Key]cache.Item
 }
 
-// NewReadAhead prepares to fetch the objects of some tasks of one kind. position and floors are those of their
+// NewReadAhead prepares to fetch the objects of some tasks of one kind. revision and floors are those of their
 // grant. The tasks' first reads wait for Fetch, which must be called exactly once.
-func (c *Client) NewReadAhead(ref protocol.Ref, tasks []protocol.Task, position protocol.Position, floors protocol.Floors) *ReadAhead {
-	return &ReadAhead{watcher: c.watcher, scope: c.scoped.scope, ref: ref, position: position, floors: floors, tasks: tasks, done: make(chan struct{})}
+func (c *Client) NewReadAhead(ref protocol.Ref, tasks []protocol.Task, revision protocol.CatalogRevision, floors protocol.Floors) *ReadAhead {
+	return &ReadAhead{watcher: c.watcher, scope: c.scoped.scope, ref: ref, revision: revision, floors: floors, tasks: tasks, done: make(chan struct{})}
 }
 
 // request leaves out the tasks whose fences would make the others wait.
@@ -49,7 +49,7 @@ func (r *ReadAhead) request(resource schema.GroupResource) protocol.Read {
 		}
 	}
 	latest := shared.Later(r.watcher.fences.passedBy(resource))
-	read := protocol.Read{Floor: floorAt(r.position, r.floors.Of(resource))}
+	read := protocol.Read{Floor: floorAt(r.revision, r.floors.Of(resource))}
 	for i := range r.tasks {
 		if fence := r.tasks[i].FenceFor(resource); fence.Compare(latest) <= 0 {
 			read.Keys, read.Fence = append(read.Keys, r.tasks[i].Key), read.Fence.Later(fence)
@@ -61,7 +61,7 @@ func (r *ReadAhead) request(resource schema.GroupResource) protocol.Read {
 // Fetch makes the request. If that fails, each task reads its object by itself.
 func (r *ReadAhead) Fetch(ctx context.Context) {
 	defer close(r.done)
-	r.watcher.catalog.Reach(ctx, r.position)
+	r.watcher.catalog.Reach(ctx, r.revision)
 	kind, current := r.watcher.catalog.Lookup(r.ref)
 	if !current || kind.Watch == 0 {
 		return

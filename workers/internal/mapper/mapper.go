@@ -64,7 +64,7 @@ type Mapper struct {
 	// byGroup has the mappers that were built since the catalog reached builtAt. The entry of a
 	// group whose records are incomplete is nil.
 	byGroup map[string]meta.RESTMapper
-	builtAt protocol.Position
+	builtAt protocol.CatalogRevision
 
 	discovered   meta.RESTMapper
 	discoveredAt time.Time
@@ -96,13 +96,13 @@ func (m *Mapper) forGroup(group string) (meta.RESTMapper, error) {
 
 // fromRecords gives nil if the records cannot answer. It must be called with mu held.
 func (m *Mapper) fromRecords(group string) meta.RESTMapper {
-	position, current := m.catalog.Position()
+	revision, current := m.catalog.Revision()
 	if !current {
 		return nil
 	}
-	if position != m.builtAt {
+	if revision != m.builtAt {
 		clear(m.byGroup)
-		m.builtAt = position
+		m.builtAt = revision
 	}
 	built, ok := m.byGroup[group]
 	if !ok {

@@ -26,7 +26,7 @@ type fixedWatcher struct {
 }
 
 func (w fixedWatcher) Catalog(context.Context) (protocol.Catalog, error) {
-	return protocol.Catalog{Pulse: protocol.Pulse{Catalog: protocol.Position{Epoch: 1, Count: 1}}, Kinds: w.kinds}, nil
+	return protocol.Catalog{Pulse: protocol.Pulse{Catalog: protocol.CatalogRevision{Epoch: 1, Count: 1}}, Kinds: w.kinds}, nil
 }
 
 func TestAKindNamedLikeAListIsNotTakenForOne(t *testing.T) {

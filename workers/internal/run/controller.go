@@ -130,7 +130,7 @@ func (c *controller) readAhead(ctx context.Context, tasks []*task) {
 	for i, t := range tasks {
 		granted[i] = t.Task
 	}
-	read := c.opts.Client.NewReadAhead(c.spec.Sources[0].Ref, granted, tasks[0].position, tasks[0].floors)
+	read := c.opts.Client.NewReadAhead(c.spec.Sources[0].Ref, granted, tasks[0].revision, tasks[0].floors)
 	for _, t := range tasks {
 		t.readAhead = read
 	}

@@ -35,7 +35,7 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 var (
 	configMaps, secrets, pods = coreKind("ConfigMap", 1), coreKind("Secret", 2), coreKind("Pod", 3)
-	position                  = protocol.Position{Epoch: 1, Count: 1}
+	revision                  = protocol.CatalogRevision{Epoch: 1, Count: 1}
 )
 
 func coreKind(name string, watch uint64) protocol.Kind {
@@ -111,7 +111,7 @@ func inWorld(t *testing.T, within scope.Scope, test func(*world)) {
 		loops.Go(func() { leases.Run(ctx, w, w.runner) })
 		loops.Go(func() {
 			for pulses := time.Tick(protocol.PulseInterval); ctx.Err() == nil; <-pulses {
-				kinds.HearPulse(protocol.Pulse{Catalog: position})
+				kinds.HearPulse(protocol.Pulse{Catalog: revision})
 			}
 		})
 		defer func() {
@@ -175,7 +175,7 @@ func sourceOf(role protocol.Role, kind protocol.Kind) run.Source {
 
 // send grants tasks of the controller "c" in one message, and gives their tokens.
 func (w *world) send(tasks ...protocol.Task) (tokens []protocol.Token) {
-	grants := protocol.Grants{Catalog: position, Tasks: tasks}
+	grants := protocol.Grants{Catalog: revision, Tasks: tasks}
 	w.with(func(s *script) { grants.Heartbeat = s.heartbeat.Sequence })
 	for i := range tasks {
 		w.lastToken++
@@ -235,7 +235,7 @@ func (w *world) Subscribe([]protocol.KindID) error { return nil }
 func (w *world) Changed() <-chan struct{}          { return nil }
 
 func (w *world) Catalog(context.Context) (protocol.Catalog, error) {
-	return protocol.Catalog{Pulse: protocol.Pulse{Catalog: position}, Kinds: []protocol.Kind{configMaps, secrets, pods}}, nil
+	return protocol.Catalog{Pulse: protocol.Pulse{Catalog: revision}, Kinds: []protocol.Kind{configMaps, secrets, pods}}, nil
 }
 
 // Read finds no object by key.

@@ -170,7 +170,7 @@ func (r *Runner) Accept(ctx context.Context, grants protocol.Grants) {
 		if c != nil {
 			length = c.spec.Lease
 		}
-		t := &task{Task: granted, position: grants.Catalog, floors: grants.Floors, arrivedAt: now}
+		t := &task{Task: granted, revision: grants.Catalog, floors: grants.Floors, arrivedAt: now}
 		if !t.hold(ctx, r.opts.Leases, grants.Heartbeat, length) {
 			continue
 		}

@@ -60,7 +60,7 @@ func TestGrantThatCannotStartIsGivenBack(t *testing.T) {
 		w.addSleeper(protocol.Controller{})
 		late := protocol.Lease{Token: protocol.Token{Epoch: 9}, Controller: "c", Key: protocol.Key{Name: "0s/late"}}
 		w.with(func(s *script) { s.reply.Refused = []protocol.Token{late.Token} })
-		w.runner.Accept(w.ctx, protocol.Grants{Heartbeat: 1, Catalog: position, Tasks: []protocol.Task{{Lease: late}, {Lease: late}}})
+		w.runner.Accept(w.ctx, protocol.Grants{Heartbeat: 1, Catalog: revision, Tasks: []protocol.Task{{Lease: late}, {Lease: late}}})
 		w.equal("disowned, refused, and sent twice", []string{"0s/late returned"}, w.takeOutcomes())
 	})
 }

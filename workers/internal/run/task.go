@@ -17,8 +17,8 @@ var returned = protocol.Report{Outcome: protocol.Returned}
 // task is one grant, from its arrival until it is reported.
 type task struct {
 	protocol.Task
-	// position is how far the dispatcher's copy of the catalog had come when it made the grant.
-	position protocol.Position
+	// revision is how far the dispatcher's copy of the catalog had come when it made the grant.
+	revision protocol.CatalogRevision
 	floors   protocol.Floors
 	// arrivedAt is when the grant came or, if it had to wait for a fence, when that wait ended.
 	arrivedAt time.Time
@@ -44,12 +44,12 @@ func (t *task) hold(ctx context.Context, leases *lease.Holder, heartbeat uint64,
 // begin waits until the task may start, and gives the context for the user's code. The journal is
 // nil if the lease was lost first. Otherwise the calling goroutine must close it.
 func (t *task) begin(opts *Options, forKind protocol.Ref) (context.Context, *client.Journal) {
-	opts.Catalog.Reach(t.ctx, t.position)
+	opts.Catalog.Reach(t.ctx, t.revision)
 	if t.held.Confirm(t.ctx) != nil {
 		return t.ctx, nil
 	}
 	return opts.Client.Begin(t.ctx, client.Task{
-		Task: t.Task, Position: t.position, Floors: t.floors, Permit: &t.held, For: forKind, ReadAhead: t.readAhead, ArrivedAt: t.arrivedAt,
+		Task: t.Task, Revision: t.revision, Floors: t.floors, Permit: &t.held, For: forKind, ReadAhead: t.readAhead, ArrivedAt: t.arrivedAt,
 	})
 }
 
