@@ -36,6 +36,8 @@ type Lease struct {
 	provisional bool
 	// heardAt is when the last heartbeat arrived that listed the lease, or that came before its grant.
 	heardAt time.Time
+	// heartbeat is the sequence of that heartbeat.
+	heartbeat uint64
 }
 
 // Settle says that no lease of an earlier leader can still be unknown, so this one stands.
@@ -84,7 +86,7 @@ func (t *Table) Adopt(w *Worker, held protocol.HeldLease) *Lease {
 }
 
 func (t *Table) add(w *Worker, l *Lease) *Lease {
-	l.Worker, l.heardAt = w.ID, w.heardAt
+	l.Worker, l.heardAt, l.heartbeat = w.ID, w.heardAt, w.Heartbeat
 	w.leases[l.Token] = l
 	w.count(l, 1)
 	if l.Routing() {

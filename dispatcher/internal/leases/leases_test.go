@@ -95,11 +95,13 @@ func TestAGrantThatHeartbeatsLeaveOutWasLost(t *testing.T) {
 }
 
 func TestADeathCountsAlthoughTheLastHeartbeatCrossedTheGrant(t *testing.T) {
-	table, w := newWorker()
-	l := table.Grant(w, on("a"), length)
-	hear(table, w, at(0.5))
-	if expiredAt(table, w, 2, true) != 1 || !w.FellSilentWith(l) {
-		t.Error("the key may be what killed the worker, so its lease should expire and count")
+	for _, heard := range []float64{0.5, 1.2} {
+		table, w := newWorker()
+		l := table.Grant(w, on("a"), length)
+		hear(table, w, at(heard))
+		if expiredAt(table, w, 2, true) != 1 || !w.FellSilentWith(l) {
+			t.Errorf("heard at %v s: the key may be what killed the worker, so its lease should expire and count", heard)
+		}
 	}
 }
 

@@ -83,7 +83,8 @@ func (t *Table) Hear(w *Worker, heartbeat *protocol.Heartbeat, now time.Time) bo
 // Renew takes what the worker's last heartbeat says of one of its leases.
 func (w *Worker) Renew(l *Lease, listed protocol.HeldLease) {
 	w.count(l, -1)
-	l.heardAt, l.Age, l.Cancelled, l.Hung = w.heardAt, listed.Age, listed.Cancelled, listed.Hung
+	l.heardAt, l.heartbeat = w.heardAt, w.Heartbeat
+	l.Age, l.Cancelled, l.Hung = listed.Age, listed.Cancelled, listed.Hung
 	w.count(l, 1)
 }
 
@@ -177,8 +178,10 @@ func (w *Worker) Expired(now time.Time) []*Lease {
 
 // FellSilentWith reports whether the worker had a lease when it was last heard, or was given it afterwards.
 // Otherwise its later heartbeats left the lease out, so the grant was lost on its way. The first of them
-// shows nothing, since it may have crossed the grant.
-func (w *Worker) FellSilentWith(l *Lease) bool { return w.heardAt.Sub(l.heardAt) < overdueAfter }
+// shows nothing however late it comes, since it may have crossed the grant. Nor do those right behind it.
+func (w *Worker) FellSilentWith(l *Lease) bool {
+	return w.Heartbeat <= l.heartbeat+1 || w.heardAt.Sub(l.heardAt) < overdueAfter
+}
 
 func (w *Worker) leasesWhere(match func(*Lease) bool) (found []*Lease) {
 	for _, l := range w.leases {
