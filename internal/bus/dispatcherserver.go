@@ -88,10 +88,13 @@ func (s *DispatcherServer) Turn(ctx context.Context, calls <-chan func(), alarm 
 	case <-ctx.Done():
 		return false
 	}
+	// The requests are counted first, so that the turn includes the events that came before them. The event
+	// of a key's own write would otherwise run it once more than it needs.
+	requests := len(s.requests)
 	for range min(len(s.feed), eventsPerTurn) {
 		s.handleFeed(<-s.feed)
 	}
-	for range len(s.requests) {
+	for range requests {
 		s.handleRequest(<-s.requests)
 	}
 	return true
