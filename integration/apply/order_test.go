@@ -2,9 +2,12 @@ package apply_test
 
 import (
 	"fmt"
+	"net/http"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -40,6 +43,39 @@ func TestEveryOrderGivesTheSameEndState(t *testing.T) {
 	}
 }
 
+// The API server would accept an earlier write, under the old schema or without the defaults.
+func TestObjectsWaitUntilANewSchemaOrNewDefaultsAreInUse(t *testing.T) {
+	for resource, text := range map[string]func(*scene) string{
+		"widgets": func(s *scene) string { return s.input("widget", "crd-size-colour") },
+		"pods":    func(s *scene) string { return join(s.input("pod-before-account"), limits) },
+	} {
+		t.Run(resource, func(t *testing.T) {
+			s := newScene(t)
+			s.succeeds(s.input("crd-size"))
+			var shapedAt atomic.Pointer[time.Time]
+			var waited atomic.Bool
+			proxy := testbed.NewAPIProxy(t, s.Access)
+			proxy.Intercept(func(w http.ResponseWriter, r *http.Request, next http.Handler) {
+				switch {
+				case r.Method == http.MethodGet:
+				case strings.Contains(r.URL.Path, "/customresourcedefinitions/"), strings.Contains(r.URL.Path, "/limitranges/"):
+					shapedAt.Store(new(time.Now()))
+				case strings.Contains(r.URL.Path, "/"+resource+"/"):
+					if at := shapedAt.Load(); at == nil || time.Since(*at) < 2*time.Second {
+						t.Errorf("%s was written too early", r.URL.Path)
+					}
+					waited.Store(true)
+				}
+				next.ServeHTTP(w, r)
+			})
+			testbed.CrdbusCLI(t, proxy.Access).With(text(s)).Succeeds(t, s.applyArgs(nil)...)
+			if !waited.Load() {
+				t.Errorf("no %s were written", resource)
+			}
+		})
+	}
+}
+
 func TestObjectWaitsForItsWebhook(t *testing.T) {
 	s := newScene(t)
 	// This one also guards the scene's ConfigMaps, which cannot be deferred.
@@ -54,7 +90,7 @@ func TestObjectWaitsForItsWebhook(t *testing.T) {
 	})
 
 	testbed.Mentions(t, s.succeeds(manifests(t, s.widget("one", 2), s.widget("two", 2))), "/one deferred: waits for a webhook", "/two deferred")
-	testbed.Mentions(t, s.crdbus.With(configMap).Fails(t, s.applyArgs([]string{"--timeout=3s"})...), "failed calling webhook", "--timeout")
+	testbed.Mentions(t, s.crdbus.With(configMap).Fails(t, s.applyArgs([]string{"--timeout=6s"})...), "failed calling webhook", "--timeout")
 	retrying := s.start(configMap, "configmap/settings retrying")
 
 	t.Log("a submission that mends the webhook is not held up by it")
@@ -80,7 +116,7 @@ func TestNothingIsCalledAppliedThatIsAboutToVanish(t *testing.T) {
 			testbed.Must(t, s.Client.Delete(t.Context(), doom(s)))
 
 			for _, mode := range []string{"server", "none"} {
-				stdout, stderr, err := s.crdbus.With(text).Run(s.applyArgs([]string{"--timeout=3s", "--dry-run=" + mode})...)
+				stdout, stderr, err := s.crdbus.With(text).Run(s.applyArgs([]string{"--timeout=6s", "--dry-run=" + mode})...)
 				if err == nil || strings.Contains(stdout, "/one applied") || !strings.Contains(stderr, "being deleted") {
 					t.Fatalf("--dry-run=%s gave %v:\n%s%s", mode, err, stdout, stderr)
 				}

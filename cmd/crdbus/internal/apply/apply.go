@@ -84,6 +84,7 @@ type Applier struct {
 	containers *containers
 	wrappers   *wrappers
 	plan       *plan
+	shaping    shaping
 	// pendingCRDs holds the kinds whose CRD is in the submission, and has not been applied yet.
 	pendingCRDs map[schema.GroupKind]bool
 	// slowWebhooks holds the kinds whose webhook did not answer, so that their other objects are deferred at once.
@@ -116,7 +117,7 @@ func New(options Options) (*Applier, error) {
 	return &Applier{
 		options: options, kube: kube, extensions: extensions, dynamic: dynamicClient,
 		kinds: newKinds(kube.Discovery()), containers: newContainers(metadataClient), wrappers: newWrappers(kube, dynamicClient),
-		plan: newPlan(), pendingCRDs: map[schema.GroupKind]bool{}, slowWebhooks: map[schema.GroupKind]error{},
+		plan: newPlan(), shaping: shaping{}, pendingCRDs: map[schema.GroupKind]bool{}, slowWebhooks: map[schema.GroupKind]error{},
 	}, nil
 }
 

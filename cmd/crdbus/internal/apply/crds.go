@@ -38,6 +38,8 @@ func (a *Applier) applyCRD(ctx context.Context, object manifest.Object) (Result,
 		if err := a.planCRD(written.CustomResourceDefinition); err != nil {
 			return Result{}, err
 		}
+	} else if written.Changed && written.Generation > 1 {
+		a.shaping.changed(definedKind(object))
 	}
 	return Result{Object: object, Action: Applied, Warnings: written.Warnings}, nil
 }

@@ -27,15 +27,19 @@ var (
 	clusterRoleKind    = schema.GroupKind{Group: rbacv1.GroupName, Kind: "ClusterRole"}
 	priorityClassKind  = schema.GroupKind{Group: "scheduling.k8s.io", Kind: "PriorityClass"}
 	runtimeClassKind   = schema.GroupKind{Group: "node.k8s.io", Kind: "RuntimeClass"}
+	storageClassKind   = schema.GroupKind{Group: "storage.k8s.io", Kind: "StorageClass"}
+	ingressClassKind   = schema.GroupKind{Group: "networking.k8s.io", Kind: "IngressClass"}
+	ingressKind        = schema.GroupKind{Group: "networking.k8s.io", Kind: "Ingress"}
+	limitRangeKind     = schema.GroupKind{Kind: "LimitRange"}
+	volumeClaimKind    = schema.GroupKind{Kind: "PersistentVolumeClaim"}
 )
 
 // foundations are the kinds that other objects need, or take defaults from, in the order of writing.
 var foundations = []schema.GroupKind{
 	namespaceKind, serverside.CRDKind, serviceAccountKind, roleKind, clusterRoleKind,
 	{Group: rbacv1.GroupName, Kind: "RoleBinding"}, {Group: rbacv1.GroupName, Kind: "ClusterRoleBinding"},
-	priorityClassKind, runtimeClassKind, {Group: "storage.k8s.io", Kind: "StorageClass"},
-	{Group: "networking.k8s.io", Kind: "IngressClass"}, {Group: "networking.k8s.io", Kind: "NetworkPolicy"},
-	{Kind: "LimitRange"}, {Kind: "Secret"}, {Kind: "ConfigMap"}, {Kind: "PersistentVolume"}, {Kind: "PersistentVolumeClaim"}, {Kind: "Service"},
+	priorityClassKind, runtimeClassKind, storageClassKind, ingressClassKind, {Group: "networking.k8s.io", Kind: "NetworkPolicy"},
+	limitRangeKind, {Kind: "Secret"}, {Kind: "ConfigMap"}, {Kind: "PersistentVolume"}, volumeClaimKind, {Kind: "Service"},
 }
 
 // isGate reports whether objects of the kind can refuse others. Gates are written last: they take

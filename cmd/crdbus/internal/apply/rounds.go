@@ -110,6 +110,7 @@ func (r *rounds) round(ctx context.Context, tasks []*task, due func(*task) bool)
 			left = append(left, t)
 			continue
 		}
+		a.shaping.await(ctx, kindOf(t.Object))
 		t.triedAt = time.Now()
 		result, err := a.attempt(ctx, t.Object)
 		if err == nil && isCRD {
@@ -139,6 +140,7 @@ func (r *rounds) settle(ctx context.Context, t *task, result Result, err error) 
 		r.settledAt = time.Now()
 	default:
 		r.settledAt = time.Now().Add(cacheLag)
+		r.applier.shaping.changed(takeDefaultsFrom[kindOf(t.Object)]...)
 	}
 	return true
 }
