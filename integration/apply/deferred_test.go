@@ -102,10 +102,10 @@ func TestRejectionIsVisibleAndNotRetriedInALoop(t *testing.T) {
 	testbed.Mentions(t, s.waitFor("large", wrapper.Rejected, "Invalid"), "spec.size", "10")
 	testbed.Mentions(t, s.waitFor("misspelt", wrapper.Rejected, "Invalid"), "sise")
 
-	// The CRD's own settling may cause a further try or two; a back-off would make five each.
+	// Each refusal is confirmed, and the CRD's own settling may cause a further try each. A back-off would make five each.
 	before := s.countApplies()
 	time.Sleep(3 * time.Second)
-	if after := s.countApplies(); before < 2 || after > before+2 {
+	if after := s.countApplies(); before < 2 || after > before+4 {
 		t.Fatalf("the API server counted %d applies, and three seconds later %d", before, after)
 	}
 

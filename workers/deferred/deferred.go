@@ -8,7 +8,7 @@
 //
 // The object is created once, however often the work is repeated. Deleting the wrapper removes the
 // object only if that wrapper created it and was not told to keep it. An object that the API server
-// finds invalid is tried again when the wrapper or the CRD changes, not in a loop.
+// finds invalid is tried once more, and then when the wrapper or the CRD changes, not in a loop.
 package deferred
 
 import (
@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/util/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/event"
 	"sigs.k8s.io/controller-runtime/pkg/predicate"
@@ -48,7 +49,7 @@ func Add(w *workers.Worker) error {
 		Concurrency(concurrency).
 		Backoff(100*time.Millisecond, maxBackoff).
 		ResyncEvery(resyncPeriod).
-		Complete(&reconciler{worker: w, identities: identities})
+		Complete(&reconciler{worker: w, identities: identities, refusals: refusals{firstAt: cache.NewExpiring()}})
 }
 
 // edited ignores status, or a rejection whose wording varies would wake its own wrapper for ever.
@@ -63,6 +64,7 @@ func edited(e event.UpdateEvent) bool {
 type reconciler struct {
 	worker     *workers.Worker
 	identities *identities
+	refusals   refusals
 }
 
 // pass is one reconcile of one wrapper.
@@ -84,10 +86,14 @@ func (r *reconciler) Reconcile(ctx context.Context, request reconcile.Request) (
 	}
 
 	var result outcome
+	began := time.Now()
 	if p.d.DeletionTimestamp != nil {
 		result = p.finalize(ctx)
 	} else {
 		result = p.converge(ctx)
+	}
+	if result.reason == reasonInvalid {
+		result.again = r.refusals.confirmAfter(p.d.UID, began)
 	}
 	if result.condition != "" {
 		if err := p.report(ctx, result); err != nil {

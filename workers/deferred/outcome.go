@@ -21,6 +21,7 @@ import (
 
 const (
 	reasonRetrying  = "Retrying"
+	reasonInvalid   = "Invalid"
 	maxMessageBytes = 4096
 	// pollPeriod is for the waits that no event ends.
 	pollPeriod = 10 * time.Second
@@ -104,7 +105,7 @@ func explain(err error) outcome {
 	case serverside.IsFieldConflict(err):
 		return rejected("Conflict", "the object exists, and this wrapper did not create it: "+text)
 	case serverside.IsInvalid(err):
-		return rejected("Invalid", text)
+		return rejected(reasonInvalid, text)
 	}
 	return waiting(reasonRetrying, text).retrying(err)
 }
