@@ -73,6 +73,12 @@ func FreePort(t T) int {
 	return port
 }
 
+// awaitFree waits for the port of a server that has stopped.
+func awaitFree(t T, address string) {
+	t.Helper()
+	Eventually(t, func() error { return process.CheckFree(address) })
+}
+
 // FreeAddress is FreePort as host:port.
 func FreeAddress(t T) string {
 	t.Helper()

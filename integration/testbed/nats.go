@@ -52,6 +52,7 @@ func (n *NATS) Start(t T) {
 	if n.server != nil {
 		return
 	}
+	awaitFree(t, n.Address)
 	s, err := server.NewServer(n.options.Clone())
 	Must(t, err)
 	n.server = s

@@ -55,6 +55,7 @@ func (p *TCPProxy) Restore(t T) {
 	if p.cut != nil {
 		return
 	}
+	awaitFree(t, p.Address)
 	listener, err := net.Listen("tcp", p.Address)
 	Must(t, err)
 	ctx, cancel := context.WithCancel(context.Background())

@@ -5,6 +5,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -16,14 +17,20 @@ import (
 	"github.com/crdbus/crdbus/internal/protocol"
 )
 
-func freeRoutes(t *testing.T, count int) []string {
+var routesTried atomic.Int32
+
+// freeRoutes gives ports below the ephemeral range, so that no other socket takes one before its node does.
+func freeRoutes(t *testing.T, count int) (routes []string) {
 	t.Helper()
-	routes := make([]string, count)
-	for i := range routes {
-		listener, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
+	for tries := 0; len(routes) < count; tries++ {
+		route := fmt.Sprint("127.0.0.1:", 10000+(os.Getpid()*50+int(routesTried.Add(1)))%2000)
+		listener, err := new(net.ListenConfig).Listen(t.Context(), "tcp", route)
+		if err != nil && tries < 100 {
+			continue
+		}
 		noError(t, err)
-		defer listener.Close()
-		routes[i] = listener.Addr().String()
+		noError(t, listener.Close())
+		routes = append(routes, route)
 	}
 	return routes
 }
