@@ -53,7 +53,7 @@ func TestApplyDefersWhatItCannotApply(t *testing.T) {
 		t.Fatalf("without -R, got %q", out)
 	}
 	testbed.Mentions(t, s.crdbus.Succeeds(t, "apply", "-R", "-f", dir, "-n", s.namespace), "configmap/settings applied", deferred)
-	testbed.Mentions(t, s.crdbus.Fails(t, "apply", "-R", "-f", dir, "-n", s.namespace, "--wait", "--timeout=2s"), "--timeout", "still deferred")
+	testbed.Mentions(t, s.crdbus.Fails(t, "apply", "-R", "-f", dir, "-n", s.namespace, "--wait", "--timeout=6s"), "--timeout", "still deferred")
 
 	waiting := s.start(configMap, deferred, "-R", "-f", dir, "--wait")
 	s.Install(t, s.crd)

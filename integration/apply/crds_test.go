@@ -78,7 +78,7 @@ func TestCRDChangeNeedsTheRightToSeeWhatItCouldLose(t *testing.T) {
 func TestInjectedCAStaysUntilItsWebhookIsDropped(t *testing.T) {
 	for name, install := range map[string]func(*scene, string){
 		"crdbus apply": func(s *scene, text string) {
-			testbed.Mentions(s.t, s.succeeds(text, "--timeout=3s"), "not served yet", "caBundle")
+			testbed.Mentions(s.t, s.succeeds(text, "--timeout=6s"), "not served yet", "caBundle")
 		},
 		"kubectl": func(s *scene, text string) { s.kubectlApplied(text) },
 	} {

@@ -1,13 +1,17 @@
 package apply_test
 
 import (
+	"errors"
 	"flag"
 	"fmt"
 	"slices"
 	"testing"
 	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/crdbus/crdbus/integration/testbed"
 	"github.com/crdbus/crdbus/internal/wrapper"
@@ -116,6 +120,14 @@ func TestCollectorReleasesWhatTheSubmitterNoLongerCan(t *testing.T) {
 	s.submit(s.wrap("w", s.widget("one", 1), "serviceAccountName", "installer"))
 	s.waitFor("w", wrapper.Applied, "Created")
 	testbed.Must(t, s.Client.Delete(t.Context(), binding))
+	installer, err := client.New(s.ServiceAccount(t, s.namespace, "installer").Config, client.Options{})
+	testbed.Must(t, err)
+	testbed.Eventually(t, func() error {
+		if err := installer.Patch(t.Context(), s.widget("one", 1), client.RawPatch(types.MergePatchType, []byte("{}"))); !apierrors.IsForbidden(err) {
+			return errors.Join(errors.New("the installer has yet to lose its right"), err)
+		}
+		return nil
+	})
 	s.submit(s.wrap("w", s.widget("one", 2), "serviceAccountName", "installer"))
 	s.waitFor("w", wrapper.Rejected, "Forbidden")
 

@@ -275,6 +275,7 @@ func serverSideUndeclaredChild(f *fixture) {
 	f.expect(a, `spec: {v: 2}`)
 	f.checkpoint()
 	if !f.engine.peer {
+		f.awaitUndeclaredKinds()
 		f.expectRest()
 	}
 }

@@ -260,6 +260,19 @@ func (f *fixture) expectRest() {
 	}
 }
 
+// awaitUndeclaredKinds waits for the watcher to list them. Until then each sync asks the API server for such a child.
+func (f *fixture) awaitUndeclaredKinds() {
+	f.Helper()
+	testbed.Eventually(f, func() error {
+		before := len(f.requests())
+		f.sync()
+		if requests := f.requests()[before:]; len(requests) > 0 {
+			return fmt.Errorf("syncs still make requests: %q", requests)
+		}
+		return nil
+	})
+}
+
 func encode(value any) string {
 	encoded, _ := json.Marshal(value) // it was decoded from JSON
 	return string(encoded)

@@ -109,7 +109,7 @@ func TestAnUnavailableKindIsNeverShownAsEmpty(t *testing.T) {
 	unserved := f.lates().WithVersion("v2")
 	unserved.Spec.Versions[0].Served = false
 	cluster.Install(t, unserved)
-	f.expectEvent(f.controller, "WaitingForKind", lateKind)
+	f.expectEvent(f.controller, "WaitingForKind", lateKind+" (version v1 is not served")
 	f.remove(f.parent)
 	f.expectEvent(f.parent, "WaitingForKind", lateKind)
 	if calls := f.callsTo("finalize"); len(calls) > 0 {
@@ -130,7 +130,7 @@ func TestFinalizationGoesOnWhenAnUnavailableKindIsRemoved(t *testing.T) {
 	unserved := f.lates().WithVersion("v2")
 	unserved.Spec.Versions[0].Served = false
 	cluster.Install(t, unserved)
-	f.expectEvent(f.controller, "WaitingForKind", lateKind)
+	f.expectEvent(f.controller, "WaitingForKind", lateKind+" (version v1 is not served")
 	f.remove(f.parent)
 	f.expectEvent(f.parent, "WaitingForKind", lateKind)
 	cluster.Uninstall(t, unserved)

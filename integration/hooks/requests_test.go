@@ -50,15 +50,7 @@ func TestChildrenThatCannotBeObservedAreNotCreatedAgainAndAgain(t *testing.T) {
 	f.composite(``)
 	f.setParent(`sync: {children: [{$PART, metadata: {name: taken}}, {` + configMap + `, metadata: {name: undeclared}}]}`)
 	undeclared := f.expect(f.ref(configMap, "undeclared"), "")
-	// Until the watcher has listed the undeclared kind, each sync asks the API server for that child.
-	testbed.Eventually(t, func() error {
-		before := len(f.requests())
-		f.sync()
-		if requests := f.requests()[before:]; len(requests) > 0 {
-			return fmt.Errorf("syncs still make requests: %q", requests)
-		}
-		return nil
-	})
+	f.awaitUndeclaredKinds()
 	f.expectRest()
 	f.expectUntouched(taken)
 	for _, o := range []*unstructured.Unstructured{taken, undeclared} {

@@ -21,7 +21,7 @@ import (
 const leaseName = "under-test"
 
 // short makes a Lease run out sooner than the default does.
-var short = election.Durations{LeaseDuration: 5 * time.Second, RenewDeadline: 3 * time.Second, RetryPeriod: time.Second}
+var short = election.Durations{LeaseDuration: 8 * time.Second, RenewDeadline: 6 * time.Second, RetryPeriod: time.Second}
 
 // candidate leads until it is told to stop, and passes on each term that it wins.
 type candidate struct {
@@ -84,7 +84,7 @@ func TestAStandbyFollowsALeaderThatStops(t *testing.T) {
 	second.awaitReady(t)
 
 	cluster.Patch(t, leaseIn(namespace), `{"metadata":{"labels":{"edited":"by-someone"}}}`)
-	testbed.Consistently(t, 6*time.Second, func() error {
+	testbed.Consistently(t, short.LeaseDuration+time.Second, func() error {
 		if !term.Valid() || len(second.terms) > 0 {
 			return errors.New("the term did not outlast the Lease's duration")
 		}

@@ -59,7 +59,13 @@ func TestControllerStartsOnceAfterItsSecondCRD(t *testing.T) {
 				bystander.waitNames(name)
 			}
 			install := map[string]func(){
-				"widgets": func() { f.cluster.Install(t, f.widgets); f.applyWidgets("one") },
+				"widgets": func() {
+					f.cluster.Install(t, f.widgets)
+					if first == "gadgets" {
+						f.waitResynced("widgets") // Or both the resync and its own event may wake the widget.
+					}
+					f.applyWidgets("one")
+				},
 				"gadgets": func() { f.cluster.Install(t, gadgets) },
 			}
 			bystanderWorks("before")

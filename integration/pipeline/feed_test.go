@@ -62,9 +62,13 @@ func TestPlainClientReplaysOneKind(t *testing.T) {
 	f := newFixture(t)
 	gadgets := testbed.NewCRDIn(f.widgets.Spec.Group, "Gadget")
 	f.Start(t)
+	js := f.plainClient()
+	testbed.Eventually(t, func() error {
+		_, err := js.Stream(t.Context(), "CRDBUS_EVENTS")
+		return err
+	})
 	r := f.run(controller{declare: func(b *workers.Builder) { b.Owns(gadgets.Empty()) }})
 	f.waitKind("widgets", "widgets", protocol.Absent, protocol.ReasonNotInstalled)
-	js := f.plainClient()
 	waitFeed := func(want ...string) {
 		t.Helper()
 		testbed.Eventually(t, func() error {

@@ -4,6 +4,7 @@ package pipeline_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -131,6 +132,21 @@ func (f *fixture) waitKind(controller, resource string, state protocol.State, re
 		})
 	})
 	return record
+}
+
+// waitResynced waits until the resync of a controller's For kind has ended.
+func (f *fixture) waitResynced(controller string) {
+	f.t.Helper()
+	testbed.Eventually(f.t, func() error {
+		stored, err := f.Bus.LoadCheckpoints(f.t.Context())
+		for _, checkpoint := range stored.Checkpoints {
+			if checkpoint.Controller == controller && len(checkpoint.Sources) > 0 &&
+				!slices.ContainsFunc(checkpoint.Sources, func(p protocol.SourcePosition) bool { return p.Version == 0 || p.Resync }) {
+				return nil
+			}
+		}
+		return errors.Join(errors.New("no checkpoint shows the end of the resync"), err)
+	})
 }
 
 // waitKeys waits until a running controller's keys are exactly these.

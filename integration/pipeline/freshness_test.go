@@ -154,6 +154,10 @@ func TestReconcileReadsEveryKindOfWriteThroughALaggingWatch(t *testing.T) {
 		},
 	})
 
+	for _, resource := range []string{"configmaps", "pods", "services"} {
+		f.waitKind("widgets", resource, protocol.Established, "")
+	}
+
 	// A write of unknown outcome sends later reads to the API server, so those writes come last.
 	for _, live := range []bool{false, true} {
 		for name, w := range writes {

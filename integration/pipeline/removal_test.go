@@ -53,6 +53,9 @@ func TestDeletedCRDLeavesNoRequestsLogsOrGoroutines(t *testing.T) {
 		if open := proxy.OpenWatches("/widgets"); len(open) > 0 {
 			return fmt.Errorf("%d watches of the kind are open", len(open))
 		}
+		if log := f.Log.String(); strings.LastIndex(log, f.widgets.Name+" (NotInstalled)") < strings.LastIndex(log, "its kinds are established") {
+			return errors.New("the worker has yet to name the missing kind")
+		}
 		return nil
 	})
 	staysAt(t, "log lines and requests about the kind", func() int {

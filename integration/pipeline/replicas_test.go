@@ -243,6 +243,7 @@ func TestWatchesDoNotGrowWithWorkers(t *testing.T) {
 			}
 			return nil
 		})
+		f.waitKind("widgets", "gadgets", protocol.Established, "")
 		for _, watch := range proxy.OpenWatches("") {
 			// This cluster lacks crdbus's own CRDs, so a watch of those is open only until it is refused.
 			if !strings.Contains(watch.Path, "/crdbus.dev/") {

@@ -2,6 +2,7 @@ package sdk
 
 import (
 	"context"
+	"slices"
 	"testing"
 
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
@@ -78,6 +79,8 @@ func TestAKeyGoesOnlyToABuildThatClaimsIt(t *testing.T) {
 		for _, name := range []string{"edited", "owner", "woken"} {
 			r.awaitField(widgets[name], "metadata.finalizers", "")
 		}
-		r.awaitOnly(oldKeys, "shared", "edited", "owner", "woken")
+		// The last event of the deleted widget may be routed only now, and then goes to the old build too.
+		r.await(oldKeys, "edited", "owner", "woken")
+		r.must(same([]string{"edited", "owner", "shared", "woken"}, slices.DeleteFunc(oldKeys.distinct(), func(key string) bool { return key == "deleted" })))
 	})
 }

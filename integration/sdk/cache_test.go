@@ -8,6 +8,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/nats-io/nats.go"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
@@ -126,13 +127,15 @@ func TestRepeatedReadsComeFromMemoryAndStillSeeChanges(t *testing.T) {
 	polling, finished := make(chan struct{}), make(chan error, 1)
 	work := func(ctx context.Context) (err error) {
 		survey := func() (string, error) { return r.survey(ctx, w.Client(), client.MatchingFields{"colour": "red"}) }
+		began := time.Now()
 		for i := 0; i < surveys && err == nil; i++ {
 			_, err = survey()
 		}
 		if err != nil {
 			return err
 		}
-		if made := requests.Load(); made > surveys {
+		// The cache asks the watcher again every 50 ms.
+		if made := requests.Load(); made > surveys+int64(time.Since(began)/(50*time.Millisecond)) {
 			return fmt.Errorf("%d surveys of eight reads each made %d requests", surveys, made)
 		}
 		if err := w.Client().Patch(ctx, r.gadgets.Object(r.namespace, "g0", nil), mergePatch(`{"metadata":{"labels":{"colour":"own"}}}`)); err != nil {

@@ -15,6 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/fields"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/crdbus/crdbus/integration/testbed"
 	"github.com/crdbus/crdbus/integration/testbed/bulk"
 	"github.com/crdbus/crdbus/workers"
 )
@@ -120,13 +121,15 @@ func TestListsThatRunAtOnceShareTheBuildingOfAnIndex(t *testing.T) {
 	r.cluster.Install(t, r.widgets, r.gadgets)
 	r.Start(t)
 	var calls atomic.Int64
-	w := r.worker()
+	proxy := testbed.NewAPIProxy(t, r.cluster.Access)
+	w := r.As(proxy.Access).NewWorker(t)
 	r.must(w.IndexField(r.gadgets.Empty(), "tags", func(gadget client.Object) []string {
 		calls.Add(1)
 		return tagsOf(gadget)
 	}))
 	r.must(w.Controller("widgets").For(r.widgets.Empty()).Reads(r.gadgets.Empty()).Complete(&journal{}))
 	r.run(w, "widgets")
+	r.awaitWatcher(proxy, "/gadgets", func() error { return w.Client().Get(t.Context(), r.key("g000"), r.gadgets.Empty()) })
 
 	var running sync.WaitGroup
 	for i := range lists {

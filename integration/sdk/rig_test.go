@@ -113,6 +113,17 @@ func (r *rig) awaitStatus(controller, what string, holds func(protocol.Controlle
 	})
 }
 
+// awaitWatcher repeats a read until it makes no request whose path has part. A worker's catalog may be a
+// moment behind the dispatcher's, and then the API server answers.
+func (r *rig) awaitWatcher(proxy *testbed.APIProxy, part string, read func() error) {
+	r.t.Helper()
+	r.eventually(func() error {
+		before := len(proxy.Requests(part))
+		r.must(read())
+		return same(before, len(proxy.Requests(part)))
+	})
+}
+
 func (r *rig) awaitWorkers(controller string, count int) {
 	r.t.Helper()
 	r.awaitStatus(controller, fmt.Sprint("on ", count, " workers"), func(s protocol.ControllerStatus) bool { return s.Workers == count })

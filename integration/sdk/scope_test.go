@@ -68,6 +68,8 @@ func TestSelectorsConfineKeysAndReads(t *testing.T) {
 	}
 	put("in-b", "b")
 	put("in-a", "a")
+	r.await(a, "in-a")
+	r.await(b, "in-b")
 	r.put(r.gadgets, "hidden", "target", "never")
 	r.put(r.gadgets, "to-b", "target", "in-b")
 	r.put(r.gadgets, "to-none", "target", "no-such-object")

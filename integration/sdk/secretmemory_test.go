@@ -121,6 +121,9 @@ func TestAPagedListOfSecretsFetchesEachOnce(t *testing.T) {
 	w, proxy := r.proxiedWorker(r.cluster.Access)
 	r.must(w.Controller("c").For(r.widgets.Empty()).Reads(&corev1.Secret{}).Complete(&journal{}))
 	r.run(w, "i/c")
+	outlines := &metav1.PartialObjectMetadataList{TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "SecretList"}}
+	r.awaitWatcher(proxy, "/secrets", func() error { return w.Client().List(t.Context(), outlines, workers.SecretOutlines{}) })
+	before := len(proxy.Requests("/secrets"))
 	var list corev1.SecretList
 	for more := true; more; more = list.Continue != "" {
 		r.must(w.Client().List(t.Context(), &list, client.Limit(12), client.Continue(list.Continue)))
@@ -129,7 +132,7 @@ func TestAPagedListOfSecretsFetchesEachOnce(t *testing.T) {
 		}
 	}
 	r.must(same(want, got))
-	r.must(same(1, len(proxy.Requests("/secrets"))))
+	r.must(same(before+1, len(proxy.Requests("/secrets"))))
 }
 
 // The watcher still has the old label, so the first List finds an outline for which the API server gives no body.

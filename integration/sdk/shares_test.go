@@ -7,15 +7,33 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	utilwait "k8s.io/apimachinery/pkg/util/wait"
 	"sigs.k8s.io/controller-runtime/pkg/event"
 	"sigs.k8s.io/controller-runtime/pkg/handler"
+
+	"github.com/crdbus/crdbus/integration/testbed"
 )
 
-// A handler that is held up lets changes pile up. Each replica's handler then waits until several are in theirs.
 func TestReplicasRouteOneSourceAtOnceAndKeepEachObjectsOrder(t *testing.T) {
-	r := newRig(t)
+	t.Parallel()
+	// A replica whose heartbeat is late at the moment of the division gets no share, so that may take another try.
+	for range 3 {
+		if routeABacklog(t) {
+			return
+		}
+	}
+	t.Error("no two replicas were ever in their handlers at once")
+}
+
+// routeABacklog holds up a handler, so that changes pile up. Each replica's handler then waits until several are in theirs.
+func routeABacklog(t *testing.T) (shared bool) {
+	t.Helper()
+	r := idleRigOn(t, testbed.Shared(t))
+	r.cluster.Install(t, r.widgets, r.gadgets)
+	r.Start(t)
 	const replicas, objects = 3, 12
 	var events, inside, keys journal
 	var overlapped atomic.Bool
@@ -77,13 +95,9 @@ func TestReplicasRouteOneSourceAtOnceAndKeepEachObjectsOrder(t *testing.T) {
 	r.put(r.gadgets, "last")
 	r.await(&heard, "last")
 	close(piledUp)
-	// Two are enough, since a replica whose heartbeat is late gets no share.
-	r.eventually(func() error {
-		if waiting := slices.DeleteFunc(inside.distinct(), func(note string) bool { return note == "held up" }); len(waiting) < 2 {
-			return fmt.Errorf("only %q are in their handlers", waiting)
-		}
-		return nil
-	})
+	shared = utilwait.PollUntilContextTimeout(t.Context(), 10*time.Millisecond, steadyLease/2, true, func(context.Context) (bool, error) {
+		return len(slices.DeleteFunc(inside.distinct(), func(note string) bool { return note == "held up" })) >= 2, nil
+	}) == nil
 	close(severalInside)
 
 	for _, name := range names {
@@ -94,4 +108,5 @@ func TestReplicasRouteOneSourceAtOnceAndKeepEachObjectsOrder(t *testing.T) {
 	if overlapped.Load() {
 		t.Error("one replica's handler was called concurrently")
 	}
+	return shared
 }

@@ -26,6 +26,7 @@ func TestResyncEveryRepeatsUnchangedObjects(t *testing.T) {
 	r.must(w.Controller("plain").For(r.widgets.Empty()).Lease(steadyLease).Complete(&plain))
 	r.put(r.widgets, "one")
 	r.run(w)
+	r.await(&plain, "one")
 	r.awaitCount(&periodic, "one", 5)
 	r.must(same([]string{"one"}, plain.all()))
 }

@@ -2,6 +2,8 @@ package sdk
 
 import (
 	"context"
+	"errors"
+	"slices"
 	"strings"
 	"testing"
 
@@ -49,6 +51,10 @@ func TestWokenKeySurvivesAChangeOfDispatcher(t *testing.T) {
 	outsider := r.worker()
 	r.run(outsider)
 	r.must(outsider.Wake(t.Context(), "widgets", r.key("no-such-object")))
+	r.eventually(func() error {
+		held, err := r.Bus.LoadHeld(t.Context())
+		return errors.Join(err, same(true, slices.ContainsFunc(held.Keys, func(k protocol.KeyRecord) bool { return k.Key.Name == "no-such-object" })))
+	})
 	dispatcher.Stop()
 	r.StartDispatcher(t)
 	start()

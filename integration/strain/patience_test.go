@@ -134,20 +134,27 @@ func TestAPausedWorkerKeepsItsKeysAndGetsNoMore(t *testing.T) {
 
 func TestAnOutageOfNATSCancelsNoReconcileThatHasRunForLong(t *testing.T) {
 	f := newFixture(t, 0)
+	route := testbed.NewTCPProxy(t, f.NATS.Address)
+	f = f.on(f.Via(route))
 	f.Start(t)
 	f.runOperator(operator{Routed: true})
 	f.runOperator(operator{Routed: true})
 	f.holdLong()
 	time.Sleep(protocol.Patience)
 
-	f.withoutNATSFor(longestOutage)
+	// NATS restarts behind the cut, so that a slow start does not lengthen the outage.
+	route.Cut()
+	over := time.After(longestOutage)
+	f.NATS.Restart(t)
+	<-over
+	route.Restore(t)
 	f.awaitDone(f.edit("after", doWrite))
 	f.finishLong()
 }
 
 func TestAnOutageOfNATSCancelsNoReconcileThatOnlyWaitsToWrite(t *testing.T) {
-	// At this age a running reconcile is cancelled halfway through the outage, well after its lease has lapsed.
-	const age, lapse = 6 * time.Second, 2 * time.Second
+	// At this age a running reconcile is cancelled before the outage ends, and well after its lease has lapsed.
+	const age, lapse = 8 * time.Second, 2 * time.Second
 	f := newFixture(t, 0)
 	f.Start(t)
 	f.runOperator(operator{Routed: true})
@@ -177,7 +184,7 @@ func TestAWorkerThatIsCutOffCancelsBeforeItsKeyRunsElsewhere(t *testing.T) {
 	f.awaitStarted(f.edit("a", doHold))
 	f.runOperator(operator{Name: "other"})
 	f.awaitWorkers(2)
-	time.Sleep(longestPause) // The margin is a tenth of the reconcile's age, and must outlast a busy machine's delays.
+	time.Sleep(protocol.Patience) // The margin is a tenth of the reconcile's age, and must outlast a busy machine's delays.
 
 	proxy.Cut()
 	entries := f.awaitEntries(3, "started or ended", func(entry) bool { return true })

@@ -353,11 +353,14 @@ func TestAPeriodicResyncLeavesUnrelatedObjectsAlone(t *testing.T) {
 	})))
 	f.RunWorker(t, w)
 	f.awaitIdle(1)
+	testbed.Eventually(t, func() error {
+		return wantCount("parts presented", min(int(presented.Load()), 2*unrelated), 2*unrelated)
+	})
 	f.awaitCheckpoint(0)
 	before, runs := presented.Load(), len(f.starts())
 
 	f.awaitIdle(runs + 3)
-	if before < 2*unrelated || presented.Load() != before {
+	if presented.Load() != before {
 		t.Errorf("the parts were presented %d times at the start, and %d times in three periods", before, presented.Load()-before)
 	}
 }

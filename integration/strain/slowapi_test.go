@@ -51,9 +51,8 @@ func TestATroubledAPIServerChangesNoLeader(t *testing.T) {
 			hold(6 * time.Second)
 		},
 		"a stall of 8 s": func(_ *testing.T, proxy *testbed.APIProxy, hold func(time.Duration)) {
-			release := proxy.Stall()
+			time.AfterFunc(8*time.Second, proxy.Stall())
 			hold(8 * time.Second)
-			release()
 			hold(quietPeriod)
 		},
 		"a renewal gets 429 with Retry-After 4": func(t *testing.T, proxy *testbed.APIProxy, hold func(time.Duration)) {

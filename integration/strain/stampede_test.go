@@ -104,6 +104,8 @@ func TestListsOutlastAnOutageOfNATS(t *testing.T) {
 	r.run()
 
 	testbed.Eventually(t, func() error { return wantCount("started reconciles", len(started), 1) })
+	// At this age the reconcile has time to reach its List. One that did not wait would still be cancelled in the outage.
+	time.Sleep(5 * time.Second)
 	f.NATS.Stop()
 	close(stopped)
 	time.Sleep(10 * time.Second)
