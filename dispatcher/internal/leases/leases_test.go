@@ -105,6 +105,15 @@ func TestADeathCountsAlthoughTheLastHeartbeatCrossedTheGrant(t *testing.T) {
 	}
 }
 
+func TestAGrantToAPausedWorkerOutlastsItsFirstHeartbeat(t *testing.T) {
+	table, w := newWorker()
+	table.Grant(w, on("a"), length)
+	hear(table, w, at(8))
+	if expiredAt(table, w, 8, false) > 0 {
+		t.Error("it expired, although the worker may have sent that heartbeat before it read the grant")
+	}
+}
+
 func TestTheDispatchersOwnAbsenceDoesNotCount(t *testing.T) {
 	table, w := newWorker()
 	table.Grant(w, on("a"), length)

@@ -171,7 +171,7 @@ func (w *Worker) Unlisted(listed []protocol.HeldLease) []*Lease {
 // change of its source, and doing it twice is harmless.
 func (w *Worker) Expired(now time.Time) []*Lease {
 	return w.leasesWhere(func(l *Lease) bool {
-		neverArrived := w.heardAt.Sub(l.heardAt) >= l.Length
+		neverArrived := !w.FellSilentWith(l) && w.heardAt.Sub(l.heardAt) >= l.Length
 		return neverArrived || !w.keeps(l.heardAt, l.Length, l.Age, now) || (l.Routing() && now.Sub(l.heardAt) >= l.Length)
 	})
 }
