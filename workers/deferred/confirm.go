@@ -14,13 +14,20 @@ const schemaLag = 2 * time.Second
 // CRD can wake the wrapper before the API server uses the new schema, and nothing would wake it again.
 type refusals struct{ firstAt *cache.Expiring }
 
-// confirmAfter gives the time until a wrapper's refusal should be confirmed, or zero if this try has done that.
-func (r refusals) confirmAfter(wrapper types.UID, triedAt time.Time) time.Duration {
-	first, _ := r.firstAt.Get(wrapper)
+// refusal names what was refused. Another replica may confirm it, so the entry that is left here must
+// not pass for the first try after a later change.
+type refusal struct {
+	wrapper                          types.UID
+	wrapperGeneration, crdGeneration int64
+}
+
+// confirmAfter gives the time until a refusal should be confirmed, or zero if this try has done that.
+func (r refusals) confirmAfter(refused refusal, triedAt time.Time) time.Duration {
+	first, _ := r.firstAt.Get(refused)
 	if at, known := first.(time.Time); known && triedAt.Sub(at) >= schemaLag {
-		r.firstAt.Delete(wrapper)
+		r.firstAt.Delete(refused)
 		return 0
 	}
-	r.firstAt.Set(wrapper, triedAt, maxBackoff)
+	r.firstAt.Set(refused, triedAt, maxBackoff)
 	return schemaLag
 }

@@ -44,6 +44,7 @@ func (p *pass) converge(ctx context.Context) outcome {
 	object := p.d.Wrapped()
 	ref := wrapper.Reference{APIVersion: object.GetAPIVersion(), Kind: object.GetKind(), Namespace: object.GetNamespace(), Name: object.GetName(), Released: keep}
 	kind, unusable := p.kindOf(ctx, ref)
+	p.crdGeneration = kind.Generation
 	if unusable == nil && kind.State == workers.KindTerminating {
 		unusable = kindError{kind}
 	}

@@ -73,6 +73,8 @@ type pass struct {
 	// stored is the wrapper as the API server last gave it; d is its working copy.
 	stored *unstructured.Unstructured
 	d      *wrapper.Deferred
+	// crdGeneration is that of the wrapped object's CRD, once converge has looked it up.
+	crdGeneration int64
 }
 
 func (r *reconciler) Reconcile(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
@@ -93,7 +95,7 @@ func (r *reconciler) Reconcile(ctx context.Context, request reconcile.Request) (
 		result = p.converge(ctx)
 	}
 	if result.reason == reasonInvalid {
-		result.again = r.refusals.confirmAfter(p.d.UID, began)
+		result.again = r.refusals.confirmAfter(refusal{wrapper: p.d.UID, wrapperGeneration: p.d.Generation, crdGeneration: p.crdGeneration}, began)
 	}
 	if result.condition != "" {
 		if err := p.report(ctx, result); err != nil {
