@@ -137,11 +137,11 @@ func (f *fixture) waitKind(controller, resource string, state protocol.State, re
 // waitResynced waits until the resync of a controller's For kind has ended.
 func (f *fixture) waitResynced(controller string) {
 	f.t.Helper()
+	resynced := func(p protocol.SourcePosition) bool { return p.Role == protocol.For && p.Version != 0 && !p.Resync }
 	testbed.Eventually(f.t, func() error {
 		stored, err := f.Bus.LoadCheckpoints(f.t.Context())
 		for _, checkpoint := range stored.Checkpoints {
-			if checkpoint.Controller == controller && len(checkpoint.Sources) > 0 &&
-				!slices.ContainsFunc(checkpoint.Sources, func(p protocol.SourcePosition) bool { return p.Version == 0 || p.Resync }) {
+			if checkpoint.Controller == controller && slices.ContainsFunc(checkpoint.Sources, resynced) {
 				return nil
 			}
 		}
