@@ -12,10 +12,10 @@ import (
 	"github.com/crdbus/crdbus/workers/internal/scope"
 )
 
-// Client reads the kinds that this worker's controllers declare from the watcher, and all else
-// from the API server. The body of a Secret comes from the API server once for each version.
-// It writes to the API server. A List of a declared kind waits while the watcher is away, or is
-// listing the kind.
+// Client reads from the watcher the kinds that this worker's controllers declare, and those that their
+// tasks read, if the watcher may list them. It reads all else from the API server, as it does the body
+// of a Secret, once for each version. It writes to the API server. A List of a declared kind waits while
+// the watcher is away, or is listing the kind.
 //
 // Touching a kind that is not installed gives an error for which meta.IsNoMatchError is true, and
 // wakes the key when the kind arrives, whether or not the reconciler returns the error.
@@ -29,7 +29,7 @@ func (w *Worker) APIReader() client.Reader { return w.client.APIReader() }
 func (w *Worker) Config() *rest.Config { return w.client.Config() }
 
 // IndexField lets Lists of a kind select by client.MatchingFields on field. The watcher keeps the
-// values if some controller declares the kind; otherwise each such List reads the whole kind.
+// values if it serves the kind; otherwise each such List reads the whole kind.
 func (w *Worker) IndexField(object client.Object, field string, extract client.IndexerFunc) error {
 	return w.client.IndexField(object, field, extract)
 }
