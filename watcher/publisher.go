@@ -65,6 +65,9 @@ func (p *publisher) change(startWatches func(), events []protocol.KindEvent, dem
 		}
 		if p.confirmed {
 			event.Epoch = p.epoch
+			if event.Removed {
+				event.LastWatch, event.LastSequence = p.watches.EndOf(event.Kind)
+			}
 			p.feed.PublishKind(event)
 		}
 	}

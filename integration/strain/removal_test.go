@@ -1,8 +1,13 @@
 package strain_test
 
 import (
+	"context"
 	"fmt"
 	"testing"
+
+	"sigs.k8s.io/controller-runtime/pkg/event"
+	"sigs.k8s.io/controller-runtime/pkg/predicate"
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/crdbus/crdbus/integration/testbed"
 	"github.com/crdbus/crdbus/internal/protocol"
@@ -39,5 +44,49 @@ func TestDeletionsThatGoWithTheirCRDAreNotLost(t *testing.T) {
 				f.awaitStatus(func(c protocol.ControllerStatus) bool { return c.Keys == protocol.KeyCounts{} })
 			})
 		}
+	}
+}
+
+// The dispatcher has heard of the deletions and of the kind's end, but no worker has routed them yet.
+func TestDeletionsThatAreStillToBeRoutedOutlastTheirCRDAndALeader(t *testing.T) {
+	t.Parallel()
+	for _, role := range electedRoles {
+		t.Run(role, func(t *testing.T) {
+			f := newFixture(t, 2)
+			watcher, dispatcher := f.StartWatcher(t), f.StartDispatcher(t)
+			replaced := make(chan struct{})
+			heldUp := predicate.Funcs{DeleteFunc: func(event.DeleteEvent) bool {
+				select {
+				case <-replaced:
+				case <-t.Context().Done():
+				}
+				return true
+			}}
+			o, w, witness := f.complete(operator{}), f.NewWorker(t), testbed.NewCRD("Witness")
+			testbed.Must(t, w.Controller(controllerName).For(f.widgets.Empty(), heldUp).Reads(witness.Empty()).
+				Complete(reconcile.Func(func(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
+					return reconcile.Result{}, o.reconcile(ctx, w.Client(), request.NamespacedName)
+				})))
+			f.RunWorker(t, w)
+			f.awaitIdle(2)
+			f.awaitCheckpoint(0)
+			testbed.Eventually(t, isReady(t, f.StartWatcher(t)))
+			f.cluster.Uninstall(t, f.widgets)
+			f.awaitStatus(func(c protocol.ControllerStatus) bool { return c.Kinds[0].State == protocol.Absent })
+
+			if role == "watcher" {
+				watcher.Stop()
+			} else {
+				dispatcher.Stop()
+				f.StartDispatcher(t)
+			}
+			// Only the new leader can bring word of this kind.
+			f.cluster.Install(t, witness)
+			f.awaitStatus(func(c protocol.ControllerStatus) bool { return c.Kinds[1].State == protocol.Established })
+			close(replaced)
+
+			f.awaitDeletions(numbered(0), numbered(1))
+			f.awaitStatus(func(c protocol.ControllerStatus) bool { return c.Keys == protocol.KeyCounts{} })
+		})
 	}
 }

@@ -147,8 +147,11 @@ type KindEvent struct {
 	// nothing in the catalog, and only repeats a record for readers of the feed.
 	Revision uint64 `json:"revision,omitempty"`
 	// Removed says that the record leaves the catalog.
-	Removed bool   `json:"removed,omitempty"`
-	Trace   string `json:"traceparent,omitempty"`
+	Removed bool `json:"removed,omitempty"`
+	// LastWatch is the watch that ended with a removed kind, if any, and LastSequence that of its last event.
+	LastWatch    uint64 `json:"lastWatch,omitempty"`
+	LastSequence uint64 `json:"lastSequence,omitempty"`
+	Trace        string `json:"traceparent,omitempty"`
 }
 
 // Pulse is the watcher's sign of life. It says how far the catalog and each watch have come, so

@@ -27,7 +27,7 @@ func (c *Core) Catalog(catalog protocol.Catalog) {
 func (c *Core) KindChanged(event protocol.KindEvent) {
 	applied := c.catalog.Apply(event)
 	if applied {
-		c.feeds.KindChanged(event.Kind)
+		c.feeds.KindChanged(event)
 		c.refreshAll(event.Trace)
 		c.noteIfGone(event.Kind)
 	}

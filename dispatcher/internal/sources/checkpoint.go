@@ -32,7 +32,7 @@ func (s *Set) positions() []protocol.SourcePosition {
 	positions := slices.Clone(s.awaited.Sources)
 	for _, b := range s.builds {
 		for i, r := range b.routes {
-			if !r.link.placed {
+			if !r.hasPosition() {
 				continue
 			}
 			position := protocol.SourcePosition{

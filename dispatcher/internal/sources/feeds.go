@@ -20,8 +20,10 @@ type Catalog interface {
 type Feeds struct {
 	catalog Catalog
 	byWatch map[protocol.WatchID]*feed
-	// removed is that of the last whole catalog.
+	// removed has the kinds that are gone, each with the watch that saw its objects go.
 	removed []protocol.Kind
+	// provisional is that of the last whole catalog.
+	provisional bool
 	// eventsSeen counts the events of all watches, and each gap and each new watch as one more.
 	eventsSeen uint64
 	// lastScan numbers the scans of all controllers.
@@ -73,12 +75,26 @@ func (f *Feeds) Start(catalog *protocol.Catalog) {
 			f.feedAt(watch, sequence).reached = positionIn(&catalog.Pulse, number)
 		}
 	}
-	f.removed = catalog.Removed
-	for _, kind := range f.removed {
-		// No later event would show that the last deletions were lost.
-		ended := f.feedAt(protocol.WatchID{Epoch: catalog.Catalog.Epoch, Count: kind.Watch}, 0)
-		ended.sequence = max(ended.sequence, catalog.Sequences[kind.Watch])
+	f.removed, f.provisional = nil, catalog.Provisional
+	for _, kind := range catalog.Removed {
+		f.noteEnd(kind, catalog.Sequences[kind.Watch])
 	}
+}
+
+// noteEnd takes the last sequence of a removed kind's watch. No later event would show that the last deletions were lost.
+func (f *Feeds) noteEnd(kind protocol.Kind, sequence uint64) {
+	ended := f.feedAt(f.watchOf(kind), 0)
+	ended.sequence = max(ended.sequence, sequence)
+	f.removed = append(f.removed, kind)
+}
+
+func (f *Feeds) watchOf(kind protocol.Kind) protocol.WatchID {
+	return protocol.WatchID{Epoch: f.catalog.Revision().Epoch, Count: kind.Watch}
+}
+
+// isFormer reports whether a feed is that of an earlier watcher.
+func (f *Feeds) isFormer(feed *feed) bool {
+	return feed != nil && feed.watch.Epoch != f.catalog.Revision().Epoch
 }
 
 // lastFeedOf gives the feed that ended with the deletion of a CRD, and the kind's last record. The feed
@@ -86,14 +102,22 @@ func (f *Feeds) Start(catalog *protocol.Catalog) {
 func (f *Feeds) lastFeedOf(uid types.UID, version string) (*feed, protocol.Kind) {
 	for _, kind := range f.removed {
 		if kind.UID == uid && kind.Version == version {
-			return f.byWatch[protocol.WatchID{Epoch: f.catalog.Revision().Epoch, Count: kind.Watch}], kind
+			return f.byWatch[f.watchOf(kind)], kind
 		}
 	}
 	return nil, protocol.Kind{}
 }
 
-// KindChanged notes when a watch begins to be served, since nothing is known of what changed before.
-func (f *Feeds) KindChanged(kind protocol.Kind) { f.feedOf(kind) }
+// KindChanged notes when a watch begins to be served, since nothing is known of what changed before,
+// and when one ends with its kind.
+func (f *Feeds) KindChanged(event protocol.KindEvent) {
+	f.feedOf(event.Kind)
+	if event.LastWatch != 0 {
+		last := event.Kind
+		last.Watch, last.Condition = event.LastWatch, protocol.Condition{State: protocol.Terminating}
+		f.noteEnd(last, event.LastSequence)
+	}
+}
 
 // CRDGone counts as a change to the CRDs, for the sake of a run under way that is about to follow one.
 func (f *Feeds) CRDGone() {
@@ -132,6 +156,7 @@ func (f *Feeds) Pulse(pulse protocol.Pulse) {
 		_, live := pulse.Sequences[watch.Count]
 		return len(feed.listeners) == 0 && (watch.Epoch != epoch || !live)
 	})
+	f.removed = slices.DeleteFunc(f.removed, func(kind protocol.Kind) bool { return f.byWatch[f.watchOf(kind)] == nil })
 }
 
 func (f *Feeds) countEvent() (eventsSeen uint64) {
@@ -152,7 +177,7 @@ func (f *Feeds) feedOf(kind protocol.Kind) *feed {
 	if kind.Watch == 0 || !kind.State.Usable() {
 		return nil
 	}
-	return f.feedAt(protocol.WatchID{Epoch: f.catalog.Revision().Epoch, Count: kind.Watch}, 0)
+	return f.feedAt(f.watchOf(kind), 0)
 }
 
 // A nil feed stands for a kind that is not watched, so the methods below accept one.

@@ -29,6 +29,7 @@ type fixture struct {
 	feeds  *sources.Feeds
 	claims sources.Claims
 	kind   protocol.Kind
+	epoch  uint64
 
 	routers  int
 	sequence uint64
@@ -40,7 +41,7 @@ type fixture struct {
 }
 
 func newFixture(t *testing.T) *fixture {
-	f := &fixture{t: t, now: time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC), kind: protocol.Kind{
+	f := &fixture{t: t, epoch: 1, now: time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC), kind: protocol.Kind{
 		KindID: protocol.KindID{Resource: "sites"}, Kind: "Site", Watch: 1, Paths: []string{classPath},
 		Condition: protocol.Condition{State: protocol.Established},
 	}}
@@ -49,8 +50,10 @@ func newFixture(t *testing.T) *fixture {
 	return f
 }
 
-func (f *fixture) Lookup(protocol.Ref) protocol.Kind  { return f.kind }
-func (f *fixture) Revision() protocol.CatalogRevision { return protocol.CatalogRevision{Epoch: 1} }
+func (f *fixture) Lookup(protocol.Ref) protocol.Kind { return f.kind }
+func (f *fixture) Revision() protocol.CatalogRevision {
+	return protocol.CatalogRevision{Epoch: f.epoch}
+}
 
 func (f *fixture) AskForPage(request protocol.KeysRequest) uint64 {
 	f.pages = append(f.pages, request)

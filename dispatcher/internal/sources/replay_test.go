@@ -151,3 +151,68 @@ func TestGoCodeThatKillsItsWorkersIsBackedOff(t *testing.T) {
 	f.now = f.now.Add(2 * time.Minute)
 	f.route(protocol.Report{Routed: &protocol.Routed{Through: 1}})
 }
+
+// removeKind tells of the end of the kind, after one deletion that was not heard.
+func (f *fixture) removeKind() {
+	removed := f.kind
+	removed.Watch, removed.State = 0, protocol.Absent
+	f.kind = protocol.Kind{Kind: removed.Kind, Condition: removed.Condition}
+	f.feeds.KindChanged(protocol.KindEvent{Kind: removed, Removed: true, LastWatch: 1, LastSequence: f.sequence + 1})
+}
+
+func TestTheLastDeletionsOfARemovedKindAreReplayed(t *testing.T) {
+	for _, newLeader := range []bool{false, true} {
+		f := newFixture(t)
+		f.kind.UID = "crd"
+		f.add(spec("sites"))
+		f.scan(lastPage())
+		f.event(site("last", ""))
+		f.expectWoken("last")
+		checkpoint := f.Checkpoint()
+
+		if newLeader {
+			f = newFixture(t)
+			f.kind.UID, f.sequence = "crd", 1
+			f.removeKind()
+			f.Resume(&checkpoint)
+			f.add(spec("sites"))
+		} else {
+			f.removeKind()
+			f.refresh()
+		}
+		if f.position() != 101 {
+			t.Errorf("with a deletion to come, the position is %d", f.position())
+		}
+		f.replay(&protocol.History{Sequence: 2, Events: []protocol.Event{{Type: protocol.Deleted, Sequence: 2, Object: site("last", "")}}})
+		f.expectWoken("last")
+		if left := f.Checkpoint().Sources; len(left) > 0 {
+			t.Errorf("the removed kind still has a position: %+v", left)
+		}
+	}
+}
+
+func TestTheLastDeletionsWaitForANewWatcherThatLags(t *testing.T) {
+	f := newFixture(t)
+	f.kind.UID = "crd"
+	f.add(spec("sites"))
+	f.scan(lastPage())
+	f.event(site("last", ""))
+	watched := f.kind
+	f.removeKind()
+	f.refresh()
+
+	f.epoch++
+	catalog := protocol.Catalog{Pulse: protocol.Pulse{Catalog: f.Revision(), Sequences: map[uint64]uint64{1: 2}}, Provisional: true}
+	f.feeds.Start(&catalog)
+	f.refresh()
+	f.Advance(f, f.now)
+	if len(f.replays) > 0 {
+		t.Errorf("the former watcher's history was asked for: %+v", f.replays)
+	}
+	catalog.Provisional, catalog.Removed = false, []protocol.Kind{watched}
+	f.feeds.Start(&catalog)
+	f.refresh()
+	if asked, _ := f.replay(&protocol.History{Sequence: 2}); asked.Watch.Epoch != f.epoch || asked.AfterVersion != 101 {
+		t.Errorf("the new watcher was asked for %+v", asked)
+	}
+}

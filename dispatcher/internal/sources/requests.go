@@ -66,7 +66,8 @@ func (s *Set) Advance(requester Requester, now time.Time) {
 	for _, b := range s.builds {
 		for _, r := range b.routes {
 			switch {
-			case r.link.state() == detached || now.Before(r.trouble.retryAt) || now.Before(r.trouble.sparedUntil):
+			case r.link.state() == detached || s.feeds.isFormer(r.link.feed):
+			case now.Before(r.trouble.retryAt) || now.Before(r.trouble.sparedUntil):
 			case r.pending.state == awaitingNothing:
 				s.advance(b, r, requester, now)
 			case r.pending.state == awaitingShares:

@@ -67,6 +67,12 @@ func (l *link) state() linkState {
 // behind reports whether the route has changes to fetch, or to have a worker route.
 func (r *route) behind() bool { return r.wakes() && r.link.behind() }
 
+// hasPosition reports whether the route has a position that must outlast a change of leader. One whose
+// CRD has been deleted keeps it until the last deletions are routed.
+func (r *route) hasPosition() bool {
+	return r.link.placed || (r.link.uid != r.kind.UID && r.behind())
+}
+
 // interrupted reports whether the route's watch is failing. The watcher mends it with a list before the
 // kind is usable again, and the events from that list are all that tell of objects deleted meanwhile.
 func (r *route) interrupted() bool {
@@ -102,10 +108,10 @@ func (s *Set) connect(r *route, next *feed) (resync bool) {
 	return resync || !known || (r.wakes() && !resumes)
 }
 
-// followToEnd is for a route whose CRD was deleted while the watcher or the dispatcher was being
+// followToEnd is for a route whose CRD was deleted around the time that the watcher or the dispatcher was
 // replaced. It joins the watch that saw the objects go, and then lingers until it has replayed that.
 func (s *Set) followToEnd(r *route) {
-	if !r.link.placed || !r.wakes() || r.link.uid == r.kind.UID {
+	if !r.hasPosition() || !r.wakes() || r.link.uid == r.kind.UID {
 		return
 	}
 	last, kind := s.feeds.lastFeedOf(r.link.uid, r.Ref.Version)
@@ -113,14 +119,19 @@ func (s *Set) followToEnd(r *route) {
 		return
 	}
 	s.detach(r)
+	r.link.placed = true // Or it would join at the feed's end.
 	r.link.join(last, kind, s.name)
 	r.link.kind, r.link.placed = kind, false
 }
 
 // mustLinger reports whether a route's feed still has something to say, such as the last deletions of
-// a kind that has gone. A former watcher's feed delivers nothing.
+// a kind that has gone. A former watcher's feed delivers nothing, but such a route stays on it while the
+// new watcher may yet learn of the kind's end.
 func (s *Set) mustLinger(r *route) bool {
-	return r.link.feed != nil && r.link.feed.watch.Epoch == s.feeds.catalog.Revision().Epoch && (r.behind() || r.interrupted())
+	if s.feeds.isFormer(r.link.feed) {
+		return s.feeds.provisional && !r.link.placed && r.hasPosition()
+	}
+	return r.link.feed != nil && (r.behind() || r.interrupted())
 }
 
 // detach takes a route off its feed. The answer to a request that it has out will be ignored.

@@ -141,6 +141,18 @@ func (s *Set) Removed() []protocol.Kind {
 	return kinds
 }
 
+// EndOf gives the watch that was stopped because a kind is gone, and the sequence of its last event, or zeros.
+func (s *Set) EndOf(kind protocol.Kind) (watch, sequence uint64) {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	for number, w := range s.removed {
+		if w.kind.KindID == kind.KindID && w.kind.UID == kind.UID && number > watch {
+			watch, sequence = number, w.store.Progress().Sequence
+		}
+	}
+	return watch, sequence
+}
+
 // SetPaths changes the fields that a running watch's events carry.
 func (s *Set) SetPaths(number uint64, paths []string) { s.numbered(number).store.SetPaths(paths) }
 
