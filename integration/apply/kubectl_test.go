@@ -141,3 +141,43 @@ func TestRepeatedKeyThatKubectlAcceptedIsNoFailure(t *testing.T) {
 	testbed.Mentions(t, fmt.Sprint(s.live(text).Object["spec"]), "shop:2")
 	s.fails(strings.Replace(text, "image:", "imag:", 1), "imag")
 }
+
+// Server-side apply replaces these maps whole, and kubectl merges them by key.
+func TestAnotherWritersKeyStaysInAnAtomicMap(t *testing.T) {
+	for kind, test := range map[string]struct {
+		text string
+		path []string
+	}{
+		"Service": {"{apiVersion: v1, kind: Service, metadata: {name: shop}, spec: {clusterIP: None, selector: {%s}}}", []string{"spec", "selector"}},
+		"Deployment": {
+			"{apiVersion: apps/v1, kind: Deployment, metadata: {name: shop}, spec: {selector: {matchLabels: {app: shop}}, " +
+				"template: {metadata: {labels: {app: shop}}, spec: {containers: [{name: a, image: a}], nodeSelector: {%s}}}}}",
+			[]string{"spec", "template", "spec", "nodeSelector"},
+		},
+	} {
+		t.Run(kind, func(t *testing.T) {
+			s := newScene(t)
+			text := func(keys string) string { return fmt.Sprintf(test.text, keys) }
+			s.kubectlApplied(text("app: shop"))
+			for _, step := range []struct{ added, keys, want string }{
+				{"track", "app: shop", "map[app:shop track:other]"},
+				{"", "app: shop", "map[app:shop track:other]"},
+				{"", "app: web, tier: front", "map[app:web tier:front track:other]"},
+				{"", "app: web", "map[app:web track:other]"},
+				// Here the manifest is the whole map, so crdbus comes to hold it.
+				{"", "app: web, track: ours", "map[app:web track:ours]"},
+				{"zone", "app: web", "map[app:web zone:other]"},
+			} {
+				if step.added != "" {
+					object := s.live(text(""))
+					testbed.Must(t, unstructured.SetNestedField(object.Object, "other", append(test.path, step.added)...))
+					testbed.Must(t, s.Client.Update(t.Context(), object, client.FieldOwner("other")))
+				}
+				s.crdbus.With(text(step.keys)).Succeeds(t, s.applyArgs(nil)...)
+				if got, _, _ := unstructured.NestedStringMap(s.live(text("")).Object, test.path...); fmt.Sprint(got) != step.want {
+					t.Fatalf("applying {%s} gave %v, want %s", step.keys, got, step.want)
+				}
+			}
+		})
+	}
+}

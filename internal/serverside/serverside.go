@@ -105,9 +105,14 @@ func (w Writer) Update(ctx context.Context, object, live *unstructured.Unstructu
 			return nil, err
 		}
 	}
-	applied, err := w.force(ctx, following(object, live), w.Manager)
-	if patched && isUnfitForApply(err) {
-		// The patch has stored the manifest. Only an apply refuses a repeated key in a list, as in env.
+	if !patched {
+		return w.force(ctx, following(object, live), w.Manager)
+	}
+	// The patch has stored the manifest, so this apply only records our fields. If forced, it would
+	// replace an atomic map, such as a selector, in which the patch kept another writer's key.
+	applied, err := w.apply(ctx, following(object, live))
+	if IsFieldConflict(err) || isUnfitForApply(err) {
+		// Only an apply refuses a repeated key in a list, as in env.
 		return live, nil
 	}
 	return applied, err
