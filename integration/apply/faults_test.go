@@ -2,6 +2,7 @@ package apply_test
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 
 	"golang.org/x/sync/errgroup"
@@ -35,6 +36,7 @@ func TestFaults(t *testing.T) {
 		{"a deferred object survives a kill of everything and a wiped bus", survivesKillAndWipe},
 		{"deletions that keep an object need no worker to be quick", keptWhileNoWorkerRuns},
 		{"nothing is written while the policy is missing", policyMissing},
+		{"an edit is deferred under a CRD that has no digest", deferredWithoutDigest},
 	} {
 		t.Run(test.name, func(t *testing.T) { test.run(newSceneOn(t, cluster), testbed.NewPipeline(t, cluster)) })
 	}
@@ -181,4 +183,29 @@ func policyMissing(s *scene, p *testbed.Pipeline) {
 	s.mustLack("tenant")
 	s.waitSize("honest", 1)
 	s.mustLack("forged")
+}
+
+func deferredWithoutDigest(s *scene, p *testbed.Pipeline) {
+	t := s.t
+	const digest = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/once/properties/replaces/properties/digest"
+	testbed.Must(t, s.Client.Patch(t.Context(), s.parse(s.input("released/deferreds"))[0],
+		client.RawPatch(types.JSONPatchType, fmt.Appendf(nil, `[{"op":"remove","path":%q}]`, digest))))
+	once := map[string]any{"submittedAt": "2026-01-01T00:00:00.000000Z", "replaces": map[string]any{"uid": "a", "generation": int64(1), "digest": "a"}}
+	testbed.Eventually(t, func() error {
+		err := s.Client.Create(t.Context(), s.wrap("probe", s.widget("probe", 1), "once", once), client.DryRunAll, client.FieldValidation("Strict"))
+		if answer := fmt.Sprint(err); !strings.Contains(answer, "replaces.digest") {
+			return fmt.Errorf("want the digest to be refused, got %s", answer)
+		}
+		return nil
+	})
+
+	s.Install(t, s.crd)
+	s.Apply(t, s.widget("one", 1))
+	later := s.widget("one", 2)
+	later.SetAPIVersion(s.crd.Spec.Group + "/v2")
+	testbed.Mentions(t, s.apply(later), "/one deferred")
+	s.Install(t, s.crd.WithVersion("v2"))
+	p.Start(t)
+	serveDeferred(t, p)
+	s.waitSize("one", 2)
 }

@@ -100,6 +100,32 @@ func TestObjectWaitsForItsWebhook(t *testing.T) {
 	s.waitSize("two", 2)
 }
 
+func TestDeferredEditYieldsToAnEditButNotToAStatus(t *testing.T) {
+	s := newScene(t)
+	// Without the subresource, a write of the status raises the generation.
+	s.crd.Spec.Versions[0].Subresources = nil
+	s.Install(t, s.crd)
+	s.Apply(t, s.widget("reported", 1))
+	s.Apply(t, s.widget("edited", 1))
+	// The webhook stops only the deferred edits, so the other writes are sure to come first.
+	webhook := s.parse(s.input("webhook-late") + "  matchConditions: [{name: edit, expression: object.spec.size == 2}]\n")[0]
+	testbed.Must(t, s.Client.Create(t.Context(), webhook))
+	testbed.Eventually(t, func() error {
+		if s.Client.Create(t.Context(), s.widget("probe", 2), client.DryRunAll) == nil {
+			return fmt.Errorf("webhook %s is not called yet", s.crd.Name)
+		}
+		return nil
+	})
+	testbed.Mentions(t, s.apply(s.widget("reported", 2), s.widget("edited", 2)), "/reported deferred", "/edited deferred")
+
+	s.Patch(t, s.widget("reported", 1), `{"status":{"phase":"Ready"}}`)
+	s.Patch(t, s.widget("edited", 1), `{"spec":{"size":3}}`)
+	testbed.Must(t, s.Client.Delete(t.Context(), webhook))
+	s.waitNoWrappers()
+	s.mustHave(s.waitSize("reported", 2), "Ready", "status", "phase")
+	s.waitSize("edited", 3)
+}
+
 func TestNothingIsCalledAppliedThatIsAboutToVanish(t *testing.T) {
 	for name, doom := range map[string]func(*scene) client.Object{
 		"CRD": func(s *scene) client.Object { return s.crd.DeepCopy() },

@@ -3,7 +3,10 @@
 package wrapper
 
 import (
+	"crypto/sha256"
+	"encoding/json"
 	"fmt"
+	"maps"
 
 	authenticationv1 "k8s.io/api/authentication/v1"
 	corev1 "k8s.io/api/core/v1"
@@ -71,6 +74,25 @@ type Once struct {
 type Revision struct {
 	UID        types.UID `json:"uid"`
 	Generation int64     `json:"generation"`
+	// Digest covers all but the apiVersion, metadata and status. An older CLI or CRD leaves it empty.
+	Digest string `json:"digest,omitempty"`
+}
+
+// RevisionOf returns the revision of an object that was read from the API server.
+func RevisionOf(object *unstructured.Unstructured) *Revision {
+	content := maps.Clone(object.Object)
+	delete(content, "apiVersion")
+	delete(content, "metadata")
+	delete(content, "status")
+	text, _ := json.Marshal(content) // It was decoded from JSON.
+	return &Revision{UID: object.GetUID(), Generation: object.GetGeneration(), Digest: fmt.Sprintf("%x", sha256.Sum256(text))}
+}
+
+// Matches reports whether the object's spec is still at this revision. Either sign is enough: without
+// a status subresource a new status raises the generation, and a conversion or a new default changes the digest.
+func (r Revision) Matches(object *unstructured.Unstructured) bool {
+	now := RevisionOf(object)
+	return r.UID == now.UID && (r.Generation == now.Generation || r.Digest == now.Digest)
 }
 
 // Status is written by the worker.

@@ -38,7 +38,7 @@ func writeUnlessSuperseded(ctx context.Context, t target, object *unstructured.U
 	if existing.GetDeletionTimestamp() != nil {
 		return serverside.ErrBeingDeleted
 	}
-	if seen := once.Replaces; seen != nil && seen.UID == existing.GetUID() && seen.Generation == existing.GetGeneration() {
+	if seen := once.Replaces; seen != nil && seen.Matches(existing) {
 		return t.update(ctx, object, existing, wrapper.ApplyManager, serverside.SucceedKubectl)
 	}
 	written, err := time.Parse(time.RFC3339Nano, existing.GetAnnotations()[wrapper.SubmittedAnnotation])

@@ -90,6 +90,9 @@ spec:
                       properties:
                         uid: {type: string}
                         generation: {type: integer, format: int64}
+                        digest:
+                          description: The SHA-256 of the object without its apiVersion, metadata and status.
+                          type: string
             status:
               type: object
               properties:

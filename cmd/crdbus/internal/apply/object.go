@@ -153,7 +153,7 @@ func (a *Applier) wrap(ctx context.Context, object manifest.Object, readable *ki
 	if readable != nil {
 		existing, err := a.client(object, *readable).Get(ctx, object.GetName(), metav1.GetOptions{})
 		if err == nil {
-			once.Replaces = &wrapper.Revision{UID: existing.GetUID(), Generation: existing.GetGeneration()}
+			once.Replaces = wrapper.RevisionOf(existing)
 		} else if !apierrors.IsNotFound(err) {
 			return err
 		}

@@ -94,6 +94,11 @@ func (w *wrappers) submit(ctx context.Context, namespace string, object manifest
 		return err
 	}
 	stored, err := w.api.Namespace(namespace).Apply(ctx, d.Name, body, options)
+	if seen := once.Replaces; err != nil && seen != nil && seen.Digest != "" && strings.Contains(err.Error(), "digest: field not declared") {
+		// The cluster has an older crdbus, which goes by the generation alone.
+		once.Replaces = &wrapper.Revision{UID: seen.UID, Generation: seen.Generation}
+		return w.submit(ctx, namespace, object, once, dryRun)
+	}
 	if err != nil && strings.Contains(err.Error(), "byCommand: field not declared") {
 		return errors.New("deferring it: the cluster has an older crdbus; upgrade that, or run `crdbus install`")
 	} else if err != nil {
