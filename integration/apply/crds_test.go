@@ -52,6 +52,24 @@ func TestFieldCanLeaveACRDAndItsObjectsTogether(t *testing.T) {
 	s.waitSize("one", 2)
 }
 
+func TestNewObjectWaitsForACRDThatIsRefusedAtFirst(t *testing.T) {
+	s := newScene(t)
+	defaulting := func(crd, size string) string {
+		return strings.Replace(s.input(crd), "size: {type: integer", "size: {type: integer, default: "+size, 1)
+	}
+	sizeless := func(name string) string { return manifests(t, s.crd.Object(s.namespace, name, map[string]any{})) }
+	s.succeeds(join(defaulting("crd-size-colour", "1"), s.input("widget")))
+
+	t.Log("if the CRD stays refused, the object is created under the one that is served")
+	s.fails(join(defaulting("crd-size", "5"), sizeless("early")), ".spec.colour", "1 of 2 objects failed")
+	s.waitSize("early", 1)
+
+	s.succeeds(join(defaulting("crd-size", "5"), manifests(t, s.widget("one", 2)), sizeless("two"), sizeless("ahead")))
+	s.waitSize("one", 2)
+	s.waitSize("two", 5)
+	s.waitSize("ahead", 5)
+}
+
 func TestApplyTakesNothingFromTheOwnersOfASharedCRD(t *testing.T) {
 	s := newScene(t)
 	owner := testbed.Unique("shop")

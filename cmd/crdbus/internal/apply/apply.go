@@ -87,6 +87,8 @@ type Applier struct {
 	shaping    shaping
 	// pendingCRDs holds the kinds whose CRD is in the submission, and has not been applied yet.
 	pendingCRDs map[schema.GroupKind]bool
+	// gaveUpOnCRDs is true once the pending CRDs will not be tried again.
+	gaveUpOnCRDs bool
 	// slowWebhooks holds the kinds whose webhook did not answer, so that their other objects are deferred at once.
 	slowWebhooks map[schema.GroupKind]error
 }

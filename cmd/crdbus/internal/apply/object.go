@@ -34,6 +34,13 @@ func (a *Applier) attempt(ctx context.Context, object manifest.Object) (Result, 
 	if !kind.served {
 		return a.deferUntilServed(ctx, object, kind)
 	}
+	if a.pendingCRDs[kindOf(object)] && !a.gaveUpOnCRDs {
+		// A new object would keep the old schema's defaults. An existing one goes ahead, because the
+		// CRD may be refused only until that has dropped a field.
+		if _, err := a.client(object, kind).Get(ctx, object.GetName(), metav1.GetOptions{}); apierrors.IsNotFound(err) {
+			return Result{}, errCRDNotApplied
+		}
+	}
 
 	began := time.Now()
 	result, err := a.applyNow(ctx, object, kind)

@@ -2,6 +2,7 @@ package apply
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -52,7 +53,27 @@ func (r *rounds) run(ctx context.Context, objects []manifest.Object) []*task {
 	if deadline, ok := ctx.Deadline(); ok {
 		patience = time.Until(deadline)
 	}
-	return r.repeat(ctx, slices.Concat(gates, others), patience)
+	return r.withoutFailedCRDs(ctx, r.repeat(ctx, slices.Concat(gates, others), patience))
+}
+
+// withoutFailedCRDs tries the objects that waited in vain for their CRD, under the one that is served.
+func (r *rounds) withoutFailedCRDs(ctx context.Context, tasks []*task) []*task {
+	if ctx.Err() != nil {
+		return tasks
+	}
+	r.applier.gaveUpOnCRDs = true
+	var crds, others []*task
+	for _, t := range tasks {
+		if errors.Is(t.err, errCRDNotApplied) {
+			t.err = nil
+		}
+		if kindOf(t.Object) == serverside.CRDKind {
+			crds = append(crds, t)
+		} else {
+			others = append(others, t)
+		}
+	}
+	return append(crds, r.repeat(ctx, others, 0)...)
 }
 
 func (r *rounds) repeat(ctx context.Context, tasks []*task, patience time.Duration) []*task {
