@@ -215,6 +215,31 @@ func TestAChildCRDIsNotChangedOrRecreatedAtTheCostOfItsObjects(t *testing.T) {
 	}
 }
 
+func TestAChildCRDThatHasObjectsGoesOnlyWithItsParent(t *testing.T) {
+	t.Parallel()
+	t.Run("its name is misspelt", func(t *testing.T) {
+		f := parallel(t)
+		late, _ := crdChild(f, "InPlace")
+		f.setParent(`sync: {children: [{` + definition + `, metadata: {name: x` + lateKind + `}, spec: ` + encode(f.lates().Spec) + `}]}`)
+		f.sync()
+		f.expectUntouched(late)
+		f.setParent(`sync: {}`)
+		f.expectEvent(f.parent, "SyncError", "would delete its objects, such as $ID/stored")
+		f.expectUntouched(late)
+		f.remove(late)
+		f.sync()
+		cluster.WaitGone(f, f.ref(definition, f.expand(lateKind)))
+	})
+	t.Run("its parent is finalized", func(t *testing.T) {
+		f := parallel(t)
+		crdChild(f, "InPlace")
+		f.composite(`hooks: {$SYNC, $FINALIZE}, childResources: [{apiVersion: apiextensions.k8s.io/v1, resource: customresourcedefinitions}]`)
+		f.expect(f.parent, `metadata: {finalizers: ["*"]}`)
+		f.remove(f.parent)
+		cluster.WaitGone(f, f.ref(definition, f.expand(lateKind)))
+	})
+}
+
 func (f *fixture) desireInitContainers(names ...string) {
 	f.Helper()
 	var containers []string

@@ -79,7 +79,7 @@ const (
 	containers
 	configuration
 	workloads
-	departures // the deletions of children that the reply has moved to another namespace
+	departures // the deletions of children that the reply has moved to another namespace, and of CRDs, whose objects may be children too
 	stages
 )
 
@@ -117,14 +117,14 @@ func (p *pass) reconcileChildren(ctx context.Context, children []*child) error {
 			continue
 		}
 		stage := deletions
-		if newcomers.move(id) {
+		if newcomers.move(id) || id.GroupKind == crdKind {
 			stage = departures
 		}
 		writes[stage] = append(writes[stage], func() error {
 			if newcomers.strand(id) {
 				return p.childFailure(id, errStranded)
 			}
-			return p.childFailure(id, p.remove(ctx, live))
+			return p.childFailure(id, p.removeOmitted(ctx, live))
 		})
 	}
 	var failures []error
@@ -136,6 +136,17 @@ func (p *pass) reconcileChildren(ctx context.Context, children []*child) error {
 		failures = append(failures[:reportedFailures], fmt.Errorf("and %d more", more))
 	}
 	return errors.Join(failures...)
+}
+
+// removeOmitted deletes a child that the reply leaves out. A CRD with objects goes only once the parent
+// is being deleted: the garbage collector would take it then anyway, and a finalize hook may wait for it.
+func (p *pass) removeOmitted(ctx context.Context, live *unstructured.Unstructured) error {
+	if live.GroupVersionKind().GroupKind() == crdKind && !terminating(p.parent) {
+		if err := p.checkCRDIsEmpty(ctx, live, "delete them, or put it back in the reply"); err != nil {
+			return err
+		}
+	}
+	return p.remove(ctx, live)
 }
 
 // concurrently runs every task and returns the errors, in order.

@@ -32,18 +32,18 @@ func (p *pass) checkCRDChange(ctx context.Context, c *child, live *unstructured.
 	return err
 }
 
-// checkCRDIsEmpty refuses to recreate a CRD whose objects would be deleted with it.
-func (p *pass) checkCRDIsEmpty(ctx context.Context, live *unstructured.Unstructured) error {
+// checkCRDIsEmpty refuses to delete a CRD whose objects would be deleted with it.
+func (p *pass) checkCRDIsEmpty(ctx context.Context, live *unstructured.Unstructured, remedy string) error {
 	var crd apiextensionsv1.CustomResourceDefinition
 	if err := runtime.DefaultUnstructuredConverter.FromUnstructured(live.Object, &crd); err != nil {
 		return err
 	}
 	name, err := crdchange.AnyObject(ctx, p.Dynamic, &crd)
 	if err != nil {
-		return fmt.Errorf("it is kept, because recreating it would delete any objects that it has: %w", err)
+		return fmt.Errorf("it is kept, because deleting it would delete any objects that it has: %w", err)
 	}
 	if name != "" {
-		return fmt.Errorf("it is kept, because recreating it would delete its objects, such as %s; use the method InPlace", name)
+		return fmt.Errorf("it is kept, because deleting it would delete its objects, such as %s; %s", name, remedy)
 	}
 	return nil
 }

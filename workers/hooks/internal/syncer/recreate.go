@@ -22,7 +22,7 @@ import (
 // shown that the API server would accept the new one.
 func (p *pass) recreate(ctx context.Context, c *child, live *unstructured.Unstructured) error {
 	if c.id.GroupKind == crdKind {
-		if err := p.checkCRDIsEmpty(ctx, live); err != nil {
+		if err := p.checkCRDIsEmpty(ctx, live, "use the method InPlace"); err != nil {
 			return err
 		}
 	}
