@@ -81,6 +81,57 @@ func TestAChildWhoseKindOrNamespaceIsMisspeltIsKept(t *testing.T) {
 	cluster.WaitGone(t, a)
 }
 
+func TestAChildIsNotReplacedByAnInvalidOneOfAnotherName(t *testing.T) {
+	t.Parallel()
+	underEachStrategy(t, "ConfigMap", func(f *fixture) {
+		f.composite(`childResources: [{` + configMaps + `}, {$PARTS}]`)
+		f.setParent(`sync: {children: [{` + configMap + `, metadata: {name: cfg-abc}}, {$PART, metadata: {name: other}}]}`)
+		old, other := f.expect(f.ref(configMap, "cfg-abc"), ""), f.expect(f.part("other"), "")
+		desire := func(data string) {
+			f.setParent(`sync: {children: [{` + configMap + `, metadata: {name: cfg-def}, data: {` + data + `}}]}`)
+		}
+		for _, data := range []string{`"not valid!": v`, `k: 1`} {
+			desire(data)
+			f.sync()
+			f.expectUntouched(old)
+		}
+		f.expectEvent(f.parent, "SyncError", "ConfigMap $ID/cfg-abc: it is kept")
+		cluster.WaitGone(f, other)
+		desire(`k: v`)
+		f.expect(f.ref(configMap, "cfg-def"), "")
+		cluster.WaitGone(f, old)
+	})
+}
+
+// desireNodePort has the hook ask for a Service, and returns its node port. Nil asks for any port.
+func (f *fixture) desireNodePort(namespace, name string, port any) any {
+	f.Helper()
+	f.setParent(`sync: {children: [{` + service + `, metadata: {name: ` + name + `, namespace: ` + namespace + `},
+		spec: {type: NodePort, ports: [{port: 80, nodePort: ` + encode(port) + `}]}}]}`)
+	named := f.ref(service, name)
+	named.SetNamespace(namespace)
+	return f.expect(named, "").Object["spec"].(object)["ports"].([]any)[0].(object)["nodePort"]
+}
+
+func TestWhatTheOldChildHoldsDoesNotKeepItFromBeingReplaced(t *testing.T) {
+	t.Parallel()
+	underEachStrategy(t, "node port", func(f *fixture) {
+		f.things = f.things.ClusterScoped()
+		f.composite(`childResources: [{apiVersion: v1, resource: services}]`)
+		port := f.desireNodePort(f.id, "a", nil)
+		f.desireNodePort(f.id, "b", port)
+	})
+	t.Run("quota", func(t *testing.T) {
+		f := parallel(t)
+		f.composite(`childResources: [{` + configMaps + `}]`)
+		f.desireConfigMap(`k: v`)
+		a := f.expect(f.ref(configMap, "a"), "")
+		f.enforceQuota(`configmaps: "1"`, `configmaps: "1"`, configMap)
+		f.setParent(`sync: {children: [{` + configMap + `, metadata: {name: b}}]}`)
+		cluster.WaitGone(t, a)
+	})
+}
+
 func TestAChildMovesOnlyToANamespaceThatExists(t *testing.T) {
 	t.Parallel()
 	underEachStrategy(t, "cluster-scoped parent", func(f *fixture) {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 
 	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
@@ -112,20 +113,32 @@ func (p *pass) reconcileChildren(ctx context.Context, children []*child) error {
 		p.announceWait(missing)
 	}
 	newcomers := p.newcomers(children)
+	omitted := map[schema.GroupKind][]*unstructured.Unstructured{}
 	for id, live := range p.observed {
-		if desired[id] || terminating(live) || newcomers.misspell(id) {
-			continue
+		if !desired[id] && !newcomers.misspell(id) {
+			omitted[id.GroupKind] = append(omitted[id.GroupKind], live)
 		}
-		stage := deletions
-		if newcomers.move(id) || id.GroupKind == crdKind {
-			stage = departures
-		}
-		writes[stage] = append(writes[stage], func() error {
-			if newcomers.strand(id) {
-				return p.childFailure(id, errStranded)
+	}
+	for kind, old := range omitted {
+		checkReplacements := sync.OnceValue(func() error { return p.checkReplacements(ctx, newcomers.ofKind[kind], old) })
+		for _, live := range old {
+			id := childID{kind, client.ObjectKeyFromObject(live)}
+			if terminating(live) {
+				continue
 			}
-			return p.childFailure(id, p.removeOmitted(ctx, live))
-		})
+			stage, check := deletions, checkReplacements
+			if newcomers.move(id) {
+				stage, check = departures, func() error { return newcomers.checkMove(id) }
+			} else if kind == crdKind {
+				stage = departures
+			}
+			writes[stage] = append(writes[stage], func() error {
+				if err := check(); err != nil {
+					return p.childFailure(id, err)
+				}
+				return p.childFailure(id, p.removeOmitted(ctx, live))
+			})
+		}
 	}
 	var failures []error
 	for _, stage := range writes {

@@ -1,11 +1,14 @@
 package syncer
 
 import (
+	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 )
 
@@ -18,6 +21,8 @@ type newcomers struct {
 	ineffective map[string][]*child
 	// arriving holds the others, by kind and name.
 	arriving map[kindAndName][]*child
+	// ofKind holds the same children as arriving, by kind.
+	ofKind map[schema.GroupKind][]*child
 }
 
 type kindAndName struct {
@@ -26,7 +31,7 @@ type kindAndName struct {
 }
 
 func (p *pass) newcomers(children []*child) newcomers {
-	n := newcomers{map[string][]*child{}, map[kindAndName][]*child{}}
+	n := newcomers{map[string][]*child{}, map[kindAndName][]*child{}, map[schema.GroupKind][]*child{}}
 	for _, c := range children {
 		switch key := (kindAndName{c.id.GroupKind, c.id.Name}); {
 		case p.observed[c.id] != nil:
@@ -34,6 +39,7 @@ func (p *pass) newcomers(children []*child) newcomers {
 			n.ineffective[c.id.Name] = append(n.ineffective[c.id.Name], c)
 		default:
 			n.arriving[key] = append(n.arriving[key], c)
+			n.ofKind[key.GroupKind] = append(n.ofKind[key.GroupKind], c)
 		}
 	}
 	return n
@@ -53,9 +59,12 @@ func (n newcomers) move(old childID) bool {
 	return len(n.arriving[kindAndName{old.GroupKind, old.Name}]) > 0
 }
 
-// strand reports whether such a namesake has no namespace to be in. Call it once they have been written.
-func (n newcomers) strand(old childID) bool {
-	return slices.ContainsFunc(n.arriving[kindAndName{old.GroupKind, old.Name}], func(c *child) bool { return c.homeless })
+// checkMove fails if such a namesake has no namespace to be in. Call it once they have been written.
+func (n newcomers) checkMove(old childID) error {
+	if slices.ContainsFunc(n.arriving[kindAndName{old.GroupKind, old.Name}], func(c *child) bool { return c.homeless }) {
+		return errStranded
+	}
+	return nil
 }
 
 // lacksNamespace reports whether a create failed because its namespace is not given or does not exist.
@@ -65,4 +74,32 @@ func lacksNamespace(err error) bool {
 		return details != nil && details.Kind == "namespaces"
 	}
 	return errors.Is(err, errNoNamespace)
+}
+
+// checkReplacements fails if a dry run shows that a newcomer is invalid. It may be meant to replace
+// any of the old children of its kind, as when a name holds a hash of the content.
+func (p *pass) checkReplacements(ctx context.Context, arriving []*child, old []*unstructured.Unstructured) error {
+	if terminating(p.parent) {
+		return nil // its children are going anyway, and a finalize hook may wait for that
+	}
+	rehearsals := make([]func() error, len(arriving))
+	for i, c := range arriving {
+		rehearsals[i] = func() error {
+			if c.kind.Namespaced && c.id.Namespace == "" || isMalformed(p.rehearseCreate(ctx, p.asCreated(c), old...)) {
+				return fmt.Errorf("it is kept, because %s, which may be meant to replace it, is invalid", c.id)
+			}
+			return nil
+		}
+	}
+	if refusals := concurrently(rehearsals); len(refusals) > 0 {
+		return refusals[0]
+	}
+	return nil
+}
+
+// isMalformed reports whether the API server refused an object for its own content. A quota or an
+// admission webhook may refuse one only because the old child is still there.
+func isMalformed(err error) bool {
+	refused := apierrors.IsInvalid(err) || apierrors.IsBadRequest(err) || apierrors.IsRequestEntityTooLargeError(err)
+	return refused && !strings.HasPrefix(err.Error(), "admission webhook ")
 }

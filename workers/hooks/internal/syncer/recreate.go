@@ -26,11 +26,7 @@ func (p *pass) recreate(ctx context.Context, c *child, live *unstructured.Unstru
 			return err
 		}
 	}
-	replacement := merge.Intent(c.desired.Object)
-	if !p.ServerSideApply {
-		replacement = merge.Object(nil, c.desired.Object)
-	}
-	refusal := p.rehearseCreate(ctx, replacement, live)
+	refusal := client.IgnoreAlreadyExists(p.rehearseCreate(ctx, p.asCreated(c), live))
 	if needed := exceededQuota(refusal); needed != nil {
 		if needed.fitsAfter(p.quotaHeldBy(ctx, live, needed.quota)) {
 			refusal = nil
@@ -43,6 +39,14 @@ func (p *pass) recreate(ctx context.Context, c *child, live *unstructured.Unstru
 		refusal = withoutValues(refusal)
 	}
 	return fmt.Errorf("it is kept, because it could not be created again: %w", refusal)
+}
+
+// asCreated gives the fields with which the process's apply strategy would create the child.
+func (p *pass) asCreated(c *child) map[string]any {
+	if p.ServerSideApply {
+		return merge.Intent(c.desired.Object)
+	}
+	return merge.Object(nil, c.desired.Object)
 }
 
 // quotaHeldBy is what a quota still counts for the old child, as far as that can be known. Asking to
@@ -59,15 +63,17 @@ func (p *pass) quotaHeldBy(ctx context.Context, live *unstructured.Unstructured,
 	return nil
 }
 
-// rehearseCreate says why the API server would refuse to create an object in the place of live.
+// rehearseCreate says why the API server would refuse to create an object in the place of others.
 // Validation and admission come before the check of the name, so AlreadyExists means that they passed.
-func (p *pass) rehearseCreate(ctx context.Context, fields map[string]any, live *unstructured.Unstructured) error {
+func (p *pass) rehearseCreate(ctx context.Context, fields map[string]any, replaced ...*unstructured.Unstructured) error {
 	object := p.owned(runtime.DeepCopyJSON(fields))
 	if object.GroupVersionKind().GroupKind() == (schema.GroupKind{Kind: "Service"}) {
-		dropHeldAddresses(object.Object, live.Object)
+		for _, live := range replaced {
+			dropHeldAddresses(object.Object, live.Object)
+		}
 	}
 	_, err := p.send(ctx, object, func(o client.Object) error { return p.client.Create(ctx, o, client.DryRunAll) })
-	return client.IgnoreAlreadyExists(err)
+	return err
 }
 
 // dropHeldAddresses takes out of a Service the node ports and cluster IPs that the live one holds.
