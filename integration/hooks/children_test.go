@@ -1,6 +1,7 @@
 package hooks
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 	"testing"
@@ -120,6 +121,7 @@ func TestWhatTheOldChildHoldsDoesNotKeepItFromBeingReplaced(t *testing.T) {
 		f.composite(`childResources: [{apiVersion: v1, resource: services}]`)
 		port := f.desireNodePort(f.id, "a", nil)
 		f.desireNodePort(f.id, "b", port)
+		f.desireNodePort(cluster.Namespace(f), "b", port)
 	})
 	t.Run("quota", func(t *testing.T) {
 		f := parallel(t)
@@ -132,9 +134,10 @@ func TestWhatTheOldChildHoldsDoesNotKeepItFromBeingReplaced(t *testing.T) {
 	})
 }
 
-func TestAChildMovesOnlyToANamespaceThatExists(t *testing.T) {
+func TestAChildMovesOnlyToWhereItCanBeCreated(t *testing.T) {
 	t.Parallel()
 	underEachStrategy(t, "cluster-scoped parent", func(f *fixture) {
+		const namespaceKind = "apiVersion: v1, kind: Namespace"
 		f.things = f.things.ClusterScoped()
 		f.composite(`childResources: [{` + configMaps + `}]`)
 		desire := func(namespace string) {
@@ -148,6 +151,25 @@ func TestAChildMovesOnlyToANamespaceThatExists(t *testing.T) {
 			f.expectUntouched(a)
 		}
 		f.expectEvent(f.parent, "SyncError", "ConfigMap $ID/a: it is kept")
+
+		taken, closing := cluster.Namespace(f), cluster.Namespace(f)
+		f.apply(configMap + `, metadata: {name: a, namespace: ` + taken + `,
+			ownerReferences: [{apiVersion: v1, kind: Namespace, name: $ID, controller: true, uid: "` + string(f.expect(f.ref(namespaceKind, f.id), "").GetUID()) + `"}]}`)
+		f.apply(configMap + `, metadata: {name: keeper, namespace: ` + closing + `, finalizers: [example.com/keep]}`)
+		f.remove(f.ref(namespaceKind, closing))
+		testbed.Eventually(f, func() error {
+			probe := f.ref(configMap, "probe")
+			probe.SetNamespace(closing)
+			if cluster.Client.Create(f.Context(), probe, client.DryRunAll) == nil {
+				return errors.New("the namespace still takes objects")
+			}
+			return nil
+		})
+		for _, place := range []string{taken + `}`, closing + `}`, cluster.Namespace(f) + `}, data: {"not valid!": v}`} {
+			f.setParent(`sync: {children: [{` + configMap + `, metadata: {name: a, namespace: ` + place + `}]}`)
+			f.sync()
+			f.expectUntouched(a)
+		}
 		desire(cluster.Namespace(f))
 		cluster.WaitGone(f, a)
 	})

@@ -60,6 +60,7 @@ func hasLastApplied(object *unstructured.Unstructured) bool {
 
 // stored notes that written, which may be nil, is what the server makes of the desired child.
 func (p *pass) stored(c *child, written *unstructured.Unstructured) {
+	c.written = written != nil
 	if method := c.kind.strategy.Method; written == nil || !method.Updates() && !method.Recreates() {
 		return
 	}

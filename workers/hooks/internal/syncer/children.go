@@ -32,8 +32,8 @@ type child struct {
 	outdated *bool
 	// nameTaken says what became of another's object that has the child's name, if there is one.
 	nameTaken string
-	// homeless says that the child could not be created for want of its namespace.
-	homeless bool
+	// written says that this sync has stored the child, and invalid that its creation was refused as invalid.
+	written, invalid bool
 }
 
 // desire turns a reply's objects into children, in order. Among duplicates the last wins.
@@ -127,8 +127,8 @@ func (p *pass) reconcileChildren(ctx context.Context, children []*child) error {
 				continue
 			}
 			stage, check := deletions, checkReplacements
-			if newcomers.move(id) {
-				stage, check = departures, func() error { return newcomers.checkMove(id) }
+			if namesakes := newcomers.moves(id); len(namesakes) > 0 {
+				stage, check = departures, func() error { return p.checkMove(ctx, namesakes, old) }
 			} else if kind == crdKind {
 				stage = departures
 			}

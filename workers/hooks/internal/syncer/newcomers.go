@@ -12,7 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 )
 
-var errStranded = errors.New("it is kept, because the reply moves it to a namespace that does not exist")
+var errStranded = errors.New("it is kept, because the reply moves it to a namespace where it could not be created")
 
 // newcomers are the desired children that are not observed. One that has the name of a child which
 // the reply leaves out may be that child with a mistake in it, and then deleting the old one would lose it.
@@ -54,26 +54,23 @@ func (n newcomers) misspell(old childID) bool {
 	})
 }
 
-// move reports whether the reply adds a namesake of an observed child in another namespace.
-func (n newcomers) move(old childID) bool {
-	return len(n.arriving[kindAndName{old.GroupKind, old.Name}]) > 0
+// moves returns the namesakes of an observed child that the reply adds in other namespaces.
+func (n newcomers) moves(old childID) []*child {
+	return n.arriving[kindAndName{old.GroupKind, old.Name}]
 }
 
-// checkMove fails if such a namesake has no namespace to be in. Call it once they have been written.
-func (n newcomers) checkMove(old childID) error {
-	if slices.ContainsFunc(n.arriving[kindAndName{old.GroupKind, old.Name}], func(c *child) bool { return c.homeless }) {
-		return errStranded
+// checkMove fails unless every such namesake has been written, or lacks only the node ports or cluster IP
+// that the old children hold. Call it after the writes.
+func (p *pass) checkMove(ctx context.Context, namesakes []*child, old []*unstructured.Unstructured) error {
+	for _, c := range namesakes {
+		if c.written {
+			continue
+		}
+		if c.id.GroupKind != serviceKind || !c.invalid || p.rehearseCreate(ctx, p.asCreated(c), old...) != nil {
+			return errStranded
+		}
 	}
 	return nil
-}
-
-// lacksNamespace reports whether a create failed because its namespace is not given or does not exist.
-func lacksNamespace(err error) bool {
-	if refusal, ok := errors.AsType[*apierrors.StatusError](err); ok && apierrors.IsNotFound(err) {
-		details := refusal.Status().Details
-		return details != nil && details.Kind == "namespaces"
-	}
-	return errors.Is(err, errNoNamespace)
 }
 
 // checkReplacements fails if a dry run shows that a newcomer is invalid. It may be meant to replace

@@ -18,6 +18,8 @@ import (
 	"github.com/crdbus/crdbus/workers/hooks/internal/merge"
 )
 
+var serviceKind = schema.GroupKind{Kind: "Service"}
+
 // recreate deletes an outdated child, for the next sync to create, but only once a dry run has
 // shown that the API server would accept the new one.
 func (p *pass) recreate(ctx context.Context, c *child, live *unstructured.Unstructured) error {
@@ -67,7 +69,7 @@ func (p *pass) quotaHeldBy(ctx context.Context, live *unstructured.Unstructured,
 // Validation and admission come before the check of the name, so AlreadyExists means that they passed.
 func (p *pass) rehearseCreate(ctx context.Context, fields map[string]any, replaced ...*unstructured.Unstructured) error {
 	object := p.owned(runtime.DeepCopyJSON(fields))
-	if object.GroupVersionKind().GroupKind() == (schema.GroupKind{Kind: "Service"}) {
+	if object.GroupVersionKind().GroupKind() == serviceKind {
 		for _, live := range replaced {
 			dropHeldAddresses(object.Object, live.Object)
 		}

@@ -28,8 +28,7 @@ var errNoNamespace = errors.New("it needs a namespace, because its parent has no
 
 // writeUnobserved writes a desired child that is not among those that the parent observes. It may
 // be new, of an undeclared kind, out of the parent's reach, or have the name of another's object.
-func (p *pass) writeUnobserved(ctx context.Context, c *child) (err error) {
-	defer func() { c.homeless = lacksNamespace(err) }()
+func (p *pass) writeUnobserved(ctx context.Context, c *child) error {
 	if c.kind.Namespaced && c.id.Namespace == "" {
 		return errNoNamespace
 	}
@@ -43,6 +42,7 @@ func (p *pass) writeUnobserved(ctx context.Context, c *child) (err error) {
 		}
 	}
 	written, err := p.create(ctx, c.desired.Object, nil)
+	c.invalid = apierrors.IsInvalid(err)
 	if apierrors.IsAlreadyExists(err) {
 		p.taken.Put(c.id, struct{}{}, 0)
 		p.wakeOnChange(ctx, c)
