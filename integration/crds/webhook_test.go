@@ -94,6 +94,42 @@ func TestAPlaceholderCAIsNamedAndAnInjectedOneStays(t *testing.T) {
 	}
 }
 
+func TestASharedWebhookTakesTheCAOfANewerCopyAtItsAddress(t *testing.T) {
+	w := newWidgets(t)
+	// With one version, the webhook is never called.
+	copyWith := func(service string, ca []byte) string {
+		return v1(anything) + fmt.Sprintf("  conversion: {strategy: Webhook, webhook: {conversionReviewVersions: [v1], clientConfig: {service: {namespace: default, name: %s}, caBundle: %q}}}\n",
+			service, base64.StdEncoding.EncodeToString(ca))
+	}
+	expectCA := func(when string, want []byte) {
+		t.Helper()
+		crd, err := w.installed()
+		testbed.Must(t, err)
+		if !bytes.Equal(crd.Spec.Conversion.Webhook.ClientConfig.CABundle, want) {
+			t.Fatalf("the CRD has the wrong CA after %s", when)
+		}
+	}
+	first := newConverter(t).ca
+	second := bytes.Repeat(first, 2) // Another bundle, without the cost of generating keys.
+	w.mustOffer("a", 1, copyWith("hook", first))
+	w.expect("b", 1, copyWith("hook", first), "", "")
+	w.expect("a", 2, copyWith("hook", second), "", "")
+	expectCA("a later release", second)
+	for _, release := range []int{1, 2} {
+		w.expect("b", release, copyWith("hook", first), "", "keeps its installed caBundle")
+		expectCA("a copy that is no newer", second)
+	}
+	w.expect("b", 2, copyWith("hook", nil), "", "")
+	w.expect("b", 3, copyWith("hook", []byte("\n")), "", "")
+	expectCA("a placeholder", second)
+	w.expect("b", 4, copyWith("elsewhere", first), "", "")
+	expectCA("a copy with another address", second)
+
+	_, err := w.shared.ForceInstall(t.Context(), sharedcrd.Owner{Name: "a", Release: "4.0.0"}, w.parse(w.definition(copyWith("hook", first)))...)
+	testbed.Must(t, err)
+	expectCA("a forced copy of the same release", first)
+}
+
 func TestACRDThatWasNeverServedCanBeUninstalled(t *testing.T) {
 	w := newWidgets(t)
 	w.mustOffer("only", 0, v1(anything))

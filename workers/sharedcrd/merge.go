@@ -10,6 +10,7 @@ import (
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/util/cert"
 
 	"github.com/crdbus/crdbus/internal/crdchange"
 	"github.com/crdbus/crdbus/internal/crdowners"
@@ -88,7 +89,7 @@ func (p *plan) replace(installed *definition, r *crdowners.Record, o offer) {
 	r.Release = cmp.Or(o.release, r.Release)
 
 	p.crd.Spec = *o.crd.Spec.DeepCopy()
-	if len(others) > 0 && crdchange.HasWebhook(installed) && crdchange.HasWebhook(p.crd) {
+	if len(others) > 0 && crdchange.HasWebhook(installed) && crdchange.HasWebhook(p.crd) && !sameWebhook(installed, p.crd) {
 		// The webhook in force may be another owner's, and the offered one may not be running yet.
 		p.crd.Spec.Conversion = installed.Spec.Conversion
 	}
@@ -136,6 +137,13 @@ func (p *plan) join(r *crdowners.Record, o offer) error {
 		r.SetCopy(o.owner, o.crd)
 		if p.age == unordered {
 			p.warn("the copies differ, and nothing says which is newer, so the installed one stays; give each its release")
+		}
+	}
+	// Nothing tells a rotated CA from the one that it replaced, so taking this one could undo a rotation.
+	if sameWebhook(p.crd, o.crd) {
+		ca := webhookOf(o.crd).CABundle
+		if _, err := cert.ParseCertsPEM(ca); err == nil && !slices.Equal(ca, webhookOf(p.crd).CABundle) {
+			p.warn("the conversion webhook keeps its installed caBundle, which differs from yours; to replace it, give a later release, or force a copy that is not older")
 		}
 	}
 	switch p.age {
@@ -202,6 +210,27 @@ func texts(gaps []crdchange.Gap) []string {
 		all = append(all, gap.Text)
 	}
 	return all
+}
+
+// sameWebhook reports whether a and b both have a conversion webhook, and at one address.
+func sameWebhook(a, b *definition) bool {
+	if !crdchange.HasWebhook(a) || !crdchange.HasWebhook(b) {
+		return false
+	}
+	address := func(crd *definition) *apiextensionsv1.WebhookClientConfig {
+		config := webhookOf(crd).DeepCopy()
+		config.CABundle = nil
+		if config.Service != nil {
+			apiextensionsv1.SetDefaults_ServiceReference(config.Service) // Only the installed copy is sure to have its port.
+		}
+		return config
+	}
+	return equality.Semantic.DeepEqual(address(a), address(b))
+}
+
+// webhookOf takes a CRD that has a conversion webhook.
+func webhookOf(crd *definition) *apiextensionsv1.WebhookClientConfig {
+	return crd.Spec.Conversion.Webhook.ClientConfig
 }
 
 // sameVersions reports whether a and b define the named versions alike.
