@@ -11,6 +11,7 @@ import (
 )
 
 // offerOf takes the schema of the CRD's one version, without its braces and type.
+// A release of the form ANNOTATION=VALUE is stated by the CRD, and not by its owner.
 func offerOf(t rapid.TB, owner, release, version, schema string) offer {
 	crds, err := Parse("test", strings.NewReader(fmt.Sprintf(`{apiVersion: apiextensions.k8s.io/v1, kind: CustomResourceDefinition,
   metadata: {name: widgets.example.com},
@@ -18,6 +19,9 @@ func offerOf(t rapid.TB, owner, release, version, schema string) offer {
     versions: [{name: %s, served: true, storage: true, schema: {openAPIV3Schema: {type: object, %s}}}]}}`, version, schema)))
 	if err != nil {
 		t.Fatal(err)
+	}
+	if annotation, value, ok := strings.Cut(release, "="); ok {
+		crds[0].Annotations, release = map[string]string{annotation: value}, ""
 	}
 	return newOffer(Owner{owner, release}, crds[0])
 }
@@ -32,6 +36,8 @@ func TestWhichCopyIsNewer(t *testing.T) {
 		ruled = "properties: {a: {type: string, pattern: '^x'}}"
 		enumX = "properties: {a: {type: string, enum: [p]}}"
 		enumY = "properties: {a: {type: string, enum: [p, q]}}"
+
+		bundle = "gateway.networking.k8s.io/bundle-version="
 	)
 	for _, test := range []struct {
 		name, have, haveRelease, offered, release string
@@ -50,6 +56,7 @@ func TestWhichCopyIsNewer(t *testing.T) {
 		{"a missing field, from the first to state a release", ab, "", a, "1.0.0", newer, fewerFields},
 		{"a missing field, from a later release", ab, "1.9.0", a, "v1.10.0", newer, newer},
 		{"a new field, from an earlier release", a, "1.0.0", ab, "1.0.0-rc.1", older, older},
+		{"a new field, from an earlier Gateway API bundle", a, bundle + "v1.2.0", ab, bundle + "v1.1.0", older, older},
 	} {
 		t.Run(test.name, func(t *testing.T) {
 			installed := offerOf(t, "first", test.haveRelease, "v1", test.have).first()
