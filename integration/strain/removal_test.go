@@ -3,6 +3,7 @@ package strain_test
 import (
 	"context"
 	"fmt"
+	"sync/atomic"
 	"testing"
 
 	"sigs.k8s.io/controller-runtime/pkg/event"
@@ -55,7 +56,9 @@ func TestDeletionsThatAreStillToBeRoutedOutlastTheirCRDAndALeader(t *testing.T) 
 			f := newFixture(t, 2)
 			watcher, dispatcher := f.StartWatcher(t), f.StartDispatcher(t)
 			replaced := make(chan struct{})
+			var deletions atomic.Int32
 			heldUp := predicate.Funcs{DeleteFunc: func(event.DeleteEvent) bool {
+				deletions.Add(1)
 				select {
 				case <-replaced:
 				case <-t.Context().Done():
@@ -71,6 +74,9 @@ func TestDeletionsThatAreStillToBeRoutedOutlastTheirCRDAndALeader(t *testing.T) 
 			f.awaitIdle(2)
 			f.awaitCheckpoint(0)
 			testbed.Eventually(t, isReady(t, f.StartWatcher(t)))
+			// The task that is held up has only this deletion, so the other waits for a later task.
+			testbed.Must(t, f.cluster.Client.Delete(t.Context(), f.widgets.Object(f.namespace, numbered(0), nil)))
+			testbed.Eventually(t, func() error { return wantCount("deletions being routed", int(deletions.Load()), 1) })
 			f.cluster.Uninstall(t, f.widgets)
 			f.awaitStatus(func(c protocol.ControllerStatus) bool { return c.Kinds[0].State == protocol.Absent })
 
