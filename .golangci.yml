@@ -70,6 +70,7 @@ linters:
           allow:
             - github.com/crdbus/crdbus/internal/protocol$
             - github.com/crdbus/crdbus/internal/kinds$
+            - github.com/crdbus/crdbus/internal/builtin$
           deny: *not-listed
         above-mirror:
           list-mode: lax

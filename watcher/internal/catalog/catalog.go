@@ -97,13 +97,21 @@ func (c *Catalog) DeleteCRD(crd *apiextensionsv1.CustomResourceDefinition, now t
 // ReportCRDWatch takes the condition of the watch of the CRDs. While that watch fails, a kind with
 // no record is Unknown instead of Absent.
 func (c *Catalog) ReportCRDWatch(condition protocol.Condition, now time.Time) Actions {
+	awaited := c.cluster.awaitsCRDs()
 	c.cluster.reportCRDWatch(condition)
+	if awaited != c.cluster.awaitsCRDs() {
+		return c.refreshAll(now)
+	}
 	return c.refresh(now, "")
 }
 
 // SetDiscovery replaces what discovery last found.
 func (c *Catalog) SetDiscovery(discovery Discovery, now time.Time) Actions {
 	c.cluster.setDiscovery(discovery)
+	return c.refreshAll(now)
+}
+
+func (c *Catalog) refreshAll(now time.Time) Actions {
 	groups := c.cluster.groups().Union(sets.KeySet(c.wants))
 	for _, kind := range c.records.All() {
 		groups.Insert(kind.Group)

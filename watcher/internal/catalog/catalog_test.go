@@ -359,6 +359,31 @@ func TestNoKindIsAbsentWhileTheCRDsCannotBeWatched(t *testing.T) {
 	}
 }
 
+func TestDiscoveryDoesNotStandInForAFirstListOfCRDsThatIsLate(t *testing.T) {
+	f := newFixture(t)
+	f.follow(f.ReportCRDWatch(unreachable, f.now))
+	f.expect(f.SetDiscovery(discoveredThings("list", "watch"), f.now))
+	f.expect(f.demand(protocol.Want{Ref: thingRef, UID: "first", Since: 7}), "missing things Unknown Unreachable")
+	actions := f.SetCRD(thingCRD(), f.now)
+	f.expect(actions, "start 1", "things Pending Listing")
+	if start := actions.Start[0]; start.Since != 7 || start.JustInstalled {
+		t.Errorf("the watch should go on from the dispatcher's position: %+v", start)
+	}
+}
+
+func TestDiscoveryStandsInForCRDsThatMayNotBeListed(t *testing.T) {
+	f := newFixture(t)
+	f.follow(f.ReportCRDWatch(unreachable, f.now))
+	f.follow(f.SetDiscovery(discoveredThings("list", "watch"), f.now))
+	for _, condition := range []protocol.Condition{{State: protocol.Unavailable, Reason: protocol.ReasonForbidden}, unreachable} {
+		f.follow(f.ReportCRDWatch(condition, f.now))
+		if state := f.follower.Lookup(thingRef).State; state != protocol.Established {
+			t.Errorf("with the CRDs %s, the kind is %s", condition.Reason, state)
+		}
+	}
+	f.expect(f.SetCRD(thingCRD(), f.now), "things Established")
+}
+
 func TestARecordRepeatsWhatItsCRDSays(t *testing.T) {
 	f := newFixture(t)
 	f.follow(f.SetCRD(thingCRD(func(c *crd) {

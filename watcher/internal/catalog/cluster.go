@@ -12,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 
+	"github.com/crdbus/crdbus/internal/builtin"
 	"github.com/crdbus/crdbus/internal/kinds"
 	"github.com/crdbus/crdbus/internal/protocol"
 )
@@ -22,6 +23,8 @@ type cluster struct {
 	crds map[string]map[string]*apiextensionsv1.CustomResourceDefinition
 	// crdFailure is zero unless the CRDs cannot be watched.
 	crdFailure protocol.Condition
+	// crdsSettled says that the CRDs have been listed, or that trying again will not help.
+	crdsSettled bool
 	// deleted says when each resource lost its CRD, until discovery can be trusted to know of that.
 	deleted   map[schema.GroupResource]time.Time
 	discovery Discovery
@@ -58,11 +61,16 @@ func (c *cluster) setDiscovery(discovery Discovery) {
 }
 
 func (c *cluster) reportCRDWatch(condition protocol.Condition) {
+	c.crdsSettled = c.crdsSettled || condition.State != protocol.Unknown
 	c.crdFailure = protocol.Condition{}
 	if condition.State != protocol.Established {
 		c.crdFailure = protocol.Condition{State: protocol.Unknown, Reason: condition.Reason, Message: "CRDs: " + condition.Message}
 	}
 }
+
+// awaitsCRDs reports whether the first list of the CRDs is failing for now. Discovery cannot stand in for it:
+// a kind without its CRD's UID would pass for another one, and the dispatcher would drop its position.
+func (c *cluster) awaitsCRDs() bool { return !c.crdsSettled && c.crdFailure.State != "" }
 
 // crdUID is empty if the kind has no CRD.
 func (c *cluster) crdUID(kind protocol.KindID) types.UID {
@@ -86,6 +94,9 @@ func (c *cluster) records(group string) groupRecords {
 	var records groupRecords
 	for _, name := range slices.Sorted(maps.Keys(c.crds[group])) {
 		records = append(records, recordsOfCRD(c.crds[group][name])...)
+	}
+	if c.awaitsCRDs() && !builtin.IsGroup(group) {
+		return records
 	}
 	for _, kind := range c.discovery.groups[group] {
 		if _, deleted := c.deleted[kind.GroupResource()]; !deleted && c.crdUID(kind.KindID) == "" {

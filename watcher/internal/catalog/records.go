@@ -81,10 +81,11 @@ func (c *Catalog) addWatchState(change *groupChange, record *protocol.Kind) {
 }
 
 // removeRecords removes the records of kinds that are gone. A kind whose CRD was replaced by
-// another of the same name is removed too, and then added again by updateRecords.
+// another of the same name is removed too, and then added again by updateRecords. One that was
+// known only through discovery has not gone when its CRD turns up.
 func (c *Catalog) removeRecords(change *groupChange) {
 	for _, old := range change.before {
-		if record, found := change.after.get(old.KindID); found && record.UID == old.UID {
+		if record, found := change.after.get(old.KindID); found && (record.UID == old.UID || old.UID == "") {
 			continue
 		}
 		event := c.Event(old)

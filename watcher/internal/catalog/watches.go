@@ -157,6 +157,6 @@ func (ws *watches) start(change *groupChange, record protocol.Kind) {
 	old, _ := change.before.get(record.KindID)
 	change.actions.Start = append(change.actions.Start, Start{
 		Watch: w.number, Kind: record, Paths: w.paths, Since: need.since,
-		JustInstalled: old.UID != record.UID || old.Reason == protocol.ReasonNotEstablished,
+		JustInstalled: need.since == 0 && (old.UID != record.UID || old.Reason == protocol.ReasonNotEstablished),
 	})
 }
