@@ -15,6 +15,12 @@ import (
 
 var builds sync.Map // package directory -> func() (string, error)
 
+// buildAside leaves an executable alone unless it has changed. Go touches even one that is up to date, and
+// a worker that another package's test then starts again from it would count as a new build.
+const buildAside = `dir=$1 out=$2
+shift 2
+scripts/go-build "$dir" build -o "$out.built" "$@" && { cmp -s "$out.built" "$out" || install "$out.built" "$out"; }`
+
 // Build returns the executable of a main package, such as "cmd/crdbus" or "integration/demo". It is
 // built into bin/, with the race detector if this program has it.
 func Build(t T, dir string) string {
@@ -28,7 +34,7 @@ func Build(t T, dir string) string {
 		if err != nil {
 			return "", err
 		}
-		command := []string{"scripts/go-build", dir, "build", "-o", filepath.Join(root, "bin", name)}
+		command := []string{"sh", "-c", buildAside, "sh", dir, filepath.Join(root, "bin", name)}
 		return process.Build(name, append(command, flags...)...)
 	}))
 	executable, err := build.(func() (string, error))()
