@@ -108,6 +108,17 @@ func (l *timeline) deleteOld(finders ...string) {
 	}
 }
 
+// readTicket has a controller see a ticket that is gone by the end of the round.
+func (l *timeline) readTicket(name string, at float64) {
+	l.add(at, history.Event{Type: history.Read, Objects: []history.Object{{Kind: history.KindTicket, Name: name}}})
+}
+
+// expireBesidePausedWatcher records both faults, from 50 s to 52 s.
+func (l *timeline) expireBesidePausedWatcher() {
+	l.fault(history.ExpiresWatches, "", 50, 51)
+	l.add(52, history.Event{Type: history.FaultEnded, Fault: "watcher-pause", Since: seconds(50)})
+}
+
 func (l *timeline) restartWatchers(count int) {
 	for i := range count {
 		l.stop(history.Host{Replica: fmt.Sprint("watcher-", i)}, 50)
@@ -188,8 +199,20 @@ var uncalmHistories = []calmCase{
 		l.restoreEtcd(5)
 		l.deleteOld()
 	}},
-	{lostDeletion, "a ticket comes and goes in one round", func(l *timeline) {
-		l.add(20, history.Event{Type: history.Read, Objects: []history.Object{{Kind: history.KindTicket, Name: "new"}}})
+	{lostDeletion, "a ticket comes and goes in one round", func(l *timeline) { l.readTicket("new", 20) }},
+	{lostDeletion, "a new ticket comes as a watch expires, and no watcher fails", func(l *timeline) {
+		l.fault(history.ExpiresWatches, "", 50, 51)
+		l.readTicket("new", 50.5)
+	}},
+	{lostDeletion, "the standby has had time to see a new ticket", func(l *timeline) {
+		l.expireBesidePausedWatcher()
+		l.readTicket("new", 20)
+		l.readTicket("new", 50.5)
+	}},
+	{lostDeletion, "the standby saw the ticket in an earlier round", func(l *timeline) {
+		l.expireBesidePausedWatcher()
+		l.readTicket("old", 50.5)
+		l.deleteOld()
 	}},
 	{lostDeletion, "a watch expires, and one watcher lives on", func(l *timeline) {
 		l.fault(history.ExpiresWatches, "", 50, 51)
@@ -269,6 +292,10 @@ func TestWhatCalmAllowsPasses(t *testing.T) {
 			l.restartWatchers(history.Watchers)
 			l.fault(history.ExpiresWatches, "", 50, 51)
 			l.deleteOld()
+		},
+		"the standby may never have seen a ticket": func(l *timeline) {
+			l.expireBesidePausedWatcher()
+			l.readTicket("new", 50.5)
 		},
 		"the old build stands in for a new one that has died": func(l *timeline) {
 			l.rollOut()

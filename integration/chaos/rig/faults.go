@@ -101,7 +101,7 @@ func (r *Rig) Inject(shot Shot) {
 }
 
 func roleFaults(role role) []Fault {
-	// No fault of a watcher has an effect that excuses anything. A worker that is stopped loses its
+	// No fault of a watcher excuses anything by itself. A worker that is stopped loses its
 	// own reconciles, which the record of its stop shows.
 	var stopped, paused, offNATS, offAPI history.Effects
 	switch role {
