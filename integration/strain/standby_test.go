@@ -126,6 +126,27 @@ func TestAStandbyWatcherTakesOverWithNoListAndNoResync(t *testing.T) {
 	}
 }
 
+func TestAStandbyWatcherFindsTheDeletionOfAnObjectThatItNeverSaw(t *testing.T) {
+	for name, o := range map[string]operator{"plain": {}, "routed": {Routed: true}} {
+		t.Run(name, func(t *testing.T) {
+			f := newFixture(t, 1)
+			leader := f.SpawnWatcher(t)
+			f.StartDispatcher(t)
+			f.runOperator(o)
+			f.awaitIdle(1)
+			standby := f.startProxiedWatcher(f.newProxiedWatcher())
+			f.awaitWarm(standby)
+
+			expire := mirrored{f, standby.api}.expire()
+			f.awaitDone(f.edit("brief", ""))
+			leader.Kill()
+			f.remove("brief")
+			expire()
+			f.awaitEntries(1, "saw the deletion", func(e entry) bool { return e.Name == "brief" && e.Gone })
+		})
+	}
+}
+
 func TestAPausedWatcherThatWakesUpDeposedDoesNoHarm(t *testing.T) {
 	const count = 50
 	f := newFixture(t, count)

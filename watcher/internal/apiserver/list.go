@@ -99,23 +99,22 @@ func (s *source) CountAt(ctx context.Context, version uint64) (int, error) {
 	return len(raw.items) + raw.remaining, nil
 }
 
-func (s *source) ChecksumAt(ctx context.Context, version uint64) (checksum protocol.Checksum, _ error) {
+func (s *source) MetadataAt(ctx context.Context, version uint64, visit func(protocol.Object)) error {
 	var buffer bytes.Buffer
 	query := pageQuery{accept: metadataList, limit: maxPageSize, at: version, maxBytes: s.client.maxBytes}
 	for {
 		raw, err := s.readPage(ctx, query, &buffer)
 		if err != nil {
-			return 0, err
+			return err
 		}
 		if protocol.ParseVersion(raw.resourceVersion) != version {
-			return 0, errNoPast
+			return errNoPast
 		}
 		for _, item := range raw.items {
-			object := document.Document(item.Raw).Summary()
-			checksum += store.ChecksumOf(object.String(), object.ResourceVersion)
+			visit(document.Document(item.Raw).Summary())
 		}
 		if raw.next == "" {
-			return checksum, nil
+			return nil
 		}
 		query.at, query.next = 0, strings.Clone(raw.next)
 	}

@@ -61,6 +61,10 @@ type source struct {
 	buffer bytes.Buffer
 }
 
+func (s *source) Another() mirror.Source {
+	return &source{client: s.client, kind: s.kind, listAs: s.listAs, watchAs: s.watchAs, keep: s.keep}
+}
+
 // request turns off client-go's retries, which would obey a Retry-After of one second. That second
 // would be most of the time that a new kind takes to start.
 func (s *source) request(accept string) *rest.Request {

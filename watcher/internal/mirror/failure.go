@@ -114,10 +114,14 @@ func statusCode(err error) int32 {
 // retryAfter is the wait that the API server asked for. It asks for a second while it fills its cache of
 // a new or changed kind, which takes milliseconds, so that is retried sooner at first.
 func (m *Mirror) retryAfter(err error) time.Duration {
-	seconds, _ := apierrors.SuggestsClientDelay(err)
 	filling := strings.Contains(err.Error(), "storage is (re)initializing") || (isRefusedWatch(err) && !m.reporter.isServing())
 	if filling && m.failedFor() < startPatience {
 		return 0
 	}
+	return suggestedDelay(err)
+}
+
+func suggestedDelay(err error) time.Duration {
+	seconds, _ := apierrors.SuggestsClientDelay(err)
 	return min(time.Duration(seconds)*time.Second, longestRetryAfter)
 }

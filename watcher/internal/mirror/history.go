@@ -2,7 +2,6 @@ package mirror
 
 import (
 	"context"
-	"net/http"
 	"sync"
 	"time"
 
@@ -57,7 +56,16 @@ func (m *Mirror) cursorOf(ctx context.Context, request protocol.HistoryRequest) 
 	if !m.store.InGap(from) {
 		return from, true
 	}
-	past, ok := m.past.at(ctx, m.source, request.AfterVersion)
+	ctx, cancel := context.WithTimeout(ctx, pastPatience)
+	defer cancel()
+	past, ok := m.checksumAt(ctx, request.AfterVersion)
+	if past.searched != nil {
+		// The asker's position moves on with the answer, so no later watcher would search there.
+		select {
+		case <-past.searched:
+		case <-ctx.Done():
+		}
+	}
 	switch {
 	case !past.known:
 	case past.checksum == from.Checksum:
@@ -68,8 +76,7 @@ func (m *Mirror) cursorOf(ctx context.Context, request protocol.HistoryRequest) 
 	return from, ok
 }
 
-// pastChecksums asks the API server for the kind's checksum at versions that the store's lists jumped over.
-// It keeps the last answer, since a kind's sources mostly have the same position.
+// pastChecksums keeps the API server's last answer, since a kind's sources mostly have the same position.
 type pastChecksums struct {
 	mu   sync.Mutex
 	last pastChecksum
@@ -80,23 +87,32 @@ type pastChecksum struct {
 	checksum protocol.Checksum
 	// known is false if the API server cannot tell, as after a compaction, or took too long.
 	known bool
+	// searched is nil unless the store may have missed an object of that version.
+	searched <-chan struct{}
 }
 
-// at reports false if the API server failed in a way that may pass.
-func (p *pastChecksums) at(ctx context.Context, source Source, version uint64) (_ pastChecksum, ok bool) {
-	ctx, cancel := context.WithTimeout(ctx, pastPatience)
-	defer cancel()
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.last.version == version {
-		return p.last, true
+// checksumAt asks the API server about a version that the store's lists jumped over, and starts a search
+// if it must. It reports false if the server is too busy.
+func (m *Mirror) checksumAt(ctx context.Context, version uint64) (_ pastChecksum, ok bool) {
+	m.past.mu.Lock()
+	defer m.past.mu.Unlock()
+	if m.past.last.version == version {
+		return m.past.last, true
 	}
-	checksum, err := source.ChecksumAt(ctx, version)
-	if code := statusCode(err); (code == http.StatusTooManyRequests || code >= http.StatusInternalServerError) && !rejectsVersion(err) {
+	past, missed := pastChecksum{version: version}, false
+	err := m.source.MetadataAt(ctx, version, func(object protocol.Object) {
+		past.checksum += store.ChecksumOf(object.String(), object.ResourceVersion)
+		missed = missed || m.store.Missed(version, object)
+	})
+	if isBusy(err) {
 		return pastChecksum{}, false
 	}
-	p.last = pastChecksum{version: version, checksum: checksum, known: err == nil}
-	return p.last, true
+	past.known = err == nil
+	if missed || (err != nil && mayPass(err)) {
+		past.searched = m.searches.add(version)
+	}
+	m.past.last = past
+	return past, true
 }
 
 // countAt counts the objects that the kind had at a version, if the API server soon tells.

@@ -6,6 +6,8 @@
 //   - A page that fails is asked for again, and a list holds one page at a time.
 //   - The store learns of a restore of etcd that took the server below its version, or changed
 //     its last event, its number of objects, or an object that a list then shows.
+//   - If a list jumped over a position that is asked about, and the API server still shows that position,
+//     the store announces the deletions that store.Store.Missed finds there.
 //   - The store passes a fence only when it has every write that the fence stands for, and settles
 //     a floor only when it is as new as the API server was after a read named that floor.
 //   - Every failure is retried with back-off for as long as Run lasts, and one that persists is reported.
@@ -75,8 +77,9 @@ type Mirror struct {
 	checks    checks
 	readiness readiness
 	// rewound is signalled when the store has been listed in the past.
-	rewound notify.Signal
-	past    pastChecksums
+	rewound  notify.Signal
+	past     pastChecksums
+	searches searches
 
 	// Only the goroutine of follow uses these.
 	state state
@@ -106,6 +109,7 @@ func New(opts Options) *Mirror {
 		checks:    checks{needed: notify.NewSignal()},
 		readiness: readiness{serve: serve},
 		rewound:   notify.NewSignal(),
+		searches:  searches{added: notify.NewSignal()},
 		since:     opts.Since, canRewind: opts.Since != 0,
 		backOff: retry.Schedule(firstRetry, longestRetry),
 	}
@@ -119,6 +123,7 @@ func (m *Mirror) Run(ctx context.Context) {
 	running.Go(func() { m.checkStore(ctx) })
 	running.Go(func() { m.listAfterSchemaChanges(ctx) })
 	running.Go(func() { m.reachPresent(ctx) })
+	running.Go(func() { m.runSearches(ctx) })
 	m.follow(ctx)
 }
 

@@ -13,6 +13,7 @@ import (
 	"github.com/crdbus/crdbus/internal/protocol"
 	"github.com/crdbus/crdbus/watcher/internal/mirror"
 	"github.com/crdbus/crdbus/watcher/internal/mirror/mirrortest"
+	"github.com/crdbus/crdbus/watcher/internal/store"
 )
 
 // cut breaks the watch, and fails every request until the faults are replaced.
@@ -63,7 +64,10 @@ func (f *fixture) wantHistory(request protocol.HistoryRequest, want string) {
 // after is the request of an asker that saw the kind at a version, as the server now has that.
 func (f *fixture) after(version uint64) protocol.HistoryRequest {
 	f.t.Helper()
-	checksum, err := f.server.ChecksumAt(f.t.Context(), version)
+	var checksum protocol.Checksum
+	err := f.server.MetadataAt(f.t.Context(), version, func(object protocol.Object) {
+		checksum += store.ChecksumOf(object.Name, object.ResourceVersion)
+	})
 	if err != nil {
 		f.t.Fatal(err)
 	}
@@ -322,7 +326,7 @@ func TestAPositionFromJustBeforeTheFirstListHoldsIfNothingWasDeleted(t *testing.
 	for deleted, want := range map[bool]struct {
 		history  string
 		requests counts
-	}{false: {"added c", counts{}}, true: {"added c, deletions missed", counts{ChecksumsAt: 1}}} {
+	}{false: {"added c", counts{}}, true: {"added c, deleted b, deletions missed", counts{MetadataAt: 1, Pages: 1}}} {
 		inBubble(t, func(_ *testing.T, f *fixture) {
 			position := f.after(f.server.Put("b", ""))
 			f.server.WriteOtherKind()
@@ -347,7 +351,89 @@ func TestAPositionInAGapIsRefusedWhileTheServerIsTooBusyToConfirmIt(t *testing.T
 		f.server.SetFaults(faults{ListErr: errBusy})
 		f.wantHistory(position, "refused")
 		f.mend()
-		f.wantHistory(position, "deletions missed")
+		f.wantHistory(position, "deleted b, deletions missed")
+	})
+}
+
+// jumpOver has a list jump over the whole life of the object "brief", and returns a position from that time.
+func (f *fixture) jumpOver() protocol.HistoryRequest {
+	f.server.Put("reborn", "")
+	f.startServing()
+	f.server.SetFaults(faults{HoldEvents: true})
+	f.server.Put("a", "edited")
+	position := f.after(f.server.Put("brief", ""))
+	f.server.Delete("brief")
+	f.server.Delete("a")
+	f.server.Delete("reborn")
+	f.server.Put("reborn", "again")
+	f.server.EndWatches(errExpired)
+	f.mend()
+	f.wantEvents("1 modified reborn", "2 deleted a")
+	return position
+}
+
+func TestAnObjectThatOnlyAnotherWatcherSawIsAnnouncedAsDeletedOnce(t *testing.T) {
+	inBubble(t, func(_ *testing.T, f *fixture) {
+		position := f.jumpOver()
+		const all = "modified reborn, deleted a, deleted brief, deletions missed"
+		f.wantHistory(position, all)
+		f.wantHistory(f.after(position.AfterVersion+2), all)
+		f.wantHistory(position, all)
+		f.wantEvents("3 deleted brief")
+		f.wantHistory(f.after(f.store.Version()), "deleted brief") // It came after that position was published.
+		f.wantList("again")
+	})
+}
+
+func TestAMissedDeletionIsAnnouncedAfterTheAskerHasStoppedWaiting(t *testing.T) {
+	for name, trouble := range map[string]faults{"slow": {ListDelay: 4 * time.Second}, "out of reach": {ListErr: errRefused}} {
+		t.Run(name, func(t *testing.T) {
+			inBubble(t, func(_ *testing.T, f *fixture) {
+				position := f.jumpOver()
+				f.server.SetFaults(trouble)
+				f.wantHistory(position, "modified reborn, deleted a, deletions missed")
+				f.mend()
+				f.wantEvents("3 deleted brief")
+			})
+		})
+	}
+}
+
+func TestASearchGoesOnFromThePageThatFailed(t *testing.T) {
+	inBubble(t, func(_ *testing.T, f *fixture) {
+		f.putMany(5 * mirrortest.PageSize)
+		position := f.jumpOver()
+		pages := 0
+		f.server.SetFaults(faults{PageErr: func(mirror.PageRequest) error {
+			if pages++; pages%2 == 1 {
+				return errBusy
+			}
+			return nil
+		}})
+		f.server.Counts()
+		f.mirror.History(f.t.Context(), position)
+		pass(time.Minute)
+		f.wantPages(2 * 6)
+		f.wantEvents("3 deleted brief")
+	})
+}
+
+func TestNoBodiesAreListedAtAPositionFromWhichNothingWasMissed(t *testing.T) {
+	inBubble(t, func(_ *testing.T, f *fixture) {
+		position := f.after(f.jumpOver().AfterVersion + 1)
+		f.wantHistory(position, "modified reborn, deleted a, deletions missed")
+		f.wantRequests(counts{MetadataAt: 1})
+	})
+}
+
+func TestAPositionThatTheServerHasForgottenIsAskedAboutOnce(t *testing.T) {
+	inBubble(t, func(_ *testing.T, f *fixture) {
+		position := f.jumpOver()
+		f.server.Compact()
+		f.server.Counts()
+		f.wantHistory(position, "modified reborn, deleted a, deletions missed")
+		pass(time.Minute)
+		f.wantRequests(counts{MetadataAt: 1})
 	})
 }
 

@@ -21,8 +21,11 @@ type Source interface {
 	List(context.Context, PageRequest) (Page, error)
 	// CountAt counts the objects that the kind had at a version.
 	CountAt(ctx context.Context, version uint64) (int, error)
-	// ChecksumAt gives the checksum that the kind had at a version. It reads every object's metadata, page by page.
-	ChecksumAt(ctx context.Context, version uint64) (protocol.Checksum, error)
+	// Another gives a Source of the same kind, whose lists may overlap with this one's.
+	Another() Source
+	// MetadataAt gives visit each object that the kind had at a version, page by page. The object's
+	// strings are valid only during that call.
+	MetadataAt(ctx context.Context, version uint64, visit func(protocol.Object)) error
 	// VersionList reads the metadata of at most limit objects from a consistent list. next is empty
 	// for the first page.
 	VersionList(ctx context.Context, limit int, next string) (store.VersionList, error)

@@ -117,6 +117,15 @@ func (h *history) addGap(added gap) {
 	}
 }
 
+func (h *history) gapAround(version uint64) (_ gap, found bool) {
+	for _, g := range h.gaps {
+		if g.from < version && version < g.to {
+			return g, true
+		}
+	}
+	return gap{}, false
+}
+
 // after yields the changes that are above both a sequence and a version, with their sequences. A version
 // of zero leaves none out.
 func (h *history) after(sequence, version uint64) iter.Seq2[uint64, *change] {

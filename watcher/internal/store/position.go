@@ -2,7 +2,6 @@ package store
 
 import (
 	"context"
-	"slices"
 	"time"
 
 	"github.com/cespare/xxhash/v2"
@@ -99,8 +98,8 @@ func (s *Store) judge(from Cursor) (_ verdict, version uint64) {
 	case position < h.floor || from.Past == PastRefuted:
 		return foreign, 0
 	}
-	if i := slices.IndexFunc(h.gaps, func(g gap) bool { return g.from < position && position < g.to }); i >= 0 {
-		return h.gaps[i].judge(from)
+	if jumped, found := h.gapAround(position); found {
+		return jumped.judge(from)
 	}
 	position = min(position, s.version)
 	if from.Checksum != s.checksumAt(position) {

@@ -21,6 +21,7 @@ import (
 	"github.com/crdbus/crdbus/internal/document"
 	"github.com/crdbus/crdbus/internal/notify"
 	"github.com/crdbus/crdbus/internal/protocol"
+	"github.com/crdbus/crdbus/internal/retry"
 	"github.com/crdbus/crdbus/watcher/internal/mirror"
 	"github.com/crdbus/crdbus/watcher/internal/store"
 )
@@ -29,7 +30,7 @@ import (
 const PageSize = 100
 
 // Counts says how many requests of each sort a Server has had, failed ones included.
-type Counts struct{ Pages, VersionLists, Watches, CountsAt, ChecksumsAt int }
+type Counts struct{ Pages, VersionLists, Watches, CountsAt, MetadataAt int }
 
 // Faults says how a Server misbehaves.
 type Faults struct {
@@ -202,15 +203,22 @@ func (s *Server) CountAt(_ context.Context, version uint64) (int, error) {
 	return len(s.objectsAt(version)), cmp.Or(s.faults.ListErr, s.checkVersion(version))
 }
 
-// ChecksumAt implements mirror.Source.
-func (s *Server) ChecksumAt(_ context.Context, version uint64) (checksum protocol.Checksum, _ error) {
+// Another implements mirror.Source.
+func (s *Server) Another() mirror.Source { return s }
+
+// MetadataAt implements mirror.Source.
+func (s *Server) MetadataAt(ctx context.Context, version uint64, visit func(protocol.Object)) error {
 	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.counts.ChecksumsAt++
-	for name, doc := range s.objectsAt(version) {
-		checksum += store.ChecksumOf(name, doc.Summary().ResourceVersion)
+	s.counts.MetadataAt++
+	objects, delay, err := s.objectsAt(version), s.faults.ListDelay, cmp.Or(s.faults.ListErr, s.checkVersion(version))
+	s.mu.Unlock()
+	if !retry.Sleep(ctx, delay) || err != nil {
+		return cmp.Or(err, ctx.Err())
 	}
-	return checksum, cmp.Or(s.faults.ListErr, s.checkVersion(version))
+	for _, doc := range objects {
+		visit(doc.Summary())
+	}
+	return nil
 }
 
 // VersionList implements mirror.Source.
