@@ -27,6 +27,9 @@ const (
 	maxOverlap = 4
 	// settlePatience is how long a promise may stay false after a round before it counts as broken.
 	settlePatience = 2 * testbed.Patience
+	// noHeapHeadroom makes every heap goal follow the live heap, as the check for leaks needs. With its
+	// headroom a quiet role rarely collects, and its goal jumps by the whole live heap when it first does.
+	noHeapHeadroom = "GOGC=100"
 )
 
 // run is one fault run.
@@ -63,7 +66,7 @@ func start(t testbed.T, dir string) *run {
 	r := &run{t: t, search: newSearch(), traffic: &traffic{cluster: cluster}}
 	r.traffic.populate(t, r.search.value)
 	r.Rig = rig.New(t, cluster, rig.Options{
-		Workload: rig.All, Dir: dir, Env: r.search.receiveTraces(t),
+		Workload: rig.All, Dir: dir, Env: append(r.search.receiveTraces(t), noHeapHeadroom),
 		Tap:        r.search.tapOf(history.BusTraffic),
 		BeforeWipe: func() { testbed.Must(t, r.search.files(history.BusStore, r.NATS.StoreDir)) },
 	})
