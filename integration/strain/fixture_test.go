@@ -1,11 +1,9 @@
 package strain_test
 
 import (
-	"bytes"
 	"encoding/json"
 	"fmt"
 	"os"
-	"path/filepath"
 	"slices"
 	"sync"
 	"testing"
@@ -32,7 +30,7 @@ type fixture struct {
 	cluster   *testbed.Cluster
 	namespace string
 	widgets   testbed.CRD
-	journal   string
+	journal   *journal
 }
 
 // installation puts crdbus's own CRDs in the shared cluster, which the command status needs.
@@ -57,9 +55,8 @@ func newFixtureOn(t *testing.T, cluster *testbed.Cluster, pipeline *testbed.Pipe
 	t.Helper()
 	f := &fixture{
 		Pipeline: pipeline, t: t, cluster: cluster, namespace: cluster.Namespace(t),
-		widgets: testbed.NewCRD("Widget"), journal: filepath.Join(t.TempDir(), "journal"),
+		widgets: testbed.NewCRD("Widget"), journal: newJournal(t),
 	}
-	testbed.Must(t, os.WriteFile(f.journal, nil, 0o600))
 	bulk.Load(t, cluster, f.widgets, count, func(i int) *unstructured.Unstructured { return f.widget(numbered(i)) })
 	cluster.Install(t, f.widgets)
 	return f
@@ -94,7 +91,7 @@ func (f *fixture) remove(name string) {
 // release ends every reconcile that holds or hangs, now and later.
 func (f *fixture) release() {
 	f.t.Helper()
-	testbed.Must(f.t, os.WriteFile(releaseFile(f.journal), nil, 0o600))
+	testbed.Must(f.t, os.WriteFile(releaseFile(f.journal.file.Name()), nil, 0o600))
 }
 
 // crdbus runs a command, such as status or why, against the pipeline, and gives what it printed.
@@ -108,7 +105,7 @@ func (f *fixture) crdbus(args ...string) string {
 }
 
 func (f *fixture) complete(o operator) operator {
-	o.Kind, o.Journal = f.widgets.GVK(), f.journal
+	o.Kind, o.Journal = f.widgets.GVK(), f.journal.file.Name()
 	if o.Name == "" {
 		o.Name = testbed.Unique("worker")
 	}
@@ -136,12 +133,9 @@ func (f *fixture) spawnOperator(o operator) *process.Process {
 // entries gives the journal's lines that match, oldest first.
 func (f *fixture) entries(matches func(entry) bool) (found []entry) {
 	f.t.Helper()
-	journal, err := os.ReadFile(f.journal)
+	all, err := f.journal.read()
 	testbed.Must(f.t, err)
-	complete := journal[:bytes.LastIndexByte(journal, '\n')+1]
-	for line := range bytes.Lines(complete) {
-		var e entry
-		testbed.Must(f.t, json.Unmarshal(line, &e))
+	for _, e := range all {
 		if matches(e) {
 			found = append(found, e)
 		}
@@ -156,15 +150,20 @@ func (f *fixture) startsOf(name string) []entry {
 	return slices.DeleteFunc(f.starts(), func(e entry) bool { return e.Name != name })
 }
 
-// awaitEntries waits until at least count lines match, and gives them.
-func (f *fixture) awaitEntries(count int, what string, matches func(entry) bool) (found []entry) {
+// awaitEntries waits until at least count lines match, and gives them. It gives up only when no more
+// come, so that thousands of reconciles are no test of the machine's speed.
+func (f *fixture) awaitEntries(count int, what string, matches func(entry) bool) []entry {
 	f.t.Helper()
-	testbed.Eventually(f.t, func() error {
-		if found = f.entries(matches); len(found) < count {
-			return fmt.Errorf("%d reconciles %s, and not %d", len(found), what, count)
-		}
-		return nil
-	})
+	found := f.entries(matches)
+	for len(found) < count {
+		before := len(found)
+		testbed.Eventually(f.t, func() error {
+			if found = f.entries(matches); len(found) == before {
+				return fmt.Errorf("%d reconciles %s, and not %d", len(found), what, count)
+			}
+			return nil
+		})
+	}
 	return found
 }
 
