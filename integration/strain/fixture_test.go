@@ -30,7 +30,7 @@ type fixture struct {
 	cluster   *testbed.Cluster
 	namespace string
 	widgets   testbed.CRD
-	journal   *journal
+	journal   *testbed.Journal[entry]
 }
 
 // installation puts crdbus's own CRDs in the shared cluster, which the command status needs.
@@ -55,7 +55,7 @@ func newFixtureOn(t *testing.T, cluster *testbed.Cluster, pipeline *testbed.Pipe
 	t.Helper()
 	f := &fixture{
 		Pipeline: pipeline, t: t, cluster: cluster, namespace: cluster.Namespace(t),
-		widgets: testbed.NewCRD("Widget"), journal: newJournal(t),
+		widgets: testbed.NewCRD("Widget"), journal: testbed.NewJournal[entry](t),
 	}
 	bulk.Load(t, cluster, f.widgets, count, func(i int) *unstructured.Unstructured { return f.widget(numbered(i)) })
 	cluster.Install(t, f.widgets)
@@ -91,7 +91,7 @@ func (f *fixture) remove(name string) {
 // release ends every reconcile that holds or hangs, now and later.
 func (f *fixture) release() {
 	f.t.Helper()
-	testbed.Must(f.t, os.WriteFile(releaseFile(f.journal.file.Name()), nil, 0o600))
+	testbed.Must(f.t, os.WriteFile(releaseFile(f.journal.Path()), nil, 0o600))
 }
 
 // crdbus runs a command, such as status or why, against the pipeline, and gives what it printed.
@@ -105,7 +105,7 @@ func (f *fixture) crdbus(args ...string) string {
 }
 
 func (f *fixture) complete(o operator) operator {
-	o.Kind, o.Journal = f.widgets.GVK(), f.journal.file.Name()
+	o.Kind, o.Journal = f.widgets.GVK(), f.journal.Path()
 	if o.Name == "" {
 		o.Name = testbed.Unique("worker")
 	}
@@ -133,9 +133,7 @@ func (f *fixture) spawnOperator(o operator) *process.Process {
 // entries gives the journal's lines that match, oldest first.
 func (f *fixture) entries(matches func(entry) bool) (found []entry) {
 	f.t.Helper()
-	all, err := f.journal.read()
-	testbed.Must(f.t, err)
-	for _, e := range all {
+	for _, e := range f.journal.Lines() {
 		if matches(e) {
 			found = append(found, e)
 		}

@@ -53,7 +53,7 @@ const (
 	doExit  = "exit"  // End the process.
 )
 
-// entry is a line of the journal.
+// entry is a line of the journal, a file that all of a test's operators append to.
 type entry struct {
 	// Ended is false for the line that a reconcile writes once it has read its widget.
 	Ended               bool

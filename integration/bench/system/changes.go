@@ -89,11 +89,11 @@ type Period struct {
 
 // Begin starts a period.
 func (s *System) Begin() Period {
-	return Period{system: s, runs: len(s.journal.read()), terms: s.terms()}
+	return Period{system: s, runs: len(s.journal.Lines()), terms: s.terms()}
 }
 
 // Runs returns what the period has added to the journal.
-func (p Period) Runs() Runs { return p.system.journal.read()[p.runs:] }
+func (p Period) Runs() Runs { return p.system.journal.Lines()[p.runs:] }
 
 // LeaderChanges counts the terms that have begun in the period.
 func (p Period) LeaderChanges() int { return p.system.terms() - p.terms }

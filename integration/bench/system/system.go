@@ -11,7 +11,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -57,7 +56,7 @@ type System struct {
 	cluster   *testbed.Cluster
 	namespace string // of the elections
 	env       []string
-	journal   *journal
+	journal   *testbed.Journal[load.Run]
 	replicas  []*Replica
 }
 
@@ -70,7 +69,7 @@ const bystanderPrefix = "widget-"
 func Start(t testbed.T, cluster *testbed.Cluster, options Options) *System {
 	s := &System{Options: options, Build: testbed.Unique("build"), t: t, cluster: cluster, namespace: cluster.Namespace(t)}
 	s.installGadgets()
-	s.journal = newJournal(t, filepath.Join(t.TempDir(), "journal"))
+	s.journal = testbed.NewJournal[load.Run](t)
 	access := cluster.Access
 	if options.Proxied {
 		s.API = testbed.NewAPIProxy(t, access)
@@ -136,7 +135,7 @@ func (s *System) start(r *Replica) {
 func (s *System) operatorSpec(r *Replica) string {
 	spec := load.Spec{
 		Engine: s.Engine, Work: load.Follow, Concurrency: slotsEach, Group: s.Widgets.Spec.Group,
-		ElectionNamespace: s.namespace, Build: s.Build, Listen: r.Address, Journal: s.journal.file.Name(),
+		ElectionNamespace: s.namespace, Build: s.Build, Listen: r.Address, Journal: s.journal.Path(),
 	}
 	if r.Role == Manager {
 		spec.Concurrency *= workers
@@ -233,7 +232,7 @@ func (s *System) awaitReady(r *Replica) {
 func (s *System) AwaitBuild() {
 	seen, next := map[string]bool{}, 0
 	testbed.EventuallyWithin(s.t, Patience, func() error {
-		runs := s.journal.read()
+		runs := Runs(s.journal.Lines())
 		for _, run := range runs[next:] {
 			if run.Build == s.Build && run.Outcome == load.Done && strings.HasPrefix(run.Name, bystanderPrefix) {
 				seen[run.Name] = true
@@ -250,7 +249,7 @@ func (s *System) AwaitBuild() {
 func (s *System) AwaitQuiet() {
 	count, since := -1, time.Time{}
 	testbed.EventuallyWithin(s.t, Patience, func() error {
-		if now := len(s.journal.read()); now != count {
+		if now := len(s.journal.Lines()); now != count {
 			count, since = now, time.Now()
 		}
 		if time.Since(since) < time.Second {

@@ -1,48 +1,12 @@
 package system
 
 import (
-	"bytes"
-	"encoding/json"
-	"io"
-	"os"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/crdbus/crdbus/integration/bench/load"
-	"github.com/crdbus/crdbus/integration/testbed"
 )
-
-// journal follows the file in which the operators record their reconciles.
-type journal struct {
-	t    testbed.T
-	file *os.File
-	runs Runs
-	// partial is the start of a line that was still being written.
-	partial []byte
-}
-
-func newJournal(t testbed.T, path string) *journal {
-	file, err := os.Create(path)
-	testbed.Must(t, err)
-	t.Cleanup(func() { testbed.Must(t, file.Close()) })
-	return &journal{t: t, file: file}
-}
-
-// read returns all runs so far. It parses only the new ones.
-func (j *journal) read() Runs {
-	added, err := io.ReadAll(j.file)
-	testbed.Must(j.t, err)
-	text := slices.Concat(j.partial, added)
-	whole := bytes.LastIndexByte(text, '\n') + 1
-	j.partial = text[whole:]
-	for line := range bytes.Lines(text[:whole]) {
-		var run load.Run
-		testbed.Must(j.t, json.Unmarshal(line, &run))
-		j.runs = append(j.runs, run)
-	}
-	return j.runs
-}
 
 // Runs is a part of the journal, in the order of writing.
 type Runs []load.Run
